@@ -1,0 +1,9 @@
+"""A local run's broker. Its arguments come on stdin, where a password shows in no process list."""
+
+import json
+import sys
+
+from rollmq.brokers.broker import serve
+
+if __name__ == "__main__":
+    serve(**json.load(sys.stdin))

@@ -1,0 +1,22 @@
+"""A run's Redis keys. Names are escaped, so that no run's name can reach into another's keys."""
+
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+ALL_STATUS = "rollmq:{*}:status"
+
+
+@dataclass(frozen=True)
+class Keys:
+    run: str
+
+    def key(self, *parts: str) -> str:
+        return ":".join([f"rollmq:{{{quote(self.run, safe='')}}}", *(quote(part, safe="") for part in parts)])
+
+    @property
+    def pattern(self) -> str:
+        return self.key() + ":*"
+
+
+def run_of(key: str) -> str:
+    return unquote(key[key.index("{") + 1 : key.index("}")])

@@ -1,0 +1,49 @@
+"""Proximal policy optimisation with the clipped objective (Schulman et al. 2017)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rollmq.learner.agent import ActorCriticSettings, Agent, Context, Count, Positive, means, standardised
+from rollmq.schemas.batch import Batch
+
+
+@dataclass(frozen=True)
+class Settings(ActorCriticSettings):
+    epochs: Count = 10
+    minibatch: Count = 256
+    clip: Positive = 0.2
+
+
+def optimiser(weights: list[Tensor], settings: Settings) -> torch.optim.Optimizer:
+    return torch.optim.Adam(weights, settings.lr, eps=1e-5, fused=True)
+
+
+def clipped_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+
+
+def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
+    data, rate, records = agent.experience(batch), agent.set_rate(context.progress), []
+    for _ in range(settings.epochs):
+        for sequences in agent.minibatches(data, settings.minibatch, context.rng):
+            rows, logp, entropy, value = agent.evaluate(data, sequences)
+            log_ratio = logp - data.logp[rows]
+            ratio = log_ratio.exp()
+            policy_loss = clipped_loss(ratio, standardised(data.advantage[rows]), settings.clip)
+            value_loss = torch.nn.functional.mse_loss(value, data.target[rows])
+            entropy = entropy.mean()
+            norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)
+            excess = ratio.detach() - 1
+            records.append(
+                {
+                    "policy_loss": policy_loss,
+                    "value_loss": value_loss,
+                    "entropy": entropy,
+                    "approx_kl": (excess - log_ratio.detach()).mean(),
+                    "clip_fraction": (excess.abs() > settings.clip).float().mean(),
+                    "grad_norm": norm,
+                }
+            )
+    return means(records) | {"explained_variance": data.explained_variance, "lr": rate}

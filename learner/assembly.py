@@ -1,0 +1,44 @@
+"""From the fragments of a finished order to rows whose bytes do not depend on how they arrived."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollmq.learner.ledger import Piece
+from rollmq.schemas.rows import Rows, breaks, concatenate
+
+
+def assemble(pieces: Sequence[Piece], policy: int, whole_episodes: bool) -> tuple[Rows, int]:
+    """One policy's rows by slot, agent and time; and how many were dropped because their episode was not whole."""
+    runs: list[list] = []  # neighbours in a parcel are copied together
+    for piece in sorted(pieces, key=lambda piece: piece.slot):
+        source, start, stop = piece.rows[policy], piece.starts[policy], piece.stops[policy]
+        if runs and runs[-1][0] is source and runs[-1][2] == start:
+            runs[-1][2] = stop
+        else:
+            runs.append([source, start, stop])
+    rows = concatenate([source.between(start, stop) for source, start, stop in runs])
+    several = len(pieces) > len({piece.slot for piece in pieces})
+    if "agent" in rows.columns:
+        rows.columns["agent"] = np.array(rows.columns["agent"].tolist(), np.str_)  # as wide as these names need
+        rows = rows.take(np.lexsort((rows.columns["agent"], rows.columns["slot"])))
+    elif several:
+        rows = rows.take(np.argsort(rows.columns["slot"], kind="stable"))
+    if not several:
+        return rows, 0
+    return _mend(rows, whole_episodes)
+
+
+def _mend(rows: Rows, whole_episodes: bool) -> tuple[Rows, int]:
+    """Deals with episodes that broke off in mid-order, because their slot could not be replayed."""
+    columns = rows.columns
+    last = breaks(columns)
+    cut = last & ~(columns["terminated"] | columns["truncated"])
+    if whole_episodes:
+        kept = np.flatnonzero(~cut[last][np.cumsum(last) - last])
+        return rows.take(kept), len(rows) - len(kept)
+    for name in ("slot", "agent"):
+        if name in columns:
+            cut[:-1] &= columns[name][1:] == columns[name][:-1]
+    columns["truncated"][:-1] |= cut[:-1]
+    return rows, 0

@@ -1,0 +1,158 @@
+"""The run's history as the learner knows it: where each instance stands, and what each open order still lacks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.messages import Fragment, Lease, Order, Page, Position, RunSpec
+from rollmq.schemas.rows import Rows
+
+MAX_LOG_STEPS = 100_000
+MAX_LOG_BYTES = 16 << 20
+MAX_ALL_LOGS_BYTES = 128 << 20  # so that one plan can carry them all
+MAX_REASONS = 10
+
+
+class Trail(Struct, frozen=True):
+    """An instance's position, and the log from which another env can be brought there."""
+
+    position: Position = Position()
+    log: tuple[Page, ...] = ()
+    size: int = 0
+    no_log: str = ""
+
+
+class Tally(Struct, frozen=True):
+    """What was not delivered, or not exactly."""
+
+    dropped_rows: int = 0
+    late_rewards: int = 0
+    inexact_restarts: int = 0
+    reasons: tuple[str, ...] = ()
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.dropped_rows + other.dropped_rows,
+            self.late_rewards + other.late_rewards,
+            self.inexact_restarts + other.inexact_restarts,
+            (self.reasons + other.reasons)[:MAX_REASONS],
+        )
+
+
+class Border(Struct, frozen=True):
+    """Everything about the envs between two batches. It never changes, so holding on to one is a snapshot."""
+
+    trails: dict[int, Trail]
+    tally: Tally = Tally()
+
+
+def first_border(spec: RunSpec) -> Border:
+    return Border(dict.fromkeys(spec.instances, Trail()))
+
+
+class Piece(NamedTuple):
+    """Where a fragment's rows lie in its parcel, for each policy."""
+
+    slot: int
+    rows: Sequence[Rows]
+    starts: Sequence[int]
+    stops: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Finished:
+    order: Order
+    pieces: list[Piece]
+    border: Border
+
+
+@dataclass
+class _Open:
+    order: Order
+    owing: set[int]
+    pieces: list[Piece] = field(default_factory=list)
+    ends: dict[int, Trail] = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
+
+
+class Ledger:
+    def __init__(self, spec: RunSpec, border: Border, replay: bool) -> None:
+        self._spec, self._replay = spec, replay
+        self._log_bytes = min(MAX_LOG_BYTES, MAX_ALL_LOGS_BYTES // len(spec.instances))
+        self._open: dict[int, _Open] = {}
+        self.finished: list[Finished] = []
+        self.border, self.trails = border, dict(border.trails)
+
+    @property
+    def orders(self) -> tuple[Order, ...]:
+        return tuple(entry.order for entry in self._open.values())
+
+    @property
+    def awaited(self) -> set[int]:
+        """The instances that the oldest open order waits for."""
+        return next(iter(self._open.values())).owing if self._open else set()
+
+    def owes(self, slot: int) -> bool:
+        return any(slot in entry.owing for entry in self._open.values())
+
+    def issue(self, order: Order) -> None:
+        self._open[order.number] = _Open(order, {s for s in self.trails if order.quota(s, self._spec.slots)})
+
+    def rewind(self, border: Border) -> None:
+        """Withdraws all that came after `border`, as if it had never been ordered."""
+        self._open.clear()
+        self.finished.clear()
+        self.border, self.trails = border, dict(border.trails)
+
+    def lease(self, slot: int, token: int) -> Lease:
+        trail = self.trails[slot]
+        if trail.position.needs_replay(self._spec.reseed_steps):
+            no_log = trail.no_log if self._replay else "replay is off (--no-replay)"
+            return Lease(slot, token, trail.position, () if no_log else trail.log, no_log)
+        return Lease(slot, token, trail.position, (), trail.no_log if trail.position.seeded < 0 else "")
+
+    def give_up_episode(self, slot: int, reason: str) -> None:
+        """The next seed is skipped too, as the failure may lie in an episode of which nothing has arrived."""
+        position = self.trails[slot].position
+        episodes = tuple(episode + 1 for episode in position.episodes or (-1,) * self._spec.instance_size)
+        self.trails[slot] = Trail(replace(position, seeded=-1, running=False, episodes=episodes), no_log=reason)
+
+    def add(self, fragment: Fragment, piece: Piece) -> None:
+        slot, end = fragment.slot, fragment.end
+        trail = self.trails[slot]
+        entry = next((entry for entry in self._open.values() if slot in entry.owing), None)
+        if entry is None or end.order != entry.order.number or not trail.position.step == fragment.start < end.step:
+            raise ProtocolError(f"a fragment of slot {slot} does not continue at step {trail.position.step}")
+        if not len(end.done) == len(end.episodes) == len(end.tasks) == self._spec.instance_size:
+            raise ProtocolError(f"a fragment of slot {slot} is for an instance of another size")
+        self.trails[slot] = trail = self._extend(trail, fragment)
+        entry.pieces.append(piece)
+        if fragment.dropped or fragment.late_rewards or fragment.broken:
+            reasons = (f"slot {slot} at step {fragment.start}: {fragment.broken}",) if fragment.broken else ()
+            entry.tally = entry.tally.plus(Tally(fragment.dropped, fragment.late_rewards, len(reasons), reasons))
+        if not entry.order.owed(slot, self._spec.slots, end):
+            entry.owing.remove(slot)
+            entry.ends[slot] = trail
+            while self._open and not self.awaited:
+                done = self._open.pop(next(iter(self._open)))
+                self.border = Border(self.border.trails | done.ends, self.border.tally.plus(done.tally))
+                self.finished.append(Finished(done.order, done.pieces, self.border))
+
+    def _extend(self, trail: Trail, fragment: Fragment) -> Trail:
+        page, end = fragment.page, fragment.end
+        if not self._replay:
+            return Trail(end, no_log="replay was off (--no-replay)")
+        if page.resets and page.resets[0].seeded:
+            trail = Trail()
+        size = trail.size + 200 + sum(map(len, page.actions)) + 50 * len(page.resets)
+        if trail.no_log or size > self._log_bytes or end.step - end.seeded > MAX_LOG_STEPS:
+            limit = f"its replay log passed {MAX_LOG_STEPS:,} steps or {self._log_bytes:,} bytes"
+            return Trail(end, no_log=trail.no_log or limit)
+        log = trail.log
+        if log and any(log[-1].carry):  # only the last page's is ever read
+            log = (*log[:-1], replace(log[-1], carry=()))
+        return Trail(end, (*log, page), size)

@@ -1,0 +1,37 @@
+"""Which worker gets which instances."""
+
+import heapq
+from collections.abc import Callable, Mapping, Sequence
+
+
+def place(free: Sequence[int], loads: Mapping[str, int], caps: Mapping[str, float]) -> dict[int, str]:
+    """Each goes to the worker that has the fewest. Neighbours stay together, which makes batches cheap to join."""
+    heap = sorted((load, name) for name, load in loads.items() if load < caps[name])
+    takers = []
+    while heap and len(takers) < len(free):
+        load, name = heapq.heappop(heap)
+        takers.append(name)
+        if load + 1 < caps[name]:
+            heapq.heappush(heap, (load + 1, name))
+    return dict(zip(sorted(free), sorted(takers), strict=False))
+
+
+def rebalance(
+    loads: Mapping[str, int], caps: Mapping[str, float], movable: Callable[[str], list[int]]
+) -> dict[int, str]:
+    """Moves that even out the loads. `movable` lists a worker's instances that may go, the best one last."""
+    takers = sorted((load, name) for name, load in loads.items() if load < caps[name])
+    givers = sorted((-load, name) for name, load in loads.items())
+    offers: dict[str, list[int]] = {}
+    moves = {}
+    while takers and givers and -givers[0][0] - takers[0][0] >= 2:
+        negative, giver = heapq.heappop(givers)
+        if giver not in offers:
+            offers[giver] = movable(giver)
+        if offers[giver]:
+            load, taker = heapq.heappop(takers)
+            moves[offers[giver].pop()] = taker
+            heapq.heappush(givers, (negative + 1, giver))
+            if load + 1 < caps[taker]:
+                heapq.heappush(takers, (load + 1, taker))
+    return moves

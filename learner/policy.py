@@ -1,0 +1,179 @@
+"""The built-in policy, and how any policy is called. docs/policies.md has the contract for users' own."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rollmq.learner.distribution import Distribution, action_layout
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.heads import heads
+from rollmq.schemas.spaces import Leaf, describe, layout
+
+CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+
+
+class Output(NamedTuple):
+    params: Tensor
+    value: Any = None
+    state: Any = None
+
+
+def state_size(module: nn.Module) -> int:
+    return int(getattr(module, "state_size", 0))
+
+
+def call(module: nn.Module, obs: Any, state: Tensor | None = None) -> Output:
+    result = module(obs) if state is None else module(obs, state)
+    parts = result if isinstance(result, tuple | list) else (result,)
+    if not 1 <= len(parts) <= 3 or not isinstance(parts[0], Tensor) or (state is not None and len(parts) < 3):
+        raise UsageError("A policy's forward returns params, (params, value) or, if recurrent, (params, value, state).")
+    return Output(*parts)
+
+
+def is_image(leaf: Leaf) -> bool:
+    return leaf.kind == "box" and leaf.dtype == "uint8" and len(leaf.shape) >= 2 and bool((leaf.high == 255).all())
+
+
+def _linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    return _orthogonal(nn.Linear(inputs, outputs), gain)
+
+
+def _orthogonal(layer: Any, gain: float = math.sqrt(2)) -> Any:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class _Flat(nn.Module):
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.scale, self.one_hot = 1 / 255 if is_image(leaf) else 1.0, "discrete" in leaf.kind
+        self.width = sum(leaf.counts) if self.one_hot else leaf.size
+        if self.one_hot:
+            counts, lows = torch.tensor(leaf.counts), leaf.low.ravel().tolist()
+            self.register_buffer("entries", torch.repeat_interleave(counts), persistent=False)
+            values = [torch.arange(low, low + count) for low, count in zip(lows, leaf.counts, strict=True)]
+            self.register_buffer("values", torch.cat(values), persistent=False)
+        self.size = leaf.size
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x if x.ndim == 2 else x.reshape(-1, self.size)
+        if self.one_hot:
+            return (x.long().index_select(1, self.get_buffer("entries")) == self.get_buffer("values")).float()
+        return x.float() if self.scale == 1.0 else x.float() * self.scale
+
+
+class _Pixels(nn.Module):
+    """The network of Mnih et al. (2015). The shortest axis, first or last, is the colour; a stack's frames join it."""
+
+    width = 512
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.colour_last, (self.rows, self.columns) = self.geometry(leaf)
+        self.channels = leaf.size // (self.rows * self.columns)
+        layers: list[nn.Module] = []
+        channels, rows, columns = self.channels, self.rows, self.columns
+        for out, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+            layers += [_orthogonal(nn.Conv2d(channels, out, kernel, stride)), nn.ReLU()]
+            channels, rows, columns = out, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
+        self.layers = nn.Sequential(*layers, nn.Flatten(), _linear(channels * rows * columns, self.width), nn.ReLU())
+
+    @staticmethod
+    def geometry(leaf: Leaf) -> tuple[bool, tuple[int, ...]]:
+        colour_last = len(leaf.shape) > 2 and leaf.shape[-1] < leaf.shape[-3]
+        return colour_last, leaf.shape[-3:-1] if colour_last else leaf.shape[-2:]
+
+    @classmethod
+    def suits(cls, leaf: Leaf) -> bool:
+        return is_image(leaf) and min(cls.geometry(leaf)[1]) >= 36
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.colour_last:
+            x = x.permute(*range(x.ndim - 3), x.ndim - 1, x.ndim - 3, x.ndim - 2)
+        return self.layers(x.reshape(-1, self.channels, self.rows, self.columns).float() * (1 / 255))
+
+
+class _Tower(nn.Module):
+    def __init__(
+        self, inputs: int, hidden: Sequence[int], activation: str, cell: str | None, outputs: int, gain: float
+    ) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for width in hidden:
+            layers += [_linear(inputs, width), ACTIVATIONS[activation]()]
+            inputs = width
+        self.body = nn.Sequential(*layers)
+        self.cell = CELLS[cell](inputs, inputs) if cell else None
+        self.state_size = inputs * {None: 0, "gru": 1, "lstm": 2}[cell]
+        self.head = _linear(inputs, outputs, gain)
+
+    def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+        x = self.body(x)
+        if isinstance(self.cell, nn.LSTMCell):
+            half = self.state_size // 2
+            x, memory = self.cell(x, (state[:, :half], state[:, half:]))
+            state = torch.cat([x, memory], 1)
+        elif self.cell:
+            x = state = self.cell(x, state)
+        return self.head(x), state
+
+
+class Policy(nn.Module):
+    """An actor and a critic for any supported spaces. They share only the CNNs, which images of 36 pixels or more get.
+
+    `policy(obs)` returns `(params, value)`. With `recurrent="gru"` or `"lstm"`, `policy(obs, state)` returns
+    `(params, value, next_state)`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        hidden: Sequence[int] = (64, 64),
+        activation: str = "tanh",
+        recurrent: str | None = None,
+    ) -> None:
+        super().__init__()
+        if activation not in ACTIVATIONS or (recurrent is not None and recurrent not in CELLS):
+            raise UsageError(f"`activation` is one of {list(ACTIVATIONS)}, and `recurrent` one of {list(CELLS)}.")
+        self._obs = layout(describe(observation_space, "observation_space"), "obs")
+        self._action = action_layout(action_space)
+        encoders = [_Pixels(leaf) if _Pixels.suits(leaf) else _Flat(leaf) for leaf in self._obs.leaves]
+        self.encoders = nn.ModuleList(encoders)
+        features = sum(encoder.width for encoder in encoders)
+        hidden = () if all(isinstance(encoder, _Pixels) for encoder in encoders) else hidden
+        # The actor gives logits and means. Standard deviations are free parameters, spliced in after each mean.
+        self._sizes = [
+            (h.leaf.size, True) if h.leaf.kind == "box" else (h.stop - h.start, False) for h in heads(self._action)
+        ]
+        self.log_std = nn.ParameterList([torch.zeros(size) for size, box in self._sizes if box])
+        self.actor = _Tower(features, hidden, activation, recurrent, sum(size for size, _ in self._sizes), 0.01)
+        self.critic = _Tower(features, hidden, activation, recurrent, 1, 1.0)
+        self.state_size = 2 * self.actor.state_size
+
+    def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
+        if (state is None) != (self.state_size == 0):
+            raise UsageError('A recurrent policy takes (obs, state), with batch["state"]; any other takes obs alone.')
+        parts = [encoder(torch.as_tensor(x)) for encoder, x in zip(self.encoders, self._obs.pick(obs), strict=True)]
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        half = self.actor.state_size
+        params, acting = self.actor(features, None if state is None else state[:, :half])
+        value, judging = self.critic(features, None if state is None else state[:, half:])
+        if len(self.log_std):
+            pieces, spreads, start = [], iter(self.log_std), 0
+            for size, box in self._sizes:
+                pieces.append(params[:, start : (start := start + size)])
+                pieces += [next(spreads).expand_as(pieces[-1])] if box else []
+            params = torch.cat(pieces, 1)
+        return (
+            (params, value.squeeze(1)) if state is None else (params, value.squeeze(1), torch.cat([acting, judging], 1))
+        )
+
+    def distribution(self, params: Tensor, mask: Tensor | None = None) -> Distribution:
+        return Distribution(self._action, params, mask)

@@ -1,0 +1,212 @@
+"""One iteration of training: publish, collect, update."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rollmq.learner.agent import Agent, Context
+from rollmq.learner.checkpoint import Checkpoint, State, sha256
+from rollmq.learner.export import TORCH_GLOBALS
+from rollmq.learner.policy import Policy
+from rollmq.learner.sampler import BaseSampler
+from rollmq.learner.scores import Scores, mean, score
+from rollmq.schemas.batch import Batch
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.graphs import Graph
+from rollmq.schemas.messages import Task
+from rollmq.schemas.rows import Layouts
+from rollmq.schemas.spaces import to_gym
+
+MAX_OPPONENTS = 7  # and one that plays at random
+
+
+@dataclass(frozen=True)
+class Recipe:
+    algorithm: Any
+    settings: Any
+    make_policy: Callable[..., nn.Module] | None = None
+    seed: int = 0
+    device: str = "cpu"
+    threads: int = 1
+    batch_steps: int = 0
+    batch_episodes: int | None = None
+    episodes_per_task: int = 0  # where neither of the two above is set
+    flush: bool = False
+    self_play: int | None = None
+
+
+def check_device(device: str) -> None:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device).cpu()
+    except Exception as error:  # torch has a different error for each kind of device
+        raise UsageError(
+            f"Cannot use --device {device}: {str(error).splitlines()[0]:.200}. Try --device cpu."
+        ) from None
+
+
+@contextlib.contextmanager
+def repeatable(recipe: Recipe, *counters: int) -> Iterator[np.random.Generator]:
+    """Fixes torch's generator and threads for a while, and gives the host program its own back."""
+    rng, device = np.random.default_rng([recipe.seed, *counters]), torch.device(recipe.device)
+    with TORCH_GLOBALS, torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        threads = torch.get_num_threads()
+        torch.set_num_threads(recipe.threads)
+        torch.default_generator.manual_seed(seed := int(rng.integers(1 << 62)))
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        try:
+            yield rng
+        finally:
+            torch.set_num_threads(threads)
+
+
+def build_agents(recipe: Recipe, layouts: Mapping[str, Layouts], tensors: Mapping[str, np.ndarray]) -> dict[str, Agent]:
+    agents, settings = {}, recipe.settings
+    with repeatable(recipe, 0):
+        for name, one in layouts.items():
+            spaces = to_gym(one.spaces.observation), to_gym(one.spaces.action)
+            if recipe.make_policy is None:
+                network = {
+                    "hidden": settings.hidden,
+                    "activation": settings.activation,
+                    "recurrent": settings.recurrent,
+                }
+                module: nn.Module = Policy(*spaces, **network)
+            elif not isinstance(module := recipe.make_policy(*spaces), nn.Module):
+                raise UsageError(f"The policy's factory must return a torch.nn.Module, not a {type(module).__name__}.")
+            agents[name] = Agent(module, one, settings, recipe.algorithm.optimiser, recipe.device)
+            if tensors:
+                _load(agents[name], name, tensors)
+    return agents
+
+
+def _load(agent: Agent, name: str, tensors: Mapping[str, np.ndarray]) -> None:
+    def under(prefix: str) -> dict[str, torch.Tensor]:
+        return {
+            key.removeprefix(prefix): torch.tensor(value) for key, value in tensors.items() if key.startswith(prefix)
+        }
+
+    try:
+        agent.load_state_dict(under(f"{name}/agent/"))
+    except RuntimeError as error:
+        raise UsageError(f"The checkpoint does not fit this policy's network: {error}") from None
+    if agent.optimiser:
+        states = {index: under(f"{name}/optimiser/{index}/") for index in range(len(agent.weights))}
+        agent.optimiser.load_state_dict(
+            agent.optimiser.state_dict() | {"state": {i: s for i, s in states.items() if s}}
+        )
+
+
+def _tensors(agents: Mapping[str, Agent]) -> dict[str, np.ndarray]:
+    found = {}
+    for name, agent in agents.items():
+        found |= {f"{name}/agent/{key}": value for key, value in agent.state_dict().items()}
+        for index, weight in enumerate(agent.weights if agent.optimiser else ()):
+            found |= {f"{name}/optimiser/{index}/{key}": v for key, v in agent.optimiser.state.get(weight, {}).items()}
+    return {key: value.cpu().numpy().copy() for key, value in found.items()}
+
+
+def weights_sha256(checkpoint: Checkpoint) -> str:
+    """Of the networks and their observation normalisers."""
+    return sha256({key: value for key, value in checkpoint.tensors.items() if "/agent/policy." in key}).hex()
+
+
+class Trainer:
+    """`checkpoint` is always the last border, whatever interrupts an iteration."""
+
+    def __init__(self, sampler: BaseSampler, recipe: Recipe, checkpoint: Checkpoint | None) -> None:
+        self._sampler, self._recipe = sampler, recipe
+        spaces, coordinator = sampler._spaces, sampler._collector.coordinator
+        if recipe.self_play and not spaces.multi_agent:
+            raise UsageError("--self-play needs a PettingZoo env.")
+        self._layouts = dict(zip(coordinator.spec.policy_names, coordinator.layouts, strict=True))
+        self._agents = build_agents(recipe, self._layouts, checkpoint.tensors if checkpoint else {})
+        self.checkpoint = checkpoint or Checkpoint(State(spaces, sampler._progress), _tensors(self._agents))
+        self._instance_size = coordinator.spec.instance_size
+
+    @property
+    def steps(self) -> int:
+        trails = self.checkpoint.state.progress.border.trails
+        return sum(trail.position.step for trail in trails.values()) * self._instance_size
+
+    def graphs(self) -> dict[str, bytes]:
+        """The checkpoint's policies. Only between iterations, or after `roll_back`."""
+        return {name: self._sampler._graph(name, agent.policy) for name, agent in self._agents.items()}
+
+    def roll_back(self) -> None:
+        for name, agent in self._agents.items():
+            _load(agent, name, self.checkpoint.tensors)
+        self._sampler._go_back(self.checkpoint.state.progress)
+
+    def iterate(self, tasks: tuple[Task, ...] | None, progress: float) -> tuple[Checkpoint, dict[str, Any]]:
+        """Returns the next border, which the caller makes `checkpoint` once it has recorded the metrics."""
+        state, recipe, sampler = self.checkpoint.state, self._recipe, self._sampler
+        opponents = self._opponents(state)
+        rivals = [None, *(Graph(data, *state.spaces.policies.values()) for data in opponents)]
+        policies = {name: agent.policy for name, agent in self._agents.items()}
+        version = sampler.publish(policies, tasks, opponents=rivals if recipe.self_play else None)
+        if recipe.flush:
+            sampler.flush()
+        batches, scores, discounted, each = self._collect(), {}, {}, {}
+        for index, (name, agent) in enumerate(self._agents.items()):
+            agent.discounted = discounted[name] = dict(state.discounted.get(name, {}))
+            scores[name], each[name] = self._learn(
+                agent, batches[name], state.scores.get(name, Scores()), progress, index
+            )
+        oldest = min(int(batch["version"].min(initial=version)) for batch in batches.values())
+        state = State(state.spaces, sampler._progress, state.iteration + 1, scores, discounted, opponents)
+        steps = sum(trail.position.step for trail in state.progress.border.trails.values()) * self._instance_size
+        metrics = {"iteration": state.iteration, "steps": steps, "version": version, "max_lag": version - oldest}
+        if len(each) == 1:
+            return Checkpoint(state, _tensors(self._agents)), metrics | each.popitem()[1]
+        return Checkpoint(state, _tensors(self._agents)), metrics | {
+            "mean_return": mean_return(state),
+            "policies": each,
+        }
+
+    def _learn(
+        self, agent: Agent, batch: Batch, scores: Scores, progress: float, index: int
+    ) -> tuple[Scores, dict[str, Any]]:
+        recipe, tasks, later = self._recipe, len(self._sampler._progress.tasks), []
+        whole = not recipe.batch_steps
+
+        def sample(policies: list[nn.Module]) -> Batch:
+            self._sampler.publish(policies)
+            later.extend(self._collect().values())
+            return later[-1]
+
+        scores, metrics = score(scores, batch, tasks, fresh=whole)
+        if len(batch):
+            with repeatable(recipe, 1, self.checkpoint.state.iteration, index) as rng:
+                losses = recipe.algorithm.update(agent, batch, recipe.settings, Context(progress, rng, tasks, sample))
+                # Afterwards, so that the update saw the observations as the workers did.
+                agent.policy.observe(batch._rows.obs)
+            if later:
+                losses["return_before_adaptation"] = metrics["mean_return"]
+                scores, metrics = score(scores, later[-1], tasks, fresh=whole)
+            metrics |= losses
+        return scores, metrics
+
+    def _collect(self) -> dict[str, Batch]:
+        recipe = self._recipe
+        if recipe.batch_steps:
+            batches = self._sampler.collect(recipe.batch_steps)
+        else:
+            episodes = recipe.batch_episodes or recipe.episodes_per_task * len(self._sampler._progress.tasks)
+            batches = self._sampler.collect(episodes=episodes)
+        return batches if isinstance(batches, dict) else dict.fromkeys(self._agents, batches)
+
+    def _opponents(self, state: State) -> tuple[bytes, ...]:
+        if self._recipe.self_play and state.iteration % self._recipe.self_play == 0:
+            return (*state.opponents, *self.graphs().values())[-MAX_OPPONENTS:]
+        return state.opponents
+
+
+def mean_return(state: State) -> float:
+    return mean([value for scores in state.scores.values() for value in scores.returns])

@@ -1,0 +1,51 @@
+"""The coordinator's state in words and figures, for those who wait and for `rollmq status`."""
+
+from typing import Any, NamedTuple
+
+from rollmq.learner.coordinator import Coordinator
+
+
+class Waiting(NamedTuple):
+    what: str
+    stuck: bool = False  # nothing will change unless the user acts; otherwise --step-timeout bounds the wait
+
+
+def waiting(coordinator: Coordinator, hints: dict[str, str], now: float) -> Waiting:
+    spec, members = coordinator.spec, [member for member in coordinator.members.values() if not member.refusal]
+    if coordinator.free:
+        count = len(coordinator.free) * spec.instance_size
+        full = members and all(member.identity.max_slots is not None for member in members)
+        why = ", and all workers are at their --max-slots" if full else ""
+        return Waiting(f"a worker: {count} of {spec.slots} slots have none{why}. Add one with: {hints['worker']}", True)
+    if not coordinator.brokers:
+        return Waiting(f"a broker. Start one with: {hints['broker']}", True)
+    for member in members:
+        if member.missing_since is not None and now - member.missing_since > 2:
+            fronts = ", ".join(broker.front for broker in coordinator.brokers)
+            what = f"fragments that worker {member.label} has sent. Can it, and this machine, reach {fronts}?"
+            return Waiting(what, True)
+    if slow := max((member for member in members if member.busy), key=lambda m: m.busy.seconds, default=None):  # type: ignore[union-attr]
+        assert slow.busy
+        where = f"slot {slow.busy.slot} on {slow.identity.host}"
+        return Waiting(f"the env of {where}, which is in {slow.busy.call} ({slow.busy.seconds:.0f} s so far)")
+    awaited = sorted(coordinator.ledger.awaited)
+    if not awaited:
+        return Waiting("the envs to be built")
+    listed = ", ".join(map(str, awaited[:8])) + (f" and {len(awaited) - 8} more" if len(awaited) > 8 else "")
+    return Waiting(f"the steps of slot {listed}")
+
+
+def status(coordinator: Coordinator) -> dict[str, Any]:
+    size = coordinator.spec.instance_size
+    workers = [
+        {"name": name, "host": m.identity.host, "pid": m.identity.pid, "slots": len(m.tokens) * size, "steps": m.steps}
+        for name, m in sorted(coordinator.members.items())
+        if not m.refusal
+    ]
+    return {
+        "slots": coordinator.spec.slots,
+        "slots_without_worker": len(coordinator.free) * size,
+        "steps": sum(trail.position.step for trail in coordinator.ledger.border.trails.values()) * size,
+        "brokers": sorted(broker.front for broker in coordinator.brokers),
+        "workers": workers,
+    }

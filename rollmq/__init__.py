@@ -1,0 +1,63 @@
+"""Reproducible reinforcement-learning sampling from many simulators.
+
+The names in `__all__` and the `rollmq` command are the public surface. All submodules are private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
+from rollmq.schemas.steps import Steps
+
+if TYPE_CHECKING:
+    from rollmq._loading import load
+    from rollmq._sampler import Sampler
+    from rollmq._training import iterate, train
+    from rollmq.learner.distribution import Distribution
+    from rollmq.learner.policy import Policy
+    from rollmq.schemas.batch import Batch
+
+__all__ = [
+    "Batch",
+    "Distribution",
+    "EnvError",
+    "Error",
+    "Policy",
+    "Sampler",
+    "Steps",
+    "Timeout",
+    "UsageError",
+    "iterate",
+    "load",
+    "train",
+]
+
+# Imported on first use, so that workers never load torch and `rollmq --help` is quick.
+_LAZY = {
+    "Batch": "schemas.batch",
+    "Distribution": "learner.distribution",
+    "Policy": "learner.policy",
+    "Sampler": "_sampler",
+    "iterate": "_training",
+    "load": "_loading",
+    "train": "_training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'rollmq' has no attribute {name!r}")
+    return getattr(_import(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _import(module: str) -> Any:
+    try:
+        return importlib.import_module(f"rollmq.{module}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "onnx", "safetensors"):
+            raise
+        raise Error(f"This needs {error.name}, which the slim install leaves out. Install all of rollmq.") from None

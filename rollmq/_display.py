@@ -1,0 +1,84 @@
+"""What the command line shows. Progress and notices go to stderr, results to stdout."""
+
+import contextlib
+import logging
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+PLAIN_SECONDS = 2.0
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr, flush=True)  # looked up now, because the bar redirects it
+
+
+def show_notices() -> None:
+    logger = logging.getLogger("rollmq")
+    logger.addHandler(_Notices())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, float):
+        return "-" if math.isnan(value) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_number, value))
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_number(item)}" for key, item in value.items())
+    return f"{value:,}" if type(value) is int else str(value)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[float, dict[str, Any]], None]]:
+    """A bar on a terminal; otherwise a plain line now and then."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    bar = Progress(BarColumn(), TextColumn("{task.description}"), console=Console(stderr=True), redirect_stdout=False)
+    task, first, printed = bar.add_task("starting", total=1), None, -math.inf
+
+    def show(share: float, metrics: dict[str, Any]) -> None:
+        nonlocal first, printed
+        now = time.monotonic()
+        first = first or (now, share)
+        if share < 1 and now - printed < (0.1 if sys.stderr.isatty() else PLAIN_SECONDS):
+            return
+        left = max(1 - share, 0) * (now - first[0]) / (share - first[1]) if share > first[1] else None
+        clock = "-:--" if left is None else f"{left // 60:.0f}:{int(left % 60):02d}"
+        steps, rate, score = (_number(metrics[key]) for key in ("steps", "steps_per_second", "mean_return"))
+        line, printed = f"{min(share, 1):4.0%}  {steps} steps  {rate} steps/s  return {score}  {clock} left", now
+        bar.update(task, completed=share, description=line)
+        if not sys.stderr.isatty():
+            print(line, file=sys.stderr, flush=True)
+
+    with bar if sys.stderr.isatty() else contextlib.nullcontext():
+        yield show
+
+
+def summary(values: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(msgspec.json.encode(values).decode())
+        return
+    rare = ("inexact_restarts", "inexact_reasons", "dropped_rows", "late_rewards")
+    for key, value in values.items():
+        if value or key not in rare:
+            print(f"{key:<25}" + (f"\n{'':<25}".join(value) if key == "inexact_reasons" else _number(value)))
+
+
+def statuses(runs: dict[str, Any]) -> None:
+    for name, run in runs.items():
+        figures = ("iteration", "version", "steps", "steps_per_second", "mean_return")
+        print(f"run {name}: " + ", ".join(f"{key} {_number(run[key])}" for key in figures if run.get(key) is not None))
+        print(f"  brokers: {', '.join(run['brokers']) or 'none'}")
+        print(f"  slots: {run['slots']}, of which {run['slots_without_worker']} have no worker")
+        for worker in run["workers"]:
+            print("  worker {name}: host {host}, pid {pid}, {slots} slots, {steps:,} steps".format(**worker))
+        if run["waiting_for"]:
+            print(f"  waiting for {run['waiting_for']}")

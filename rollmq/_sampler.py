@@ -1,0 +1,99 @@
+"""A sampler together with the local processes that it needs."""
+
+import contextlib
+import re
+import secrets
+import weakref
+from typing import Any, Self
+
+from rollmq._settings import Sampling, gather
+from rollmq._stored import code_name
+from rollmq.brokers.connection import reach
+from rollmq.learner.collector import Collector
+from rollmq.learner.coordinator import Coordinator, Rules
+from rollmq.learner.ledger import first_border
+from rollmq.learner.sampler import BaseSampler, Progress
+from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.messages import EnvSpaces
+from rollmq.workers.launch import Launch, env_source
+from rollmq.workers.processes import allowed_cpus
+from rollmq.workers.supervisor import Supervisor
+
+
+class Sampler(BaseSampler):
+    """Batches for a learner of your own. It takes the sampling flags as keywords; use it in a `with` block.
+
+    Without `env` it starts no worker, and waits for the fleet at `redis`.
+    """
+
+    def __init__(self, env: Any = None, **settings: Any) -> None:
+        self._start(env, Sampling(**gather(Sampling, settings)))
+        if self._collector.coordinator.rules.local_workers:
+            with self._closing_on_error():
+                _ = self._spaces  # so that a bad env is reported here
+
+    @classmethod
+    def _open(
+        cls, env: Any, settings: Sampling, progress: Progress | None = None, spaces: EnvSpaces | None = None
+    ) -> Self:
+        sampler = cls.__new__(cls)
+        sampler._start(env, settings, progress, spaces)
+        return sampler
+
+    def _start(
+        self, env: Any, settings: Sampling, progress: Progress | None = None, spaces: EnvSpaces | None = None
+    ) -> None:
+        spec, incarnation = settings.spec(), secrets.token_hex(8)
+        if env is None and (settings.workers or not settings.redis):
+            raise UsageError("Name the env, or pass redis=URL to sample from a fleet that runs it.")
+        workers = min(allowed_cpus() if settings.workers is None else settings.workers, len(spec.instances))
+        source = env_source(env) if env is not None and workers else None
+        stack = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, stack.close)
+        with self._closing_on_error():
+            supervisor = stack.enter_context(contextlib.closing(Supervisor())) if source else None
+            self._url = settings.redis or supervisor.add_redis()  # type: ignore[union-attr]
+            _reach(self._url, settings, supervisor)
+            progress = progress or Progress(first_border(spec))
+            rules = Rules(_env_id(env), workers if source else 0, settings.worker_timeout, not settings.no_replay)
+            coordinator = Coordinator(incarnation, spec, rules, progress.border, spaces)
+            name = code_name(env) if isinstance(env, str) else "ENV"
+            collector = Collector(coordinator, self._url, settings.run, name, settings.wait)
+            stack.callback(collector.close)
+            super().__init__(collector, progress)
+            if supervisor and source:
+                collector.health = lambda: supervisor.error
+                supervisor.add_workers(Launch(source, self._url, settings.run, parent=incarnation), workers)
+                supervisor.add_broker(self._url, settings.run)
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Any:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Closes every env and stops the processes that this sampler started."""
+        self._closed = True
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _reach(url: str, settings: Sampling, supervisor: Supervisor | None) -> None:
+    try:
+        reach(url, settings.connect_timeout, quiet=1.0 if settings.redis else 5.0)
+    except Error as error:
+        raise ((supervisor and supervisor.error) or error) from None
+
+
+def _env_id(env: Any) -> str:
+    """Empty unless `env` is surely a whole Gymnasium id: a factory's name may differ from machine to machine."""
+    name = env.rpartition(":")[2] if isinstance(env, str) else ""
+    return name if re.search(r"-v\d+$", name) else ""

@@ -1,0 +1,220 @@
+"""Every setting, once. Flags, TOML keys and Python keywords are all made from these fields."""
+
+import dataclasses
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from rollmq.schemas.errors import UsageError, suggest
+from rollmq.schemas.jsonable import as_json
+from rollmq.schemas.messages import RunSpec
+
+Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def setting(default: Any, help: str, metavar: str = "N", flag: str = "", fixed: bool = True) -> Any:
+    """A `fixed` setting shapes the result, so a resumed run must keep it."""
+    metadata = {"help": help, "metavar": metavar, "flag": flag, "fixed": fixed}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Address:
+    redis: str | None = setting(None, "A Redis to meet at. Without one, a run starts its own.", "URL", fixed=False)
+    run: Annotated[str, Meta(min_length=1, max_length=200)] = setting(
+        "default", "The run's name there.", "NAME", fixed=False
+    )
+    connect_timeout: Seconds = setting(15.0, "How long to try to reach Redis at first.", "SECONDS", fixed=False)
+
+
+@dataclass(frozen=True)
+class Fleet(Address):
+    wait: Seconds = setting(300.0, "How long to wait for a missing part of the run.", "SECONDS", fixed=False)
+    env_args: dict[str, Any] = setting({}, "A keyword for the env; JSON values are parsed.", "KEY=VALUE", "env-arg")
+
+
+@dataclass(frozen=True)
+class Sampling(Fleet):
+    envs: Annotated[int, Meta(ge=1, le=1 << 20)] = setting(16, "Slots: how many envs run.")
+    workers: Whole | None = setting(
+        None, "Local worker processes; 0 waits for a fleet. Default: one per CPU.", fixed=False
+    )
+    seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = setting(0, "Seeds the envs, the actions and the learner.")
+    lag: Whole = setting(0, "Updates by which sampling trails learning. Only 0 is supported.")
+    max_episode_steps: Count | None = setting(None, "End episodes as truncated after this many steps.")
+    envs_per_instance: Count = setting(1, "Slots in one vector env or batched simulator.")
+    env_concurrency: Literal["none", "threads", "processes"] = setting(
+        "none", "Give each env its own thread or process.", "none|threads|processes", fixed=False
+    )
+    agent_policies: dict[str, str] = setting(
+        {}, "Give matching agents a policy of their own.", "PATTERN=NAME", "agent-policy"
+    )
+    info_keys: tuple[str, ...] = setting((), "Keep this key of `info` as a column and a metric.", "KEY", "info-key")
+    no_replay: bool = setting(False, "Never repeat steps to rebuild an env: for envs with side effects.", fixed=False)
+    reseed_steps: Whole = setting(1000, "Seed the first reset after this many steps; it bounds a replay.")
+    step_timeout: Seconds = setting(600.0, "The deadline of one build, reset or step.", "SECONDS", fixed=False)
+    worker_timeout: Annotated[float, Meta(ge=1, le=1e9)] = setting(
+        10.0, "The silence after which a worker loses its slots.", "SECONDS", fixed=False
+    )
+
+    def spec(self) -> RunSpec:
+        from rollmq.schemas.rows import RESERVED
+
+        if self.lag:
+            raise UsageError("Only --lag 0 is supported: every batch is sampled with the newest weights.")
+        if self.envs % self.envs_per_instance:
+            raise UsageError(
+                f"--envs ({self.envs}) must be a multiple of --envs-per-instance ({self.envs_per_instance})."
+            )
+        if self.workers == 0 and not self.redis:
+            raise UsageError("--workers 0 waits for a fleet, so it needs the --redis URL at which they meet.")
+        for name in self.agent_policies.values():
+            if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+                raise UsageError(f"The policy name {name!r} becomes a file's name. Use letters, digits, - and _.")
+        for key in set(self.info_keys).intersection(RESERVED):
+            raise UsageError(f"--info-key {key} is the name of one of the batch's own columns. Rename it in a wrapper.")
+        return RunSpec(
+            self.envs,
+            self.envs_per_instance,
+            self.seed,
+            as_json(self.env_args, "--env-arg"),
+            self.max_episode_steps,
+            self.reseed_steps,
+            self.step_timeout,
+            self.env_concurrency,
+            tuple(dict.fromkeys(self.info_keys)),
+            self.agent_policies,
+        )
+
+
+@dataclass(frozen=True)
+class Iterating(Sampling):
+    steps: Count = setting(200_000, "Env steps in all, rounded up to whole iterations.", fixed=False)
+    horizon: Count = setting(64, "Steps for each slot in an iteration.", "T")
+    tasks: Any = setting(None, "A JSON list of tasks, a run's tasks.jsonl, or FILE.py:function.", "FILE")
+
+
+@dataclass(frozen=True)
+class SampleSettings(Iterating):
+    policy: str | None = setting(None, "The run whose policy acts. Without one, actions are random.", "DIR")
+
+
+@dataclass(frozen=True)
+class TrainSettings(Iterating):
+    algo: Literal["ppo", "a2c", "maml"] = setting("ppo", "The algorithm.", "ppo|a2c|maml")
+    set: dict[str, Any] = setting({}, "One of the algorithm's settings, such as lr=3e-4.", "KEY=VALUE")
+    out: str | None = setting(None, "The run's folder. Default: a new one under runs/.", "DIR", fixed=False)
+    resume: bool = setting(False, "Continue the run in --out, with its stored settings.", fixed=False)
+    iterations: Count | None = setting(None, "Train this many iterations, in place of --steps.", fixed=False)
+    episodes_per_iteration: Count | None = setting(None, "Make each batch this many whole episodes.")
+    flush_every_iteration: bool = setting(False, "Start every batch with new episodes.")
+    self_play: Count | None = setting(None, "Play against frozen copies, adding one every N iterations.")
+    policy: Any = setting(None, "Builds your own torch module from the two spaces.", "FILE.py:FACTORY")
+    device: str = setting("cpu", "The learner's torch device, such as cuda.", "DEVICE")
+    threads: Annotated[int, Meta(ge=1, le=1024)] = setting(1, "The learner's torch threads.")
+    checkpoint_seconds: Annotated[float, Meta(ge=0, le=1e9)] = setting(
+        30.0, "Time between checkpoints.", "SECONDS", fixed=False
+    )
+
+
+@dataclass(frozen=True)
+class EvalSettings(Sampling):
+    episodes: Count = setting(20, "Whole episodes to play, spread evenly over the tasks.")
+    tasks: Any = setting(None, "A JSON list of tasks, or FILE.py:function. Default: the run's last.", "FILE")
+    adapt_steps: Whole = setting(0, "Gradient steps on each task first, each on 20 episodes.", "K")
+    stochastic: bool = setting(False, "Sample actions, in place of taking the most likely.")
+    opponent: str | None = setting(None, "The frozen policy of all agents but one.", "random|DIR")
+    seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = setting(1_000_000, "Seeds the envs and the actions.")
+
+
+@dataclass(frozen=True)
+class WorkerSettings(Fleet):
+    procs: Count = setting(1, "Worker processes.")
+    max_slots: Count | None = setting(None, "The most slots that each process takes.")
+
+
+@dataclass(frozen=True)
+class BrokerSettings(Address):
+    bind: str = setting(
+        "127.0.0.1:0", "Workers connect here, the learner to the next port. 0 picks free ones.", "HOST:PORT"
+    )
+
+
+def flag(field: dataclasses.Field) -> str:
+    return "--" + (field.metadata.get("flag") or field.name.replace("_", "-"))
+
+
+def gather(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given, checked: those of the file `config`, and over them the keywords."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    config = given.pop("config", None)
+    result = convert(kind, _read_config(Path(config)), f"{config}: ") if config else {}
+    for name, value in convert(kind, given).items():
+        result[name] = result.get(name, {}) | value if isinstance(value, dict) and name != "tasks" else value
+    return result
+
+
+def convert(kind: type, given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    names = {name: name for name in fields} | {flag(f)[2:].replace("-", "_"): name for name, f in fields.items()}
+    result = {}
+    for key, value in given.items():
+        if (name := names.get(str(key).replace("-", "_"))) is None:
+            raise UsageError(f"{where}Unknown setting {key!r}. {_advice(str(key), fields)}")
+        if name in result:
+            raise UsageError(f"{where}The setting {name!r} is given twice, in two spellings. Remove one.")
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = value.item() if getattr(value, "shape", None) == () else value
+        if str(fields[name].type).startswith("tuple") and isinstance(value, str | int):
+            value = [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
+        try:
+            result[name] = (
+                value if fields[name].type is Any else msgspec.convert(value, fields[name].type, strict=False)
+            )
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{where}{key} cannot be {value!r:.80}: {_wanted(fields[name], error)}.") from None
+    return result
+
+
+def _advice(key: str, fields: Mapping[str, Any]) -> str:
+    if "set" in fields and key in ("lr", "gamma", "epochs", "minibatch", "clip", "ent_coef", "gae_lambda", "hidden"):
+        return f"It is the algorithm's: write --set {key}=..., set={{{key!r}: ...}}, or put it under [set]."
+    return suggest(key, fields)
+
+
+def _wanted(field: dataclasses.Field, error: Exception) -> str:
+    if choices := re.search(r"Literal\[(.*?)\]", str(field.type)):
+        return f"choose from {choices[1]}"
+    return str(error).replace("`", "").replace("Expected", "expected")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_bytes(path, MAX_CONFIG_BYTES).decode("utf-8-sig"))
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > limit:
+        raise UsageError(f"{path} is over the limit of {limit:,} bytes.")
+    return data

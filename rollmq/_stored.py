@@ -1,0 +1,63 @@
+"""The settings that a run's folder keeps, and what a resumed run may change."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rollmq._settings import TrainSettings, flag, read_bytes
+from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.runs import SETTINGS, SETTINGS_FORMAT
+
+NOT_STORED = ("redis", "workers", "out", "resume")  # the URL may hold a password
+CALLABLE = "<callable>"
+
+
+def code_name(code: Any) -> Any:
+    """How an env, a policy or a task function is written down."""
+    if callable(code):
+        return CALLABLE
+    if isinstance(code, str) and (parts := code.rpartition(":"))[0].endswith(".py"):
+        return f"{Path(parts[0]).expanduser().absolute()}:{parts[2]}"
+    return code
+
+
+def same_code(stored: Any, given: Any) -> bool:
+    """A project may have moved, so a file counts by its name."""
+    names = [
+        Path(name).name if isinstance(name, str) and ".py:" in name else name for name in (stored, code_name(given))
+    ]
+    return names[0] == names[1]
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    if not (folder / SETTINGS).is_file():
+        raise UsageError(f"{folder} holds no run: it has no {SETTINGS}. Give the folder that was --out in training.")
+    try:
+        stored = json.loads(read_bytes(folder / SETTINGS, 64 << 20))
+        if (found := stored.pop("format")) > SETTINGS_FORMAT:
+            raise Error(f"{folder} has format {found}, and this rollmq reads up to {SETTINGS_FORMAT}. Upgrade it.")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise Error(f"{folder / SETTINGS} is damaged: {error!r}") from None
+    return stored
+
+
+def to_store(env: Any, settings: TrainSettings, algorithm: Any) -> dict[str, Any]:
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    values |= {"policy": code_name(settings.policy), "tasks": code_name(settings.tasks), "set": vars(algorithm)}
+    return json.loads(json.dumps({"env": code_name(env)} | {k: v for k, v in values.items() if k not in NOT_STORED}))
+
+
+def refuse_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    changes = [] if same_code(stored["env"], wanted["env"]) else [("ENV", stored["env"], wanted["env"])]
+    for field in dataclasses.fields(TrainSettings):
+        name = field.name
+        if name == "set":
+            old = stored[name]
+            changes += [(f"--set {k}", old[k], v) for k, v in wanted[name].items() if k in old and old[k] != v]
+        elif field.metadata["fixed"] and name in stored and not same_code(stored[name], wanted[name]):
+            changes.append((flag(field), stored[name], wanted[name]))
+    if changes:
+        listed = "; ".join(f"{name} was {old!r:.100} and is now {new!r:.100}" for name, old, new in changes)
+        raise UsageError(f"A resumed run cannot change these settings: {listed}. Leave them out, or start a new run.")

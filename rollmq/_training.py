@@ -1,0 +1,278 @@
+"""A training run from its settings to its summary."""
+
+import atexit
+import contextlib
+import dataclasses
+import itertools
+import logging
+import re
+import time
+import weakref
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.nn import Module
+
+from rollmq._rate import Rate
+from rollmq._sampler import Sampler
+from rollmq._settings import TrainSettings, convert, gather
+from rollmq._stored import CALLABLE, read_settings, refuse_changes, to_store
+from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
+from rollmq.brokers.connection import redact
+from rollmq.learner.algorithms import algorithm
+from rollmq.learner.folder import RunFolder
+from rollmq.learner.trainer import Recipe, Trainer, check_device, mean_return, weights_sha256
+from rollmq.schemas.errors import EnvError, Error, UsageError
+from rollmq.schemas.jsonable import as_tasks
+from rollmq.schemas.runs import METRICS, SETTINGS, TASKS
+from rollmq.workers.factories import find_callable
+
+log = logging.getLogger("rollmq")
+
+MAML_EPISODES_PER_TASK = 20
+
+
+@dataclass(frozen=True)
+class Result:
+    steps: int
+    iterations: int
+    steps_per_second: float
+    mean_return: float  # NaN until an episode has ended
+    weights_sha256: str
+    out: str
+    bit_exact: bool  # false when an episode had to be cut because its env could not be replayed
+    inexact_restarts: int
+    inexact_reasons: tuple[str, ...]  # the first ten
+    dropped_rows: int
+    late_rewards: int
+
+
+@dataclass(frozen=True)
+class Iteration:
+    metrics: dict[str, Any]  # this iteration's line of metrics.jsonl
+    out: str
+    _run: "Run" = dataclasses.field(repr=False)
+
+    def set_tasks(self, tasks: Any) -> None:
+        """Changes the tasks from the next iteration on."""
+        self._run.set_tasks(as_tasks(tasks))
+
+
+def train(env: Any = None, **settings: Any) -> Result:
+    """Trains to the end. It takes the flags of `rollmq train` as keywords."""
+    run = Run(env, settings)
+    for _ in run.iterations():
+        pass
+    return run.result()
+
+
+def iterate(env: Any = None, **settings: Any) -> Generator[Iteration, None, None]:
+    """Trains one iteration at a time. Leaving the loop saves the run and stops its processes."""
+    iterations = Run(env, settings).iterations()
+    _unfinished.add(iterations)
+    return iterations
+
+
+_unfinished: weakref.WeakSet = weakref.WeakSet()
+
+
+def _close_unfinished() -> None:
+    """A variable may keep a loop's generator alive until the interpreter is too far gone to save it."""
+    for iterations in list(_unfinished):
+        with contextlib.suppress(ValueError):  # it runs in another thread
+            iterations.close()
+
+
+def recipe_for(settings: TrainSettings) -> Recipe:
+    module = algorithm(settings.algo)
+    chosen = module.Settings(**convert(module.Settings, settings.set, f"--set, for {settings.algo}: "))
+    maml = settings.algo == "maml"
+    if maml and (settings.tasks is None or settings.agent_policies or settings.self_play):
+        raise UsageError("--algo maml needs --tasks, and takes neither --agent-policy nor --self-play.")
+    if settings.self_play and settings.agent_policies:
+        raise UsageError("--self-play is for agents that share one policy. Leave out --agent-policy.")
+    make_policy = find_callable(settings.policy) if isinstance(settings.policy, str) else settings.policy
+    if make_policy is not None and (isinstance(make_policy, Module) or not callable(make_policy)):
+        raise UsageError("`policy` is a function or class that builds a module from the observation and action spaces.")
+    check_device(settings.device)
+    return Recipe(
+        module,
+        chosen,
+        make_policy,
+        settings.seed,
+        settings.device,
+        settings.threads,
+        0 if maml or settings.episodes_per_iteration else settings.envs * settings.horizon,
+        settings.episodes_per_iteration,
+        MAML_EPISODES_PER_TASK,
+        settings.flush_every_iteration,
+        settings.self_play,
+    )
+
+
+class Run:
+    def __init__(self, env: Any, keywords: dict[str, Any]) -> None:
+        given = gather(TrainSettings, keywords)
+        if "tasks" in given:
+            given["tasks"] = resolve_tasks(given["tasks"])
+        if "steps" in given and "iterations" in given:
+            raise UsageError("Give either --steps or --iterations.")
+        if given.get("resume") and "out" not in given:
+            raise UsageError("--resume needs --out, the folder of the run to continue.")
+        folder = Path(given.get("out", "")).expanduser()
+        stored = read_settings(folder) if given.get("resume") and (folder / SETTINGS).exists() else None
+        if stored:
+            env, given = _with_stored(env, given, stored)
+        elif given.get("resume"):
+            log.warning("%s holds no run yet, so this one starts from the beginning", folder)
+        if env is None and not given.get("redis"):
+            raise UsageError("Name the env to train on, such as CartPole-v1.")
+        self._env, self.settings = env, TrainSettings(**given)
+        self.settings = dataclasses.replace(self.settings, env_args=self.settings.spec().env_args)
+        self._recipe = recipe_for(self.settings)
+        self._to_store = to_store(env, self.settings, self._recipe.settings)
+        if stored:
+            refuse_changes(stored, self._to_store)
+        self._curriculum = Curriculum(self.settings.tasks, self.settings.seed)
+        self.out = folder if "out" in given else None
+        self._rate, self._request = Rate(), ""
+        self.saved = False
+        self.on_stop: Callable[[], None] = lambda: None
+
+    @property
+    def share_done(self) -> float:
+        if self.settings.iterations:
+            return self._trainer.checkpoint.state.iteration / self.settings.iterations
+        return self._trainer.steps / self.settings.steps
+
+    def iterations(self) -> Generator[Iteration, None, None]:
+        settings = self.settings
+        self.out = self.out or _new_folder(self._env, settings.algo)
+        with contextlib.closing(RunFolder(self.out, settings.resume)) as self._folder:
+            checkpoint = self._folder.load()
+            state = checkpoint and checkpoint.state
+            with Sampler._open(self._env, settings, state and state.progress, state and state.spaces) as sampler:
+                atexit.unregister(_close_unfinished)
+                atexit.register(_close_unfinished)  # after the sampler's own hook, so that it runs before it
+                self._collector = sampler._collector
+                self._folder.announce({"redis": redact(sampler._url), "run": settings.run})
+                self._collector.extra_status |= {"iteration": state.iteration if state else 0}
+                self._trainer = Trainer(sampler, self._recipe, checkpoint)
+                self._take_up_folder()
+                try:
+                    yield from self._loop()
+                except BaseException as error:
+                    self.on_stop()
+                    self._save_after(error)
+                    raise
+                self.on_stop()
+                self._save()
+
+    def _take_up_folder(self) -> None:
+        folder, done = self._folder, self._trainer.checkpoint.state.iteration
+        self._trainer.graphs()  # a policy that does not export fails here, before the folder holds a run
+        folder.write_settings(self._to_store)
+        folder.trim(METRICS, done)
+        folder.trim(TASKS)
+        if (folder.path / TASKS).exists():
+            self._curriculum.take_up(read_record(folder.path / TASKS), done)
+        if not done:
+            self._save()
+
+    def _loop(self) -> Generator[Iteration, None, None]:
+        trainer, saved_at = self._trainer, time.monotonic()
+        while self.share_done < 1:
+            number = trainer.checkpoint.state.iteration + 1
+            if (request := self._collector.new_tasks) and request.request != self._request:
+                self._request = request.request
+                self.set_tasks(request.tasks)
+            tasks = self._curriculum.tasks_for(number)
+            try:
+                checkpoint, metrics = trainer.iterate(tasks, self.share_done)
+            except (EnvError, UsageError) as error:
+                if number not in self._curriculum.by_hand or (isinstance(error, EnvError) and error.task is None):
+                    raise
+                self._keep_old_tasks(number, error)
+                continue
+            if tasks and number not in self._curriculum.by_hand:
+                self._folder.append(TASKS, {"iteration": number, "tasks": tasks})
+            metrics["steps_per_second"] = self._rate.mark(metrics["steps"], trainer.steps)
+            self._folder.append(METRICS, metrics)
+            trainer.checkpoint = checkpoint
+            self._answer(number, {"iteration": number})
+            self._collector.extra_status |= {
+                key: metrics[key] for key in ("iteration", "mean_return", "steps_per_second")
+            }
+            if time.monotonic() - saved_at >= self.settings.checkpoint_seconds:
+                self._save()
+                saved_at = time.monotonic()
+            yield Iteration(metrics, str(self.out), self)
+
+    def set_tasks(self, tasks: Tasks) -> None:
+        number = self._trainer.checkpoint.state.iteration + 1
+        self._folder.append(TASKS, {"iteration": number, "tasks": tasks, "by_hand": True})
+        self._curriculum.set(number, tasks)
+
+    def _keep_old_tasks(self, number: int, error: Error) -> None:
+        log.warning("The new tasks were rejected, and the run keeps its old ones. %s", error)
+        self._folder.append(TASKS, {"iteration": number, "tasks": None})
+        self._answer(number, {"error": str(error)})
+        self._curriculum.take_back(number)
+        self._trainer.roll_back()
+
+    def _answer(self, number: int, verdict: dict[str, Any]) -> None:
+        if number in self._curriculum.by_hand and self._request not in self._collector.extra_status.get("tasks", {}):
+            self._collector.extra_status |= {"tasks": {self._request: verdict}}
+
+    def _save(self) -> None:
+        self._folder.save(self._trainer.checkpoint, self._trainer.graphs())
+        self.saved = True
+
+    def _save_after(self, cause: BaseException) -> None:
+        try:
+            self._trainer.roll_back()
+            self._folder.trim(METRICS, self._trainer.checkpoint.state.iteration)
+            self._save()
+        except Error:
+            if not isinstance(cause, Error):
+                raise
+
+    def result(self) -> Result:
+        checkpoint = self._trainer.checkpoint
+        tally = checkpoint.state.progress.border.tally
+        return Result(
+            self._trainer.steps,
+            checkpoint.state.iteration,
+            self._rate.value,
+            mean_return(checkpoint.state),
+            weights_sha256(checkpoint),
+            str(self.out),
+            not tally.inexact_restarts,
+            tally.inexact_restarts,
+            tally.reasons,
+            tally.dropped_rows,
+            tally.late_rewards,
+        )
+
+
+def _with_stored(env: Any, given: dict[str, Any], stored: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    merged = convert(TrainSettings, {name: value for name, value in stored.items() if name != "env"}) | given
+    if merged["algo"] == stored["algo"]:
+        merged["set"] = stored["set"] | {key.replace("-", "_"): value for key, value in given.get("set", {}).items()}
+    else:
+        merged["set"] = {}
+    if "steps" in given:
+        merged["iterations"] = None
+    env = stored["env"] if env is None else env
+    for name, value in (("env", env), ("policy", merged["policy"]), ("tasks", merged["tasks"])):
+        if isinstance(value, str) and value == CALLABLE:
+            raise UsageError(f"This run's {name} was a Python callable. Resume it from Python, and pass that again.")
+    return env, merged
+
+
+def _new_folder(env: Any, algo: str) -> Path:
+    name = re.sub(r"[^\w-]+", "-", env.rpartition(":")[2]) if isinstance(env, str) else "run"
+    paths = (Path("runs") / f"{name}-{algo}-{number}" for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())

@@ -1,0 +1,76 @@
+"""What a learner receives."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollmq.schemas.errors import UsageError, suggest
+from rollmq.schemas.rows import Layouts, Rows, nested_to_arrow, to_arrow
+from rollmq.schemas.spaces import Arrays, Layout
+
+_FIRST = (
+    *("slot", "episode", "t", "obs", "action", "reward", "next_obs"),
+    *("terminated", "truncated", "logp", "version", "task"),
+)
+
+
+class _UnknownColumn(UsageError, KeyError):
+    __str__ = Exception.__str__
+
+
+class Batch:
+    """Rows ordered by slot, agent and time. `batch[name]` is a NumPy array, or a dict or tuple of them."""
+
+    def __init__(self, rows: Rows, layouts: Layouts) -> None:
+        self._rows = rows
+        self._layouts = layouts
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        return f"<rollmq.Batch of {len(self)} rows>"
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.keys()
+
+    def keys(self) -> tuple[str, ...]:
+        return (*_FIRST, *sorted(self._rows.columns.keys() - set(_FIRST)))
+
+    def __getitem__(self, name: str) -> Any:
+        layout, arrays = self._column(name)
+        return layout.nest(arrays) if layout else arrays[0]
+
+    @cached_property
+    def table(self) -> pa.Table:
+        columns = map(self._column, self.keys())
+        arrays = [nested_to_arrow(layout.space, iter(a)) if layout else to_arrow(a[0]) for layout, a in columns]
+        return pa.Table.from_arrays(arrays, list(self.keys()))
+
+    def to_torch(self, device: Any = "cpu") -> dict[str, Any]:
+        """Every column as tensors. On the CPU they share the batch's memory."""
+        import torch
+
+        result = {}
+        for name in self.keys():
+            layout, arrays = self._column(name)
+            tensors = [torch.from_numpy(array).to(device) for array in arrays]
+            result[name] = layout.nest(tensors) if layout else tensors[0]
+        return result
+
+    def _column(self, name: str) -> tuple[Layout | None, Arrays]:
+        if name == "obs":
+            return self._layouts.obs, self._rows.obs
+        if name == "next_obs":
+            return self._layouts.obs, self._next_obs
+        if name == "action":
+            return self._layouts.action, self._rows.action
+        if name not in self._rows.columns:
+            raise _UnknownColumn(f"A batch has no column {name!r}. {suggest(str(name), self.keys())}")
+        return None, [self._rows.columns[name]]
+
+    @cached_property
+    def _next_obs(self) -> Arrays:
+        return self._rows.following(np.arange(len(self)))

@@ -1,0 +1,74 @@
+"""A policy as it travels: an ONNX graph from observations to parameters, with its spaces in the metadata."""
+
+import msgspec
+import numpy as np
+import onnxruntime
+
+from rollmq.schemas.errors import Error
+from rollmq.schemas.messages import Spaces
+from rollmq.schemas.spaces import Arrays
+
+FORMAT = 1
+METADATA_KEY = "rollmq"
+OUTPUTS = ("params", "next_state")
+
+
+class GraphInfo(msgspec.Struct, frozen=True):
+    format: int
+    spaces: Spaces
+    state: int = 0  # the width of the recurrent state
+    block: int = 0  # when set, a row's result depends on the batch size, so always run this many rows
+
+
+def input_names(leaves: int, state: int) -> list[str]:
+    return [f"obs_{index}" for index in range(leaves)] + ["state"] * (state > 0)
+
+
+class Graph:
+    """A policy that is already ONNX, and so can be published without torch."""
+
+    def __init__(self, data: bytes, spaces: Spaces) -> None:
+        self._data, self._spaces = data, spaces
+
+
+class Network:
+    """A graph, loaded into ONNX Runtime on one thread."""
+
+    def __init__(self, graph: bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 4
+        try:
+            self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            raise Error(f"ONNX Runtime cannot load the policy: {error}") from None
+        self.info = _read_info(self._session.get_modelmeta().custom_metadata_map)
+        # The exporter drops inputs that the network does not use.
+        names = [node.name for node in self._session.get_inputs()]
+        self._inputs = [(name, -1 if name == "state" else int(name.removeprefix("obs_"))) for name in names]
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        """From the leaves of the observation, and the state if there is one, to the parameters and the next state."""
+        return self.in_blocks(inputs, self.info.block) if self.info.block else self.run(inputs)
+
+    def in_blocks(self, inputs: Arrays, block: int) -> Arrays:
+        count = len(inputs[0])
+        picks = [np.arange(start, start + block) % count for start in range(0, count, block)]
+        results = [self.run([array[pick] for array in inputs]) for pick in picks]
+        return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            return self._session.run(None, {name: inputs[index] for name, index in self._inputs})
+        except Exception as error:
+            raise Error(f"the policy failed in ONNX Runtime: {error}") from None
+
+
+def _read_info(metadata: dict[str, str]) -> GraphInfo:
+    try:
+        fields = msgspec.json.decode(metadata[METADATA_KEY], type=dict)
+        if fields["format"] > FORMAT:
+            raise Error(f"the policy has format {fields['format']}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+        return msgspec.convert(fields, GraphInfo)
+    except (KeyError, TypeError, msgspec.DecodeError):
+        raise Error("the ONNX file was not written by rollmq: it does not record its spaces") from None

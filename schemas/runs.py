@@ -1,0 +1,11 @@
+"""The names of the files in a run's folder."""
+
+SETTINGS = "settings.json"
+SETTINGS_FORMAT = 1  # it stands for the two JSON Lines files as well
+METRICS = "metrics.jsonl"
+TASKS = "tasks.jsonl"
+LOCK = ".lock"
+
+
+def policy_file(name: str | None = None) -> str:
+    return f"policy-{name}.onnx" if name else "policy.onnx"

@@ -1,0 +1,16 @@
+"""What a batched simulator returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Steps:
+    """News of the sub-envs `ids`. Every other field has one entry for each id; a plain number stands for all."""
+
+    ids: Any
+    obs: Any
+    reward: Any = 0.0
+    terminated: Any = False
+    truncated: Any = False
+    info: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,31 @@
+"""The entry point of a worker process, which a supervisor starts."""
+
+import faulthandler
+import logging
+import os
+import signal
+import sys
+
+import msgspec
+
+from rollmq.schemas.errors import Error
+from rollmq.workers.launch import DONE, FATAL, Launch, last_words
+from rollmq.workers.service import Service
+
+
+def main() -> int:
+    launch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch)
+    logging.getLogger("rollmq").addHandler(logging.StreamHandler())
+    logging.getLogger("rollmq").setLevel(logging.WARNING if launch.parent else logging.INFO)
+    logging.getLogger("rollmq").propagate = False
+    faulthandler.enable(launch.words_fd)
+    faulthandler.register(signal.SIGUSR1, launch.words_fd)
+    try:
+        return DONE if Service(launch).serve() else 0
+    except Error as error:
+        os.write(launch.words_fd, last_words(error))
+        return FATAL
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,126 @@
+"""From a policy's parameters to actions, in NumPy.
+
+A row's result must not depend on the rows beside it, so every transcendental function runs on a contiguous
+float64 copy: NumPy may choose other kernels for other strides.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rollmq.schemas.heads import Head, heads
+from rollmq.schemas.rows import Layouts
+from rollmq.schemas.spaces import Arrays, Leaf
+
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+
+def _wide(columns: np.ndarray) -> np.ndarray:
+    return np.array(columns, np.float64, order="C")
+
+
+def _bounded(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which entries have a finite range; and the start and length of each such range."""
+    low, high = _wide(leaf.low).ravel(), _wide(leaf.high).ravel()
+    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30) & (low < high)
+    return bounded, np.where(bounded, low, 0), np.where(bounded, high, 1) - np.where(bounded, low, 0)
+
+
+class Actions:
+    """With `random`, the parameters are all zero and a bounded Box is sampled uniformly."""
+
+    def __init__(self, layouts: Layouts) -> None:
+        self._heads = heads(layouts.action)
+        self._choices = [[] if head.leaf.kind in ("box", "multi_binary") else head.choices for head in self._heads]
+        self._env = layouts.env_action
+        self._categorical = all(self._choices)
+        self.width = self._heads[-1].stop
+
+    def noise(self, uniforms: np.ndarray, random: bool = False) -> np.ndarray:
+        """Gumbel, logistic or normal noise, in the columns of the parameters that it disturbs."""
+        if self._categorical:
+            return -np.log(-np.log(uniforms))
+        noise = np.zeros(uniforms.shape)
+        for head in self._heads:
+            first = slice(head.start, head.start + head.leaf.size if head.leaf.kind == "box" else head.stop)
+            u = _wide(uniforms[..., first])
+            if head.leaf.kind == "box":
+                angle = math.tau * _wide(uniforms[..., first.stop : head.stop])
+                value = np.sqrt(-2 * np.log(u)) * np.cos(angle)
+                if random:
+                    bounded, low, length = _bounded(head.leaf)
+                    value = np.where(bounded, low + u * length, value)
+            else:
+                value = np.log(u / (1 - u)) if head.leaf.kind == "multi_binary" else -np.log(-np.log(u))
+            noise[..., first] = value
+        return noise
+
+    def sample(self, params: np.ndarray, noise: np.ndarray) -> Arrays:
+        """Noise of zero gives the most likely action."""
+        result = []
+        for head, choices in zip(self._heads, self._choices, strict=True):
+            leaf = head.leaf
+            if leaf.kind == "box":
+                mean, log_std = _gaussian(head, params)
+                value = mean + np.exp(log_std) * noise[:, head.start : head.start + leaf.size]
+            elif leaf.kind == "multi_binary":
+                value = params[:, head.start : head.stop] + noise[:, head.start : head.stop] > 0
+            elif leaf.kind == "discrete":
+                value = (params[:, choices[0]] + noise[:, choices[0]]).argmax(1) + leaf.low
+            else:
+                picks = [(params[:, choice] + noise[:, choice]).argmax(1) for choice in choices]
+                value = np.stack(picks, 1) + leaf.low.ravel()
+            result.append(value.astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape))
+        return result
+
+    def logp(self, params: np.ndarray, actions: Arrays, random: bool = False) -> np.ndarray:
+        total = np.zeros(len(params))
+        for head, choices, action in zip(self._heads, self._choices, actions, strict=True):
+            value = action.reshape(len(params), -1)
+            if head.leaf.kind == "box":
+                mean, log_std = _gaussian(head, params)
+                terms = -0.5 * np.square((value - mean) * np.exp(-log_std)) - log_std - _HALF_LOG_TAU
+                if random:
+                    bounded, _, length = _bounded(head.leaf)
+                    terms = np.where(bounded, -np.log(length), terms)
+                total += terms.sum(1)
+            elif head.leaf.kind == "multi_binary":
+                logits = _wide(params[:, head.start : head.stop])
+                total -= np.logaddexp(0, np.where(value, -logits, logits)).sum(1)
+            for choice, picked in zip(choices, (value - head.leaf.low.ravel()).T if choices else (), strict=True):
+                logits = _wide(params[:, choice])
+                logits -= logits[np.arange(len(logits)), logits.argmax(1), None]
+                total += logits[np.arange(len(logits)), picked] - np.log(np.exp(logits).sum(1))
+        return total.astype(np.float32)
+
+    def blocked(self, masks: np.ndarray) -> np.ndarray:
+        """Which of these masks leave some choice without an action."""
+        return ~np.all([masks[:, choice].any(1) for choices in self._choices for choice in choices], axis=0)
+
+    def for_env(self, actions: Arrays) -> Arrays:
+        """Copies, within the space's bounds and of its dtypes."""
+        result = []
+        for leaf, values in zip(self._env.leaves, actions, strict=True):
+            if leaf.kind == "box":
+                whole = values if leaf.dtype.kind == "f" else values.round()
+                values = np.minimum(np.maximum(whole, leaf.low), leaf.high)
+            result.append(values.astype(leaf.dtype))
+        return result
+
+    def one_by_one(self, actions: Arrays) -> list[Any]:
+        """A value of the action space for each row."""
+        columns: list[Any] = []
+        for leaf, values in zip(self._env.leaves, actions, strict=True):
+            if leaf.kind == "discrete":
+                columns.append(values.tolist())
+            else:
+                columns.append(list(values) if leaf.shape else [np.asarray(value) for value in values])
+        if not self._env.space.children:
+            return columns[0]
+        return [self._env.nest(parts) for parts in zip(*columns, strict=True)]
+
+
+def _gaussian(head: Head, params: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    middle = head.start + head.leaf.size
+    return params[:, head.start : middle], _wide(params[:, middle : head.stop])

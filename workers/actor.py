@@ -1,0 +1,62 @@
+"""Choosing actions for the entries that ask, with the networks of one order."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from rollmq.schemas.graphs import Network
+from rollmq.schemas.messages import Order
+from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.workers.noise import uniforms
+from rollmq.workers.table import Table
+
+
+class Actor:
+    def __init__(self, table: Table, policy: str, order: Order, networks: Mapping[str, Network]) -> None:
+        self.table, self.order = table, order
+        own = order.policies.get(policy, ("",))
+        self.random = policy not in order.policies
+        self._own = len(own)
+        self._networks = [networks[name] if name else None for name in (*own, *order.opponents)]
+        self._width = max(network.info.state if network else 0 for network in self._networks)
+        table.widen_state(self._width)
+
+    def act(self, picks: np.ndarray) -> Arrays:
+        table, actions = self.table, self.table.actions
+        if not len(picks):
+            return table.layouts.action.empty(0)
+        meta = table.meta.take(picks)
+        inputs = [column.take(picks, 0) for column in table.obs]
+        if self._width:
+            state = table.state[picks] = np.where(meta["t"][:, None] > 0, table.memory[meta["lane"]], 0)
+            params, table.memory[meta["lane"]] = self._by_network(meta, inputs, state)
+        elif len(self._networks) == 1 and (network := self._networks[0]):
+            (params,) = network(inputs)
+        else:
+            params, _ = self._by_network(meta, inputs, table.state[picks])
+        if not math.isfinite(params.max()):
+            raise SpaceError("the policy returned NaN or infinity")
+        if table.mask.shape[1]:
+            params = np.where(table.mask[picks], params, np.float32(-np.inf))
+        noise = actions.noise(uniforms(meta["key"], meta["step"], actions.width), self.random)
+        if self.order.deterministic and not self.random:
+            noise[meta["rival"] == 0 if self.order.opponents else ...] = 0
+        chosen = actions.sample(params, noise)
+        table.params[picks] = params
+        table.note_actions(picks, chosen)
+        return chosen
+
+    def _by_network(self, meta: np.ndarray, obs: Arrays, state: np.ndarray) -> Arrays:
+        which = meta["task"] % self._own
+        if rivals := len(self.order.opponents):
+            # By episode pairs, so that every opponent is met from both sides.
+            which = np.where(meta["rival"], self._own + (meta["slot"] // 2 + meta["episode"] // 2) % rivals, which)
+        params, next_state = np.zeros((len(meta), self.table.actions.width), np.float32), np.zeros_like(state)
+        for index in np.unique(which).tolist():
+            if network := self._networks[index]:
+                rows, width = np.flatnonzero(which == index), network.info.state
+                params[rows], *memory = network([*(array[rows] for array in obs), state[rows, :width]])
+                if memory:
+                    next_state[rows, :width] = memory[0]
+        return [params, next_state]

@@ -1,0 +1,65 @@
+"""The adapter for simulators that hold many sub-envs in one object. docs/envs.md has their protocol."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rollmq.schemas.messages import SHARED, EnvSpaces, RunSpec, Task
+from rollmq.schemas.spaces import SpaceError
+from rollmq.schemas.steps import Steps
+from rollmq.workers.adapters import Facts, describe_both, wanted
+from rollmq.workers.table import MASK, TERMINATED, TRUNCATED
+
+
+class BatchedAdapter:
+    def __init__(self, sim: Any, spec: RunSpec) -> None:
+        if sim.num_envs != spec.instance_size:
+            raise SpaceError(
+                f"the env holds {sim.num_envs} sub-envs, so pass --envs-per-instance {sim.num_envs}, "
+                "or give its factory a parameter `num_envs`"
+            )
+        self._sim, self._keys = sim, (MASK, *spec.info_keys)
+        self._waiting = np.zeros(sim.num_envs, np.bool_)  # for an action, or for us to reset them
+        spaces = EnvSpaces({SHARED: describe_both(sim.single_observation_space, sim.single_action_space)})
+        seedable = getattr(sim, "seedable", True)
+        self.facts = Facts("batched", spaces, seedable and getattr(sim, "replayable", True), seedable)
+
+    def reset(self, subs: Sequence[int], seeds: Sequence[int] | None, tasks: Sequence[Task | None]) -> Any:
+        self._waiting[list(subs)] = False
+        given = None if tasks[0] is None else [copy.deepcopy(task) for task in tasks]
+        return self._plain(self._sim.reset_envs(np.array(subs), seeds and list(seeds), given))
+
+    def step(self, action: tuple[np.ndarray, Any]) -> Any:
+        self._waiting[action[0]] = False
+        return self._plain(self._sim.step_envs(*action))
+
+    def _plain(self, result: Steps | Sequence[Steps]) -> Any:
+        resets_itself, groups = bool(getattr(self._sim, "resets_itself", False)), []
+        for steps in result if isinstance(result, list | tuple) else [result]:
+            if not isinstance(steps, Steps):
+                raise SpaceError(f"`reset_envs` and `step_envs` must return rollmq.Steps, not {type(steps).__name__}")
+            if not len(ids := np.asarray(steps.ids, np.intp)):
+                continue
+            if ids.ndim != 1 or ids.min() < 0 or ids.max() >= len(self._waiting) or np.bincount(ids).max() > 1:
+                raise SpaceError(f"`ids` must be distinct numbers below {len(self._waiting)}, not {steps.ids!r:.80}")
+            if self._waiting[ids].any():
+                raise SpaceError(f"sub-env {ids[self._waiting[ids]][0]} is reported again before it was answered")
+            reward, terminated, truncated = (_each(steps, name, len(ids)) for name in _FIELDS)
+            if not (np.abs(reward) < 3e38).all():
+                raise SpaceError(f"the reward of sub-env {ids[~(np.abs(reward) < 3e38)][0]} is not a finite float32")
+            end = TERMINATED * terminated + TRUNCATED * truncated
+            self._waiting[ids] = end == 0 if resets_itself else True
+            groups.append((ids, steps.obs, reward, end, wanted(steps.info, self._keys)))
+        return groups, resets_itself
+
+
+_FIELDS = {"reward": np.float64, "terminated": np.bool_, "truncated": np.bool_}
+
+
+def _each(steps: Steps, name: str, count: int) -> np.ndarray:
+    value = np.asarray(getattr(steps, name), _FIELDS[name])
+    if value.shape not in ((), (count,)):
+        raise SpaceError(f"`{name}` has shape {value.shape}, but there are {count} ids")
+    return value if value.shape else np.full(count, value)

@@ -1,0 +1,83 @@
+"""One env's life: built, adapted to its kind, called and closed, all where it lives."""
+
+import logging
+import traceback
+from typing import Any, Literal, NamedTuple
+
+import gymnasium
+
+from rollmq.schemas.errors import Error
+from rollmq.schemas.messages import RunSpec
+from rollmq.schemas.spaces import SpaceError
+from rollmq.workers.adapters import Adapter, Facts, GymAdapter
+from rollmq.workers.batched import BatchedAdapter
+from rollmq.workers.factories import Factory
+from rollmq.workers.vectors import GymVector
+from rollmq.workers.zoo import ZooAdapter
+
+log = logging.getLogger("rollmq")
+
+
+class Fault(NamedTuple):
+    """Stands in for the result of a call that failed."""
+
+    kind: Literal["raised", "invalid", "crashed"]
+    summary: str
+    traceback: str = ""
+    task: int | None = None
+
+
+def fault(error: BaseException, call: str) -> Fault:
+    if isinstance(error, Error):
+        return Fault("invalid", f"failed in {call}: {error}")
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("rollmq."):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return Fault("raised", f"raised {type(error).__name__} in {call}: {error!s:.500}", text[-20_000:])
+
+
+class Host:
+    """`calls` is indexed by the pulse's call numbers; each takes one argument."""
+
+    def __init__(self, factory: Factory, slot: int, spec: RunSpec) -> None:
+        self.slot, self._factory, self._spec = slot, factory, spec
+        self._env: Any = None
+        self.calls: list[Any] = [self._build, self._reset, None]
+
+    def _build(self, _: None) -> Facts:
+        if self._env is None:  # a lease that is only renewed keeps its env
+            self._env = self._factory.build(self.slot, self._spec)
+            self._adapter = _adapt(self._env, self._spec)
+            self.calls[2] = self._adapter.step
+        return self._adapter.facts
+
+    def _reset(self, arguments: Any) -> Any:
+        return self._adapter.reset(*arguments)
+
+    def close(self) -> bool:
+        env, self._env = self._env, None
+        try:
+            if hasattr(env, "close"):
+                env.close()
+        except Exception as error:
+            log.warning("The env of slot %d raised %r in close", self.slot, error)
+            return False
+        return True
+
+
+def _adapt(env: Any, spec: RunSpec) -> Adapter:
+    many_agents = callable(getattr(env, "action_space", None))
+    if spec.agent_policies and not many_agents:
+        raise SpaceError("--agent-policy needs a PettingZoo env")
+    if hasattr(env, "step_envs"):
+        return BatchedAdapter(env, spec)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return BatchedAdapter(GymVector(env, spec), spec)
+    if spec.instance_size > 1:
+        raise SpaceError(f"--envs-per-instance needs a vector env, but the factory returned a {type(env).__name__}")
+    if many_agents:
+        return ZooAdapter(env, spec)
+    if all(hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step")):
+        return GymAdapter(env, spec, trim_info=spec.concurrency == "processes")
+    raise SpaceError(f"the factory returned {env!r:.80}, which is neither a Gymnasium nor a PettingZoo env")

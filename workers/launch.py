@@ -1,0 +1,67 @@
+"""What a process is told at its start, over a pipe from its parent."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
+
+FATAL = 3  # the exit status of a worker that would fail again; its last words say why
+DONE = 4  # and of one that has no more work to wait for
+
+
+class EnvSource(msgspec.Struct, frozen=True):
+    name: str
+    pickled: bytes  # a callable from the program that started a local run
+    overrides: dict[str, Any]
+    path: list[str]
+
+    def load(self) -> Any:
+        sys.path[:] = self.path
+        return cloudpickle.loads(self.pickled) if self.pickled else self.name
+
+
+def env_source(env: str | Callable[..., Any], overrides: dict[str, Any] | None = None) -> EnvSource:
+    path = [*sys.path, ""]  # so that `module:factory` is found in the working directory
+    if isinstance(env, str):
+        # An id that this program registered means nothing to a fresh process, so it gets the registration.
+        spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(env)
+        if spec is None or str(spec.entry_point).startswith("gymnasium."):
+            return EnvSource(env, b"", overrides or {}, path)
+        env = spec
+    elif not callable(env):
+        raise UsageError(f"Pass the env's id or a function that builds it, not a {type(env).__name__}.")
+    try:
+        return EnvSource("", cloudpickle.dumps(env), overrides or {}, path)
+    except Exception as error:
+        raise UsageError(
+            f"The env's factory cannot be sent to a worker: {error}. "
+            "Open sockets and files inside the factory, or name it as path/to/file.py:factory."
+        ) from None
+
+
+class Launch(msgspec.Struct, frozen=True):
+    env: EnvSource
+    redis: str
+    run: str
+    max_slots: int | None = None
+    parent: str = ""  # the incarnation of a local run, which is the only one that this worker serves
+    wait: float = float("inf")
+    name: str = ""
+    pulse_fd: int = -1
+    words_fd: int = -1
+
+
+_ERRORS: dict[str, type[Error]] = {kind.__name__: kind for kind in (UsageError, EnvError, Timeout)}
+
+
+def last_words(error: Error) -> bytes:
+    return f"{type(error).__name__}\n{error}".encode()
+
+
+def revive(words: str) -> Error:
+    kind, _, message = words.partition("\n")
+    return _ERRORS.get(kind, Error)(message)

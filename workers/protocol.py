@@ -1,0 +1,168 @@
+"""The worker's side of the protocol, without I/O: messages and the time go in, reports and parcels come out."""
+
+import zlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rollmq.schemas import parcels
+from rollmq.schemas.errors import Error
+from rollmq.schemas.graphs import Network
+from rollmq.schemas.messages import CREDIT_BYTES, Board, Downward, Identity, Order, Parcel, Plan, Report, RunSpec
+from rollmq.schemas.parcels import Frames
+from rollmq.workers.rollout import Rollout
+
+REPORT_SECONDS = 0.4
+CUT_SECONDS = 1.0  # a long order is delivered in parts, so that a crash costs little of it
+
+
+@dataclass(frozen=True)
+class Unacknowledged:
+    number: int
+    frames: Frames
+    size: int
+
+
+class Session:
+    """A worker's dealings with one incarnation of the learner."""
+
+    def __init__(
+        self, identity: Identity, board: Board, rollout: Rollout, fetch: Callable[[str], bytes | None]
+    ) -> None:
+        self.identity, self.board, self.rollout, self._fetch = identity, board, rollout, fetch
+        self._plan = Plan(board.incarnation, identity.name, 0, {}, (), 0, admitted=False)
+        self._tokens: dict[int, int] = {}
+        self._networks: dict[str, Network] = {}
+        self._outbox: deque[Unacknowledged] = deque()
+        self._made = self._sent = self._acknowledged = 0
+        self._broker = ""
+        self.attempt = 0
+        self._serial = 0
+        self._said: object = None
+        self._said_at = self._cut_at = self._busy_seconds = 0.0
+
+    def receive(self, message: Downward) -> None:
+        if isinstance(message, Board):
+            if message.revision > self.board.revision:
+                self.board = message
+        elif message.revision > self._plan.revision:
+            self._follow(message)
+
+    def _follow(self, plan: Plan) -> None:
+        if plan.refusal:
+            raise Error(f"The learner refused this worker: {plan.refusal}")
+        while self._outbox and self._outbox[0].number <= plan.received:
+            self._acknowledged = self._outbox.popleft().number
+        if plan.resends and plan.resends != self._plan.resends:
+            self._resend()
+        self._plan = plan
+        self.rollout.drop([slot for slot in self._tokens if slot not in plan.tokens])
+        self.rollout.open([lease for lease in plan.leases if self._tokens.get(lease.slot) != lease.token])
+        self._tokens = plan.tokens
+
+    def _resend(self) -> None:
+        self.attempt += 1
+        self._sent = 0
+
+    def work(self, seconds: float, clock: Callable[[], float]) -> bool:
+        """Builds or steps for about this long. False if there was nothing to do."""
+        rollout, started = self.rollout, clock()
+        if rollout.working and rollout.order and all(o.number != rollout.order.number for o in self.board.orders):
+            rollout.abandon()
+        if sum(parcel.size for parcel in self._outbox) >= CREDIT_BYTES:
+            return False
+        current = (order for order in self.board.orders if order.number >= self._plan.first_order)
+        order = rollout.order if rollout.working else next(filter(rollout.owes, current), None)
+        if order and self._plan.admitted and self._load(order):
+            self._cut_at = self._cut_at if rollout.working else started
+            rollout.begin(order, self._networks)
+        if not rollout.busy:
+            return False
+        working = rollout.working
+        rollout.run(seconds)
+        if working and (rollout.cut_due or clock() - self._cut_at >= CUT_SECONDS):
+            self._cut_at = clock()
+            for cut in rollout.cut():
+                self._made += 1
+                parcel = Parcel(self.board.incarnation, self.identity.name, self._made, cut.fragments, cut.extras)
+                frames = parcels.encode(parcel, cut.rows, [table.layouts for table in rollout.tables])
+                self._outbox.append(Unacknowledged(self._made, frames, sum(map(len, frames))))
+        self._busy_seconds += (clock() - started) * working
+        return True
+
+    def _load(self, order: Order) -> bool:
+        networks = {}
+        for name in order.graphs:
+            if name not in self._networks and (graph := self._fetch(name)) is not None:
+                self._networks[name] = Network(graph)
+            if name not in self._networks:
+                return False
+            networks[name] = self._networks[name]
+        self._networks = networks
+        return True
+
+    @property
+    def broker(self) -> str | None:
+        """Where parcels go. Workers spread over the brokers, and each resend tries the next one."""
+        if not (brokers := self.board.brokers):
+            return None
+        choice = brokers[(zlib.crc32(self.identity.name.encode()) + self.attempt) % len(brokers)]
+        if choice != self._broker:
+            self._broker, self._sent = choice, 0
+        return choice
+
+    def send(self, push: Callable[[Frames], bool]) -> None:
+        for parcel in self._outbox:
+            if parcel.number > self._sent:
+                if not push(parcel.frames):
+                    return
+                self._sent = parcel.number
+
+    def report(self, now: float, leaving: bool = False) -> Report | None:
+        """At once when there is news, and otherwise as a heartbeat."""
+        rollout, plan = self.rollout, self._plan
+        news = plan.revision if plan.leases else 0, len(rollout.built) > 0, rollout.building, tuple(rollout.failures)
+        if news == self._said and now - self._said_at < REPORT_SECONDS and not leaving:
+            return None
+        self._said, self._said_at = news, now
+        self._serial += 1
+        return Report(
+            self.board.incarnation,
+            self.identity,
+            self._serial,
+            plan.revision,
+            self._made,
+            self._acknowledged,
+            dict(rollout.built),
+            tuple(rollout.failures.values()),
+            None if plan.admitted else rollout.spaces,
+            not rollout.facts or rollout.facts.replayable,
+            self._busy_seconds / max(rollout.steps, 1),
+            leaving,
+        )
+
+
+class Worker:
+    """Follows whichever learner holds the run, and starts afresh with each."""
+
+    def __init__(
+        self, identity: Identity, rollouts: Callable[[RunSpec], Rollout], fetch: Callable[[str], bytes | None]
+    ) -> None:
+        self._identity, self._rollouts, self._fetch = identity, rollouts, fetch
+        self.session: Session | None = None
+        self._past: deque[str] = deque(maxlen=64)
+
+    def receive(self, message: Downward) -> None:
+        if message.incarnation in self._past:
+            return
+        if isinstance(message, Board) and (not self.session or self.session.board.incarnation != message.incarnation):
+            self.end()
+            self.session = Session(self._identity, message, self._rollouts(message.spec), self._fetch)
+        elif self.session and self.session.board.incarnation == message.incarnation:
+            self.session.receive(message)
+
+    def end(self) -> None:
+        if session := self.session:
+            self.session = None
+            self._past.append(session.board.incarnation)
+            session.rollout.close()

@@ -1,0 +1,318 @@
+"""The one rollout loop: send actions, take whichever envs are ready, and meet only at an order's end."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rollmq.schemas.errors import Error
+from rollmq.schemas.graphs import Network
+from rollmq.schemas.messages import EnvSpaces, Failure, Lease, Order, Reset, RunSpec
+from rollmq.schemas.rows import policy_layouts
+from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.workers import cutting
+from rollmq.workers.actor import Actor
+from rollmq.workers.adapters import Facts
+from rollmq.workers.cutting import Cut, Entries
+from rollmq.workers.host import Fault, fault
+from rollmq.workers.instance import Instance
+from rollmq.workers.kinds import KINDS
+from rollmq.workers.pools import Pool
+from rollmq.workers.pulse import BUILD, CALLS, RESET, STEP
+from rollmq.workers.script import Script
+from rollmq.workers.table import Table
+
+CUT_BYTES = 8 << 20  # tables are cut when they hold this much, which keeps parcels small
+
+
+@dataclass(eq=False)
+class Building:
+    slot: int
+    lease: Lease
+    since: float = field(default_factory=time.monotonic)
+
+
+class Rollout:
+    def __init__(self, spec: RunSpec, pool: Pool) -> None:
+        self.spec, self._pool = spec, pool
+        self.facts: Facts | None = None
+        self.tables: list[Table] = []
+        self.built: dict[int, float] = {}  # token: seconds
+        self.failures: dict[int, Failure] = {}  # by slot
+        self.order: Order | None = None
+        self.steps = 0  # delivered
+        self._building: dict[int, Building] = {}
+        self._instances: dict[int, Instance] = {}
+        self._unproven: dict[int, Lease] = {}  # leases whose history is still to be replayed
+        self._active: set[Instance] = set()  # those at work on the order
+        self._ready: list[Instance] = []  # of those, the ones that wait for actions
+        self._resetting = False
+        self._failed: list[tuple[Any, Fault]] = []
+        self._actors: list[Actor] = []
+        self._checked: list[int] = []  # for each table, the entries known to be finite
+        self._last_build = 0.0
+
+    @property
+    def spaces(self) -> EnvSpaces | None:
+        return self.facts.spaces if self.facts else None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._active or self._building)
+
+    def open(self, leases: Sequence[Lease]) -> None:
+        """An env that sits idle in one of these slots is used again."""
+        slots = [lease.slot for lease in leases]
+        resting = {i.slot for i in self._instances.values() if i not in self._active and i.facts.seedable}
+        self._forget(slots)
+        self._pool.close([slot for slot in slots if slot not in resting])
+        for lease in leases:
+            self._building[lease.slot] = job = Building(lease.slot, lease)
+            self._pool.submit(BUILD, [(job, None)])
+
+    def drop(self, slots: list[int]) -> None:
+        self._forget(slots)
+        self._pool.close(slots)
+
+    def close(self) -> None:
+        self._pool.close(self.spec.instances)
+
+    @property
+    def working(self) -> bool:
+        return bool(self._active)
+
+    @property
+    def building(self) -> bool:
+        return bool(self._building)
+
+    def owes(self, order: Order) -> bool:
+        return any(order.owed(i.slot, self.spec.slots, i.position) for i in self._instances.values())
+
+    def begin(self, order: Order, networks: Mapping[str, Network]) -> None:
+        """Sets to work all instances that owe this order and are not at it yet."""
+        if self.order is None or self.order.number != order.number:
+            assert not self._active
+            self.order, names = order, self.spec.policy_names
+            self._actors = [Actor(table, name, order, networks) for table, name in zip(self.tables, names, strict=True)]
+        joining = [
+            instance
+            for instance in self._instances.values()
+            if instance not in self._active and order.owed(instance.slot, self.spec.slots, instance.position)
+        ]
+        self._flush([instance for instance in joining if instance.position.era != order.era])
+        for instance in joining:
+            self._active.add(instance)
+            instance.begin(order)
+            if lease := self._unproven.pop(instance.slot, None):
+                self._start_replay(instance, lease)
+            self._advance(instance)
+
+    def abandon(self) -> None:
+        """The order was withdrawn or finished elsewhere, so these instances' leases are void."""
+        self.drop([instance.slot for instance in self._active])
+
+    def run(self, seconds: float) -> None:
+        """Works until the order is done here, a cut is due, an env has been built or the time is up."""
+        until = time.monotonic() + seconds
+        room = CUT_BYTES // max((table.entry_bytes for table in self.tables), default=1)
+        while self.busy:
+            if self._ready:
+                self._act()
+            wait, building = max(until - time.monotonic(), 0.0), len(self._building)
+            self._take(wait)
+            if self._resetting:  # a reset that is done at once lets its instance keep in step with the others
+                self._take(0.0)
+            if not wait or building or sum([table.size for table in self.tables]) >= room:
+                return
+
+    @property
+    def cut_due(self) -> bool:
+        return not self._active or sum(table.size * table.entry_bytes for table in self.tables) >= CUT_BYTES // 2
+
+    def cut(self) -> list[Cut]:
+        """Fragments of all the instances that have stepped and are not inside a call."""
+        ready, everyone = set(self._ready), list(self._instances.values())
+        settled = sorted((i for i in everyone if i in ready or i not in self._active), key=lambda i: i.slot)
+        if replaying := [instance for instance in settled if instance.script]:
+            cutting.prune(self.tables, replaying, everyone)
+        due = [instance for instance in settled if instance.step > instance.position.step and not instance.script]
+        count = min(len(due), sum(table.size * table.entry_bytes for table in self.tables) // (2 * CUT_BYTES) + 1)
+        cuts = []
+        for part in (due[index * len(due) // count : (index + 1) * len(due) // count] for index in range(count)):
+            self.steps += sum(instance.step - instance.position.step for instance in part)
+            try:
+                cuts.append(cutting.cut(self._actors, part, everyone))
+            except Error as error:
+                self._failed += [(instance, fault(error, "step")) for instance in part]
+        self._checked = [0] * len(self.tables)
+        self._settle_failures()
+        return cuts
+
+    def _act(self) -> None:
+        ready, self._ready = self._ready, []
+        if replaying := [instance for instance in ready if instance.script]:
+            ready = [instance for instance in ready if not instance.script]
+            self._repeat(replaying)
+        if ready:
+            try:
+                chosen = [actor.act(ready[0].gather(ready, policy)) for policy, actor in enumerate(self._actors)]
+            except Error as error:
+                self._failed += [(instance, Fault("invalid", f"got no action: {error}")) for instance in ready]
+                self._settle_failures()
+            else:
+                self._send(ready, chosen)
+
+    def _send(self, instances: list[Instance], actions: list[Arrays]) -> None:
+        copies = [table.actions.for_env(chosen) for table, chosen in zip(self.tables, actions, strict=True)]
+        self._pool.submit(STEP, zip(instances, instances[0].deal(instances, copies), strict=True))
+
+    def _take(self, wait: float) -> None:
+        self._resetting, ready, later = False, self._ready, []
+        for call, results in self._pool.results(wait):
+            for caller, result in results:
+                try:
+                    if type(result) is Fault:
+                        self._failed.append(
+                            (caller, result._replace(task=caller.reset_task) if call == RESET else result)
+                        )
+                    elif call == BUILD:
+                        self._adopt(caller, result)
+                    else:
+                        caller.stepped(result) if call == STEP else caller.was_reset(result)
+                        (ready if caller.step < caller.until and not caller.idle else later).append(caller)
+                except Exception as error:  # whatever an env returns, it must not end the worker
+                    self._failed.append((caller, fault(error, CALLS[call])))
+        self._check_numbers()
+        self._settle_failures()
+        for instance in later:
+            if instance in self._active:
+                self._advance(instance)
+
+    def _advance(self, instance: Instance) -> None:
+        """Decides what an instance does next, where that may be something other than a step."""
+        if script := instance.script:
+            if script.resets and script.resets[0].step == instance.step:
+                reset = script.resets.popleft()
+                instance.until = script.resets[0].step if script.resets else instance.position.step
+                self._reset(instance, reset)
+            elif instance.step == instance.position.step:
+                everyone = list(self._instances.values())
+                self._end_replay(instance, cutting.finish_replay(self.tables, instance, script.last, everyone))
+            elif instance.idle:
+                self._end_replay(instance, f"an episode ended early, at step {instance.step}")
+            else:
+                self._ready.append(instance)
+        elif instance.step >= instance.until:
+            self._active.remove(instance)
+        elif instance.idle:
+            self._reset(instance, instance.next_reset())
+        else:
+            self._ready.append(instance)
+
+    def _reset(self, instance: Instance, reset: Reset) -> None:
+        self._pool.submit(RESET, [(instance, instance.apply(reset))])
+        self._resetting = True
+
+    def _adopt(self, job: Building, facts: Facts) -> None:
+        if self.facts is None:
+            self.facts, self.tables = facts, [Table(layouts) for layouts in policy_layouts(facts.spaces, self.spec)]
+            self._checked = [0] * len(self.tables)
+        if (facts.kind, facts.spaces) != (self.facts.kind, self.facts.spaces):
+            raise SpaceError("its spaces differ from those of the other slots")
+        instance = KINDS[facts.kind](job.lease, self.spec, facts, self.tables)
+        if job.lease.position.step and not facts.seedable:
+            instance.broken = "its env cannot be seeded again"
+        self._instances[job.slot], self._unproven[job.slot] = instance, job.lease
+        del self._building[job.slot]
+        now = time.monotonic()
+        self.built[job.lease.token], self._last_build = now - max(job.since, self._last_build), now
+
+    def _start_replay(self, instance: Instance, lease: Lease) -> None:
+        if not lease.position.needs_replay(self.spec.reseed_steps) and not lease.no_log:
+            return
+        if lease.no_log or not instance.facts.replayable:
+            instance.broken = lease.no_log or instance.broken or "its env is not replayable"
+        else:
+            instance.script, instance.step = Script(lease, self.tables), lease.position.seeded
+
+    def _repeat(self, instances: list[Instance]) -> None:
+        going, parts = [], []
+        for instance in instances:
+            assert instance.script
+            if (actions := instance.script.take([len(asks) for asks in instance.asks])) is None:
+                self._end_replay(instance, "it asked for more actions than the first time")
+            else:
+                going.append(instance)
+                parts.append(actions)
+        if going:
+            chosen = [
+                [np.concatenate(leaf) for leaf in zip(*policy, strict=True)] for policy in zip(*parts, strict=True)
+            ]
+            for policy, table in enumerate(self.tables):
+                table.note_actions(going[0].gather(going, policy), chosen[policy])
+            self._send(going, chosen)
+
+    def _end_replay(self, instance: Instance, difference: str) -> None:
+        assert self.order
+        if difference:
+            self._remove_entries([instance])
+            instance.restart()
+            instance.broken = f"its env is not deterministic (on replay, {difference})"
+        self._checked = [0] * len(self.tables)
+        instance.script = None
+        instance.begin(self.order)
+        self._advance(instance)
+
+    def _flush(self, instances: list[Instance]) -> None:
+        if not (instances := sorted(instances, key=lambda instance: instance.slot)):
+            return
+        for table in self.tables:
+            view = Entries(table, instances)
+            rows = view.open_rows
+            for instance, count in zip(instances, view.counts(rows[table.meta["version"][rows] >= 0]), strict=True):
+                instance.dropped += count
+        self._remove_entries(instances)
+        for instance in instances:
+            self._unproven.pop(instance.slot, None)
+            instance.restart()
+
+    def _check_numbers(self) -> None:
+        for policy, table in enumerate(self.tables):
+            for index, reason in table.unusable(self._checked[policy]):
+                entry = table.meta[index]
+                where = f" for slot {entry['slot']}" if self.spec.instance_size > 1 else ""
+                problem = Fault("invalid", f"returned {reason}{where}")
+                self._failed.append((self._instances[entry["owner"]], problem))
+            self._checked[policy] = table.size
+
+    def _settle_failures(self) -> None:
+        while self._failed:
+            caller, problem = self._failed.pop(0)
+            if caller.slot not in self.failures:
+                building = isinstance(caller, Building)
+                token, step = (
+                    (caller.lease.token, caller.lease.position.step) if building else (caller.token, caller.step)
+                )
+                self.drop([caller.slot])
+                self.failures[caller.slot] = Failure(caller.slot, token, step, *problem)
+
+    def _remove_entries(self, instances: Sequence[Instance]) -> None:
+        slots, everyone = [instance.slot for instance in instances], list(self._instances.values())
+        for policy, table in enumerate(self.tables):
+            cutting.compact(table, policy, ~np.isin(table.meta["owner"][: table.size], slots), everyone)
+        self._checked = [0] * len(self.tables)
+
+    def _forget(self, slots: list[int]) -> None:
+        gone = [self._instances.pop(slot) for slot in slots if slot in self._instances]
+        for slot in slots:
+            for register in (self._building, self._unproven, self.failures):
+                register.pop(slot, None)
+        for instance in gone:
+            instance.forget()
+            self._active.discard(instance)
+            del self.built[instance.token]
+        if gone:
+            self._ready[:] = [instance for instance in self._ready if instance in self._active]
+            self._remove_entries(gone)

@@ -1,0 +1,153 @@
+"""A worker process: the protocol, joined to Redis, ZeroMQ and signals."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import time
+from typing import Any
+
+from rollmq.brokers.connection import RedisDown
+from rollmq.brokers.control import FleetEnd
+from rollmq.brokers.sockets import Sender
+from rollmq.schemas.clock import Watch
+from rollmq.schemas.errors import Timeout
+from rollmq.schemas.messages import Board, Identity, RunSpec
+from rollmq.workers.factories import resolve
+from rollmq.workers.launch import Launch
+from rollmq.workers.pools import InlinePool, Pool, ThreadPool
+from rollmq.workers.processes import new_tag
+from rollmq.workers.protocol import Worker
+from rollmq.workers.pulse import Pulse
+from rollmq.workers.remote import ProcessPool
+from rollmq.workers.rollout import Rollout
+
+log = logging.getLogger("rollmq")
+
+LISTEN_SECONDS = 0.1  # while it steps
+STOP_SECONDS = 2.0  # how long an env call may go on after SIGTERM
+
+
+class Stop(BaseException):
+    pass
+
+
+class Service:
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._parent = launch, os.getppid()
+        self._pulse = Pulse(launch.pulse_fd)
+        self._factory = resolve(launch.env.load(), launch.env.overrides)
+        self._control, self._sender = FleetEnd(launch.redis, launch.run), Sender()
+        host, env_id = socket.gethostname(), self._factory.env_id
+        identity = Identity(launch.name, host, os.getpid(), env_id, launch.max_slots, launch.parent)
+        self._worker = Worker(identity, self._rollout, self._fetch)
+        self._watch = Watch(time.monotonic())
+        self._heard = self._listened = self._told = 0.0
+        self._revision: tuple[str, int] | None = None
+        self._stopping = self._resting = self._released = False
+        self._trouble = ""
+
+    def serve(self) -> bool:
+        """Returns on SIGTERM (false), or when no learner has come since the last one finished (true)."""
+        signal.signal(signal.SIGTERM, self._stop_soon)
+        signal.signal(signal.SIGINT, self._stop_soon)
+        try:
+            with contextlib.suppress(Stop):
+                while not self._stopping and os.getppid() == self._parent:
+                    if not self._patient():
+                        return True
+                    self._turn()
+            return False
+        finally:
+            self._resting = False
+            signal.alarm(0)
+            self._stopping = True
+            self._leave()
+            self._sender.close()
+
+    def _stop_soon(self, *_: Any) -> None:
+        """An env call gets a moment to return, so that its env is in a state to be closed."""
+        if self._resting:
+            raise Stop
+        if not self._stopping:
+            self._stopping = True
+            signal.signal(signal.SIGALRM, _stop_now)
+            signal.alarm(int(STOP_SECONDS))
+
+    def _rollout(self, spec: RunSpec) -> Rollout:
+        log.info("Worker %s joins run %r", self._launch.name, self._launch.run)
+        pool: Pool
+        if spec.concurrency == "processes":
+            pool = ProcessPool(self._launch.env, spec, self._pulse, new_tag("envs"))
+        else:
+            pool = (ThreadPool if spec.concurrency == "threads" else InlinePool)(self._factory, spec, self._pulse)
+        self._pulse.timeout = spec.step_timeout
+        return Rollout(spec, pool)
+
+    def _fetch(self, name: str) -> bytes | None:
+        with contextlib.suppress(RedisDown):
+            return self._control.policy(name)
+        return None
+
+    def _turn(self) -> None:
+        session = self._worker.session
+        worked = session is not None and session.work(LISTEN_SECONDS, time.monotonic)
+        if session and (broker := session.broker):
+            self._sender.aim(broker, session.attempt)
+            session.send(self._sender.send)
+        try:
+            if session and (report := session.report(time.monotonic())):
+                self._control.report(report)
+            if not worked or time.monotonic() - self._listened >= LISTEN_SECONDS:
+                self._listen(0 if worked else 0.2)
+            self._trouble = ""
+        except RedisDown as error:
+            self._trouble = f" (Redis does not answer: {error})"
+            self._control.reread()
+            time.sleep(0 if worked else 0.1)
+
+    def _listen(self, wait: float) -> None:
+        self._resting = True
+        try:
+            messages = self._control.read(self._launch.name, wait)
+        finally:
+            self._resting, self._listened = False, time.monotonic()
+        for message in messages:
+            if self._launch.parent not in ("", message.incarnation):
+                continue
+            if isinstance(message, Board):
+                if self._revision != (revision := (message.incarnation, message.revision)):
+                    self._revision, self._heard, self._released = revision, self._watch.now, message.closed
+                if message.closed:
+                    self._leave()
+                    continue
+            self._worker.receive(message)
+
+    def _patient(self) -> bool:
+        now = self._watch.advance(time.monotonic())
+        silence, run = now - self._heard, self._launch.run
+        if silence > 2:
+            self._control.reread()
+        if silence >= self._launch.wait:
+            if self._released:
+                return False
+            raise Timeout(
+                f"No learner came for run {run!r} in {silence:.0f} s{self._trouble}. "
+                "Start `rollmq train` with the same --redis and --run, or raise --wait."
+            )
+        if silence > 2 and (self._told <= self._heard or now - self._told > 30):
+            self._told = now
+            log.info("Worker %s is waiting for a learner on run %r%s", self._launch.name, run, self._trouble)
+        return True
+
+    def _leave(self) -> None:
+        if session := self._worker.session:
+            with contextlib.suppress(RedisDown):
+                if farewell := session.report(time.monotonic(), leaving=True):
+                    self._control.report(farewell)
+            self._worker.end()
+
+
+def _stop_now(*_: Any) -> None:
+    raise Stop

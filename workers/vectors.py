@@ -1,0 +1,114 @@
+"""Gymnasium's vector envs, ale-py's and EnvPool, behind the protocol of batched simulators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from rollmq.schemas.messages import RunSpec, Task
+from rollmq.schemas.spaces import SpaceError, describe, layout
+from rollmq.schemas.steps import Steps
+from rollmq.workers.adapters import attribute, give_task
+from rollmq.workers.table import MASK
+
+
+class GymVector:
+    """Resets sub-envs one by one where the env can, so that no step is spent on a reset."""
+
+    def __init__(self, env: Any, spec: RunSpec) -> None:
+        self._env, self._base, self._keys = env, env.unwrapped, spec.info_keys
+        self.num_envs = env.num_envs
+        self.single_observation_space, self.single_action_space = env.single_observation_space, env.single_action_space
+        self.replayable = attribute(env, "replayable", True)
+        packages = {kind.__module__.partition(".")[0] for kind in type(self._base).__mro__}
+        self._ale, self._pool = "ale_py" in packages, "envpool" in packages
+        self._wraps_envs = isinstance(self._base, SyncVectorEnv | AsyncVectorEnv)
+        self.seedable = not self._pool  # EnvPool takes its seed once, when it is made
+        batch = self._base.config["batch_size"] if self._pool else getattr(self._base, "batch_size", self.num_envs)
+        if batch != self.num_envs:
+            raise SpaceError("a `batch_size` below `num_envs` makes the rows depend on timing. Leave it out")
+        if self._wraps_envs and any(self._base.call("has_wrapper_attr", "replayable")):
+            self.replayable = self.replayable and all(self._base.get_attr("replayable"))
+        # The attribute comes first: `metadata` is often one dict that all instances of a class share.
+        mode = getattr(self._base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._masks = self._wraps_envs or self._ale or self._pool or self._mode is AutoresetMode.DISABLED
+        self._obs = layout(describe(env.single_observation_space, "observation_space"), "obs")
+        self._action = layout(describe(env.single_action_space, "action_space"), "action")
+        self._all = np.arange(self.num_envs)
+        self.resets_itself = False
+
+    def reset_envs(self, ids: np.ndarray, seeds: list[int] | None, tasks: list[Task] | None) -> list[Steps]:
+        if tasks and (self._ale or self._pool or not self._masks):
+            raise SpaceError(f"{type(self._base).__name__} cannot take a task for each sub-env. Use plain envs")
+        if len(ids) < self.num_envs and not self._masks:
+            raise SpaceError(f"{type(self._base).__name__} cannot reset one sub-env, so set its own time limit")
+        # Vector wrappers often refuse a partial reset, so they get one only where nothing else will do.
+        self.resets_itself = not tasks and self._mode is not AutoresetMode.DISABLED
+        if self._masks and self._env is self._base and self._mode is AutoresetMode.NEXT_STEP:
+            self.resets_itself = False
+        if not tasks:
+            return [self._reset(ids, seeds, {})]
+        if len(ids) == self.num_envs and any(task != tasks[0] for task in tasks):
+            self._give_tasks(ids, tasks[0])
+            self._reset(ids, seeds, tasks[0])  # a vector env needs a whole reset before a partial one
+        result = []
+        for task in (task for index, task in enumerate(tasks) if task not in tasks[:index]):
+            same = [index for index, other in enumerate(tasks) if other == task]
+            self._give_tasks(ids[same], task)
+            result.append(self._reset(ids[same], seeds and [seeds[index] for index in same], task))
+        return result
+
+    def _give_tasks(self, ids: np.ndarray, task: Task) -> None:
+        if isinstance(self._base, SyncVectorEnv):
+            for sub in ids:
+                give_task(self._base.envs[sub], task)
+        elif self._wraps_envs and any(self._base.call("has_wrapper_attr", "set_task")):
+            raise SpaceError("AsyncVectorEnv cannot call `set_task` on one sub-env. Use --env-concurrency processes")
+
+    def _reset(self, ids: np.ndarray, seeds: Sequence[int] | None, task: Task) -> Steps:
+        options = dict(task)
+        if len(ids) < self.num_envs:
+            options["reset_mask"] = np.isin(self._all, ids)
+        seed: Any = None
+        if seeds and self._wraps_envs:
+            seed = list(map(dict(zip(ids.tolist(), seeds, strict=True)).get, range(self.num_envs)))
+        elif seeds and not self._pool:
+            seed = np.array(seeds) if self._ale else seeds[0]
+        obs, info = self._env.reset(seed=seed, options=options or None)
+        if self._pool:  # it answers for the envs that were asked, not for all
+            return Steps(info["env_id"], obs, info=self._info(info, slice(None)))
+        return Steps(ids, self._pick(obs, ids), info=self._info(info, ids))
+
+    def step_envs(self, ids: np.ndarray, actions: Any) -> list[Steps]:
+        # A sub-env that is about to reset itself is given some valid action, which it ignores.
+        full = [np.clip(leaf.empty(self.num_envs), leaf.low, leaf.high) for leaf in self._action.leaves]
+        for array, given in zip(full, self._action.pick(actions), strict=True):
+            array[ids] = given
+        obs, reward, terminated, truncated, info = self._env.step(self._action.nest(full))
+        steps = Steps(self._all, obs, reward, terminated, truncated, self._info(info, slice(None)))
+        if self._mode is not AutoresetMode.SAME_STEP or not len(ended := np.flatnonzero(terminated | truncated)):
+            return [steps]
+        last, last_info = [np.array(part) for part in self._obs.pick(obs)], self._info(info, self._all)
+        for sub in ended:
+            for array, part in zip(last, self._obs.pick(info["final_obs"][sub]), strict=True):
+                array[sub] = part
+        final_info = self._info(info.get("final_info", info), ended)
+        for key in self._keys:
+            last_info.setdefault(key, np.full(self.num_envs, np.nan))[ended] = final_info.get(key, np.nan)
+        final = Steps(self._all, self._obs.nest(last), reward, terminated, truncated, last_info)
+        return [final, Steps(ended, self._pick(obs, ended), info=self._info(info, ended))][: 1 + self.resets_itself]
+
+    def _pick(self, obs: Any, ids: np.ndarray) -> Any:
+        return self._obs.nest([np.asarray(part)[ids] for part in self._obs.pick(obs)])
+
+    def _info(self, info: dict[str, Any], ids: np.ndarray | slice) -> dict[str, Any]:
+        """Gymnasium marks with `_key` the sub-envs that gave a key."""
+        result = {}
+        for key in info.keys() & {MASK, *self._keys}:
+            values = np.array(info[key], np.bool_ if key == MASK else np.float64)
+            if f"_{key}" in info:
+                values[~info[f"_{key}"]] = True if key == MASK else np.nan
+            result[key] = values[ids]
+        return result

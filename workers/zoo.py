@@ -1,0 +1,125 @@
+"""Adapters for PettingZoo's parallel and turn-based (AEC) envs."""
+
+import copy
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from rollmq.schemas.messages import SHARED, EnvSpaces, RunSpec, Spaces, Task
+from rollmq.schemas.rows import MAX_AGENT_NAME
+from rollmq.schemas.spaces import SpaceError
+from rollmq.workers.adapters import Facts, as_reward, attribute, describe_both, end_code, reset_with, wanted
+from rollmq.workers.table import MASK, TRUNCATED
+
+
+class ZooAdapter:
+    """`reset` and `step` return what agents saw, and a count of rewards for agents that had left.
+
+    A sight is (agent, policy, obs, reward, end, info). It closes the agent's open row, if it has one.
+    """
+
+    def __init__(self, env: Any, spec: RunSpec) -> None:
+        self._env, self._spec, self._keys = env, spec, (MASK, *spec.info_keys)
+        self._turns = hasattr(env, "agent_iter")
+        self._spaces: dict[str, Spaces] = {}
+        self._known: dict[str, tuple[Any, int]] = {}  # name: the env's own id, and the policy
+        if not (agents := getattr(env, "possible_agents", None)):
+            env.reset(seed=0)  # nothing else tells which agents, and so which spaces, it has
+            agents = env.agents
+        for agent in agents:
+            self._meet(agent)
+        if missing := [name for name in spec.policy_names if name not in self._spaces]:
+            raise SpaceError(f"no agent maps to the policy {missing[0]!r}. The agents are: {', '.join(self._known)}")
+        spaces = EnvSpaces(dict(sorted(self._spaces.items())), multi_agent=True)
+        self.facts = Facts("agents", spaces, bool(attribute(env, "replayable", True)), agents=tuple(self._known))
+
+    def _meet(self, agent: Any) -> int:
+        name, mapping = str(agent), self._spec.agent_policies or {"*": SHARED}
+        if name not in self._known:
+            if len(name) > MAX_AGENT_NAME:
+                raise SpaceError(f"the name of agent {name:.40}... has over {MAX_AGENT_NAME} characters")
+            policy = mapping.get(name) or next((mapping[key] for key in mapping if fnmatchcase(name, key)), None)
+            if policy is None:
+                raise SpaceError(f"agent {name!r} has no policy. Add --agent-policy {name}=POLICY")
+            spaces = describe_both(self._env.observation_space(agent), self._env.action_space(agent), f"{name}'s ")
+            if self._spaces.setdefault(policy, spaces) != spaces:
+                raise SpaceError(
+                    f"agent {name!r} has other spaces than the agents with which it shares a policy. "
+                    "Give each kind of agent its own with --agent-policy 'PATTERN=POLICY'"
+                )
+            self._known[name] = agent, self._spec.policy_names.index(policy)
+        return self._known[name][1]
+
+    def reset(self, subs: Sequence[int], seeds: Sequence[int] | None, tasks: Sequence[Task | None]) -> Any:
+        self._known.clear()  # envs that invent names would fill it
+        self._last: dict[Any, Any] = {}  # the observation of each agent that has acted and is not finished
+        self._owed: dict[Any, float] = {}  # rewards that wait for a row to close
+        self._gone: set[Any] = set()
+        self._steps, self._sights = 0, []
+        result = reset_with(self._env, seeds[0] if seeds else None, tasks[0])
+        return self._next_turn() if self._turns else self._all_at_once(result[0], {}, {}, {}, result[1])
+
+    def step(self, action: dict[str, Any]) -> Any:
+        self._steps, self._sights = self._steps + 1, []
+        if not self._turns:
+            return self._all_at_once(*self._env.step({self._known[name][0]: a for name, a in action.items()}))
+        (only,) = action.values()
+        self._env.step(only)
+        return self._next_turn()
+
+    def _all_at_once(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> Any:
+        alive = dict.fromkeys(self._env.agents)
+        late = self._credit(rewards, alive)
+        for agent in self._last | alive:
+            end = end_code(terminated.get(agent), truncated.get(agent))
+            if not end and (agent not in alive or self._out_of_time()):
+                end = TRUNCATED
+            if end or agent in obs:
+                self._show(agent, obs.get(agent, self._last.get(agent)), end, infos.get(agent))
+        return self._sights, late
+
+    def _next_turn(self) -> Any:
+        env = self._env
+        # `last` is not used for rewards: it is right only if the env remembers to clear its own sums.
+        late = self._credit(env.rewards, env.agents) if self._steps else 0
+        while env.agents:
+            agent = env.agent_selection
+            end = end_code(env.terminations[agent], env.truncations[agent])
+            if not end and self._out_of_time():
+                break
+            self._show(agent, env.observe(agent), end, env.infos.get(agent))
+            if not end:
+                break
+            env.step(None)
+        for agent in list(self._last):
+            if agent not in env.agents:
+                self._show(agent, self._last[agent], TRUNCATED, None)
+            elif self._out_of_time():
+                end = end_code(env.terminations[agent], env.truncations[agent]) or TRUNCATED
+                self._show(agent, env.observe(agent), end, env.infos.get(agent))
+        return self._sights, late
+
+    def _out_of_time(self) -> bool:
+        return self._steps == self._spec.max_episode_steps
+
+    def _credit(self, rewards: Any, alive: Any) -> int:
+        late = 0
+        for agent, value in rewards.items():
+            if agent in self._gone and agent not in alive:
+                late += as_reward(value) != 0
+            else:
+                self._owed[agent] = self._owed.get(agent, 0.0) + as_reward(value)
+        return late
+
+    def _show(self, agent: Any, obs: Any, end: int, info: Any) -> None:
+        if agent in self._last or not end:
+            # What an agent earns before it first acts stays owed, and so lands on its first row.
+            reward = self._owed.pop(agent, 0.0) if agent in self._last else 0.0
+            obs = self._last[agent] = copy.deepcopy(obs)
+            self._sights.append((str(agent), self._meet(agent), obs, reward, end, wanted(info, self._keys)))
+        if end:
+            self._last.pop(agent, None)
+            self._owed.pop(agent, None)
+            self._gone.add(agent)
+        else:
+            self._gone.discard(agent)
