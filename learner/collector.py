@@ -8,7 +8,7 @@ import shlex
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rollmq.brokers.connection import RedisDown, redact
@@ -41,7 +41,7 @@ class Collector:
         self._submissions: queue.SimpleQueue = queue.SimpleQueue()
         self._doorbell: queue.SimpleQueue = queue.SimpleQueue()
         # The thread hands these over by plain assignment, which Ctrl-C cannot leave half done.
-        self._finished: Finished | None = None
+        self._finished: dict[int, Finished] = {}
         self._failure: tuple[int, Error] | None = None
         self._fatal: Error | None = None
         self._waiting = Waiting("the run to start")
@@ -62,17 +62,12 @@ class Collector:
     # On the caller's thread.
 
     def collect(
-        self, order: Order, graphs: Mapping[str, bytes], rewind_to: Border | None, timeout: float | None
+        self, orders: Sequence[Order], graphs: Mapping[str, bytes], rewind_to: Border | None, timeout: float | None
     ) -> Finished:
-        """May be called again with the same order, to go on waiting for it."""
-        self._submissions.put((order, graphs, rewind_to))
+        """Opens those orders that are new, and waits for the first. It may be called again, to go on waiting."""
+        self._submissions.put((orders, graphs, rewind_to))
         self._wake()
-
-        def result() -> Finished | None:
-            finished = self._finished
-            return finished if finished and finished.order.number == order.number else None
-
-        return self.wait(result, order.number, timeout)
+        return self.wait(lambda: self._finished.get(orders[0].number), orders[0].number, timeout)
 
     def wait(self, result: Callable[[], T | None], order: int = -1, timeout: float | None = None) -> T:
         started = time.monotonic()
@@ -153,9 +148,11 @@ class Collector:
         with contextlib.suppress(BlockingIOError):
             self._alarm.recv(4096)
         while not self._submissions.empty():
-            order, self._graphs, rewind_to = self._submissions.get()
-            self.coordinator.issue(order, rewind_to)
-            self._order, self._version = order.number, order.version
+            orders, self._graphs, rewind_to = self._submissions.get()
+            for order in orders:
+                self.coordinator.issue(order, rewind_to if order is orders[0] else None)
+            self._order, self._version = orders[-1].number, orders[0].version
+            self._finished = {number: done for number, done in self._finished.items() if number >= orders[0].number}
 
     def _exchange(self, outgoing: list[Any], summary: Any, read: bool, now: float) -> None:
         try:
@@ -188,8 +185,9 @@ class Collector:
 
     def _hand_over(self) -> None:
         coordinator = self.coordinator
-        if coordinator.ledger.finished:
-            self._finished = coordinator.ledger.finished.pop()
+        if finished := coordinator.ledger.finished:
+            self._finished = self._finished | {done.order.number: done for done in finished}
+            finished.clear()
             self._doorbell.put(None)
         self._failure = (self._order, coordinator.error) if coordinator.error else None
         while coordinator.notices:

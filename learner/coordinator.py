@@ -298,7 +298,7 @@ class Coordinator:
         for slot, token in member.tokens.items():
             if token not in member.built:
                 costs[slot] = 0.0
-            elif not self.ledger.owes(slot):
+            elif not self.ledger.owes(slot) or (exact and len(self.ledger.orders) > 1):  # with orders ahead, none rests
                 lease = self.ledger.lease(slot, token)
                 if not lease.no_log and (exact or not lease.log):
                     steps = lease.position.step - lease.position.seeded if lease.log else 0

@@ -1,5 +1,6 @@
 """Publishing and collecting: the learner's handle on a run."""
 
+import itertools
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -35,15 +36,15 @@ class _State:
     policies: dict[str, tuple[str, ...]] = field(default_factory=dict)
     opponents: tuple[str, ...] = ()
     graphs: dict[str, bytes] = field(default_factory=dict)
-    pending: Order | None = None  # ordered, and not delivered
-    rewinds: bool = False  # whether the fleet may have gone past the border when that order was given
+    pending: tuple[Order, ...] = ()  # ordered, and not delivered
+    rewinds: bool = False  # whether the fleet may have gone past the border when the first of them was given
 
 
 class BaseSampler:
     def __init__(self, collector: Collector, progress: Progress) -> None:
         self._collector, self._spec = collector, collector.coordinator.spec
         self._state = _State(progress)
-        self._number = max(trail.position.order for trail in progress.border.trails.values())
+        self._numbers = itertools.count(1 + max(trail.position.order for trail in progress.border.trails.values()))
         self._exporters: dict[str, Any] = {}
         self._closed = False
 
@@ -107,23 +108,27 @@ class BaseSampler:
         Where agents are mapped to policies, a dict with a batch for each policy. A call that is interrupted or times
         out leaves no mark: the next one gives what it would have given without it.
         """
+        return self._collect(self._order(steps, episodes, deterministic), timeout)
+
+    def _collect(self, wanted: Order, timeout: float | None = None, ahead: int = 0) -> Any:
+        """`ahead` promises that so many more batches like this one will be asked for, which lets workers run on."""
         self._check_open()
-        state, order = self._state, self._order(steps, episodes, deterministic)
-        if state.pending != order or self._collector.coordinator.error:
-            self._number += 1
-            order = msgspec.structs.replace(order, number=self._number)
-            state = self._state = replace(state, pending=order, rewinds=state.pending is not None)
-        rewind_to = state.progress.border if state.rewinds else None
-        finished = self._collector.collect(order, state.graphs, rewind_to, timeout)
+        state, episodes = self._state, wanted.episodes
+        pending, rewinds = state.pending, state.rewinds
+        if pending and (_numbered(wanted, pending[0].number) != pending[0] or self._collector.coordinator.error):
+            pending, rewinds = (), True
+        pending += tuple(_numbered(wanted, next(self._numbers)) for _ in range(1 + ahead - len(pending)))
+        state = self._state = replace(state, pending=pending, rewinds=rewinds)
+        finished = self._collector.collect(pending, state.graphs, state.progress.border if rewinds else None, timeout)
         layouts = self._collector.coordinator.layouts
         parts = [assemble(finished.pieces, policy, bool(episodes)) for policy in range(len(layouts))]
         border = finished.border
         if dropped := sum(count for _, count in parts):
             border = Border(border.trails, border.tally.plus(Tally(dropped_rows=dropped)))
         # Vector envs run on past their last whole episode, so the next batch starts afresh.
-        progress = msgspec.structs.replace(state.progress, border=border, era=order.era + bool(episodes))
+        progress = msgspec.structs.replace(state.progress, border=border, era=wanted.era + bool(episodes))
         batches = self._per_policy([Batch(rows, layout) for (rows, _), layout in zip(parts, layouts, strict=True)])
-        self._state = replace(state, progress=progress, pending=None, rewinds=False)
+        self._state = replace(state, progress=progress, pending=pending[1:], rewinds=False)
         return batches
 
     def _order(self, steps: Any, episodes: Any, deterministic: bool) -> Order:
@@ -142,7 +147,7 @@ class BaseSampler:
             if len(graphs) not in (1, len(progress.tasks)):
                 raise UsageError(f"There are {len(graphs)} policies for {len(progress.tasks)} tasks. Give one each.")
         return Order(
-            self._number,
+            0,
             progress.version,
             state.policies,
             state.opponents,
@@ -166,7 +171,7 @@ class BaseSampler:
 
     def _go_back(self, progress: Progress) -> None:
         """Forgets all since `progress`. The next order rewinds the fleet."""
-        self._state = replace(self._state, progress=progress, pending=Order(-1))
+        self._state = replace(self._state, progress=progress, pending=(), rewinds=True)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -197,3 +202,7 @@ class BaseSampler:
 
             self._exporters[name] = Exporter(spaces)
         return self._exporters[name](policy)
+
+
+def _numbered(order: Order, number: int) -> Order:
+    return msgspec.structs.replace(order, number=number)

@@ -18,8 +18,11 @@ from rollmq.learner.returns import sum_forward
 from rollmq.learner.scores import Scores, mean, score
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import UsageError
+from rollmq.schemas.messages import CREDIT_BYTES
+from rollmq.schemas.rows import Layouts
 from rollmq.schemas.runs import TASKS
 
+ORDERS_AHEAD = 8
 _OF_THE_ENV = ("env_args", "max_episode_steps", "envs_per_instance", "env_concurrency", "no_replay", "step_timeout")
 
 
@@ -36,10 +39,14 @@ def sample(env: str, keywords: dict[str, Any], show: Callable[[float, dict[str, 
     with Sampler._open(env, settings) as sampler:
         if policy:
             sampler.publish(policy)
+        row_bytes = sum(Layouts(spaces).obs.nbytes for spaces in sampler._spaces.policies.values())
+        most_ahead = min(ORDERS_AHEAD, CREDIT_BYTES // (size * row_bytes))
         for iteration in range(1, count + 1):
             if tasks := curriculum.tasks_for(iteration):
                 sampler.publish(tasks=tasks)
-            for name, batch in _batches(sampler.collect(size)).items():
+            # The policy never changes here, so orders given ahead yield the same bytes, and no worker waits.
+            ahead = min(most_ahead, count - iteration) if curriculum.steady else 0
+            for name, batch in _batches(sampler._collect(sampler._order(size, None, False), ahead=ahead)).items():
                 scores[name], _ = score(scores.get(name, Scores()), batch, 0)
             summary = {"steps": iteration * size, "steps_per_second": rate.mark(iteration * size, 0)}
             summary["mean_return"] = mean([value for one in scores.values() for value in one.returns])

@@ -73,6 +73,7 @@ class Curriculum:
         elif source is not None:
             self._function = source if callable(source) else find_callable(source)
         self.by_hand: set[int] = set()
+        self.steady = not self._function and self.changes.keys() <= {1}
 
     def take_up(self, record: list[dict[str, Any]], done: int) -> None:
         self.changes |= {change["iteration"]: change["tasks"] for change in record if change["iteration"] > done}

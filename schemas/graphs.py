@@ -46,6 +46,9 @@ class Network:
         # The exporter drops inputs that the network does not use.
         names = [node.name for node in self._session.get_inputs()]
         self._inputs = [(name, -1 if name == "state" else int(name.removeprefix("obs_"))) for name in names]
+        self._outputs = [node.name for node in self._session.get_outputs()]
+        # The Python wrapper repeats the runtime's own checks, which for a small network is a third of the time.
+        self._run = self._session._sess.run
 
     def __call__(self, inputs: Arrays) -> Arrays:
         """From the leaves of the observation, and the state if there is one, to the parameters and the next state."""
@@ -59,7 +62,7 @@ class Network:
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            return self._session.run(None, {name: inputs[index] for name, index in self._inputs})
+            return self._run(self._outputs, {name: inputs[index] for name, index in self._inputs}, None)
         except Exception as error:
             raise Error(f"the policy failed in ONNX Runtime: {error}") from None
 

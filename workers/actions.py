@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rollmq.schemas.errors import Error
 from rollmq.schemas.heads import Head, heads
 from rollmq.schemas.rows import Layouts
 from rollmq.schemas.spaces import Arrays, Leaf
@@ -35,6 +36,8 @@ class Actions:
         self._choices = [[] if head.leaf.kind in ("box", "multi_binary") else head.choices for head in self._heads]
         self._env = layouts.env_action
         self._categorical = all(self._choices)
+        first = layouts.action.leaves[0]
+        self._one_choice = layouts.action.space.kind == "discrete" and first.low == 0 and first.dtype == np.int64
         self.width = self._heads[-1].stop
 
     def noise(self, uniforms: np.ndarray, random: bool = False) -> np.ndarray:
@@ -58,12 +61,16 @@ class Actions:
 
     def sample(self, params: np.ndarray, noise: np.ndarray) -> Arrays:
         """Noise of zero gives the most likely action."""
+        if self._one_choice:
+            return [(params + noise).argmax(1)]
         result = []
         for head, choices in zip(self._heads, self._choices, strict=True):
             leaf = head.leaf
             if leaf.kind == "box":
                 mean, log_std = _gaussian(head, params)
                 value = mean + np.exp(log_std) * noise[:, head.start : head.start + leaf.size]
+                if not abs(np.add.reduce(value, None)) < 3e38:  # a NaN must never reach a simulator
+                    raise Error("the policy returned NaN or infinity")
             elif leaf.kind == "multi_binary":
                 value = params[:, head.start : head.stop] + noise[:, head.start : head.stop] > 0
             elif leaf.kind == "discrete":
@@ -100,6 +107,8 @@ class Actions:
 
     def for_env(self, actions: Arrays) -> Arrays:
         """Copies, within the space's bounds and of its dtypes."""
+        if self._one_choice:
+            return [actions[0].copy()]
         result = []
         for leaf, values in zip(self._env.leaves, actions, strict=True):
             if leaf.kind == "box":
@@ -110,12 +119,12 @@ class Actions:
 
     def one_by_one(self, actions: Arrays) -> list[Any]:
         """A value of the action space for each row."""
+        if self._one_choice:
+            return list(actions[0].flat)
         columns: list[Any] = []
         for leaf, values in zip(self._env.leaves, actions, strict=True):
-            if leaf.kind == "discrete":
-                columns.append(values.tolist())
-            else:
-                columns.append(list(values) if leaf.shape else [np.asarray(value) for value in values])
+            scalar_box = leaf.kind == "box" and not leaf.shape
+            columns.append([np.asarray(value) for value in values] if scalar_box else list(values))
         if not self._env.space.children:
             return columns[0]
         return [self._env.nest(parts) for parts in zip(*columns, strict=True)]

@@ -1,13 +1,12 @@
 """Choosing actions for the entries that ask, with the networks of one order."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from rollmq.schemas.graphs import Network
 from rollmq.schemas.messages import Order
-from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.schemas.spaces import Arrays
 from rollmq.workers.noise import uniforms
 from rollmq.workers.table import Table
 
@@ -20,32 +19,48 @@ class Actor:
         self._own = len(own)
         self._networks = [networks[name] if name else None for name in (*own, *order.opponents)]
         self._width = max(network.info.state if network else 0 for network in self._networks)
+        self.simple = len(self._networks) == 1 and not self._width
         table.widen_state(self._width)
 
     def act(self, picks: np.ndarray) -> Arrays:
         table, actions = self.table, self.table.actions
         if not len(picks):
             return table.layouts.action.empty(0)
-        meta = table.meta.take(picks)
         inputs = [column.take(picks, 0) for column in table.obs]
-        if self._width:
+        meta = table.meta.take(picks)
+        if self.simple:
+            params = self.params(inputs)
+        elif self._width:
             state = table.state[picks] = np.where(meta["t"][:, None] > 0, table.memory[meta["lane"]], 0)
             params, table.memory[meta["lane"]] = self._by_network(meta, inputs, state)
-        elif len(self._networks) == 1 and (network := self._networks[0]):
-            (params,) = network(inputs)
         else:
             params, _ = self._by_network(meta, inputs, table.state[picks])
-        if not math.isfinite(params.max()):
-            raise SpaceError("the policy returned NaN or infinity")
-        if table.mask.shape[1]:
+        if table.mask.size:
             params = np.where(table.mask[picks], params, np.float32(-np.inf))
-        noise = actions.noise(uniforms(meta["key"], meta["step"], actions.width), self.random)
-        if self.order.deterministic and not self.random:
-            noise[meta["rival"] == 0 if self.order.opponents else ...] = 0
+        noise = self._noise(meta["key"], meta["step"], meta["rival"])
         chosen = actions.sample(params, noise)
         table.params[picks] = params
         table.note_actions(picks, chosen)
         return chosen
+
+    def params(self, obs: Arrays) -> np.ndarray:
+        """Where the actor is `simple`."""
+        if network := self._networks[0]:
+            return network(obs)[0]
+        return np.zeros((len(obs[0]), self.table.actions.width), np.float32)
+
+    def noise_ahead(self, picks: np.ndarray, turns: int) -> np.ndarray:
+        meta = self.table.meta[picks]
+        steps = (meta["step"] + np.arange(turns)[:, None]).ravel()
+        noise = self._noise(np.tile(meta["key"], turns), steps, np.zeros_like(steps))
+        return noise.reshape(turns, len(picks), -1)
+
+    def _noise(self, keys: np.ndarray, steps: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+        actions = self.table.actions
+        noise = actions.noise(uniforms(keys, steps.astype(np.uint64), actions.width), self.random)
+        if self.order.deterministic and not self.random:
+            noise[rivals == 0 if self.order.opponents else ...] = 0
+        return noise
 
     def _by_network(self, meta: np.ndarray, obs: Arrays, state: np.ndarray) -> Arrays:
         which = meta["task"] % self._own

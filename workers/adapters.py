@@ -89,9 +89,23 @@ def end_code(terminated: Any, truncated: Any) -> int:
 
 
 def as_reward(value: Any) -> float:
-    if isinstance(value, int | float | np.floating):
-        return float(value)
-    array = np.asarray(value)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise SpaceError(f"the reward must be a single number, but it is {value!r:.80}")
-    return float(array.item())
+    if not isinstance(value, float | int | np.floating):
+        array = np.asarray(value)
+        if array.size != 1 or array.dtype.kind not in "biuf":
+            raise SpaceError(f"the reward must be a single number, but it is {value!r:.80}")
+        value = array.item()
+    if not -3e38 < (reward := float(value)) < 3e38:
+        raise SpaceError(f"the reward is {value}, which is not a finite float32")
+    return reward
+
+
+def reset_parts(result: Any) -> tuple:
+    if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict | None):
+        raise SpaceError("`reset` must return (observation, info), as in Gymnasium")
+    return result
+
+
+def step_parts(result: Any) -> Sequence:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise SpaceError("`step` must return (observation, reward, terminated, truncated, info), as in Gymnasium")
+    return result

@@ -13,7 +13,7 @@ from rollmq.schemas.spaces import SpaceError
 from rollmq.workers.actor import Actor
 from rollmq.workers.instance import Instance
 from rollmq.workers.script import log_dtype
-from rollmq.workers.table import TERMINATED, TRUNCATED, Table
+from rollmq.workers.table import TERMINATED, TRUNCATED, VOID, Table
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Entries:
         """Those that are in no checksum yet, and came with or after the last seeded reset."""
         meta, picks = self.table.meta, self._in_time
         late = self._steps + (meta["t"][picks] == 0) > self.per_entry(seeded, picks)
-        return picks[late & (meta["summed"][picks] == 0)]
+        return picks[late & (meta["summed"][picks] == 0) & (meta["end"][picks] != VOID)]
 
     @property
     def in_progress(self) -> np.ndarray:
@@ -184,7 +184,7 @@ def _stamp(actor: Actor, picks: np.ndarray) -> None:
         return
     logp = table.actions.logp(table.params.take(picks, 0), [a.take(picks, 0) for a in table.action], actor.random)
     if not np.isfinite(logp).all():
-        raise SpaceError("the policy gave an action a log-probability that is not finite")
+        raise SpaceError("the policy returned NaN or infinity")
     table.meta["logp"][picks] = logp
     # A frozen opponent's rows are marked with version -1, and stay here.
     rival = table.meta["rival"][picks] if actor.order.opponents else False

@@ -25,6 +25,7 @@ class Fault(NamedTuple):
     summary: str
     traceback: str = ""
     task: int | None = None
+    step: int | None = None  # where it is not the one under way
 
 
 def fault(error: BaseException, call: str) -> Fault:

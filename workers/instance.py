@@ -62,16 +62,12 @@ class Instance:
     def next_reset(self) -> Reset:
         assert self.order
         due = self.seeded < 0 or self.step - self.seeded >= self.spec.reseed_steps
-        subs, tasks = tuple(sorted(self.idle)), self.order.tasks
+        subs, tasks, episodes, given = tuple(self.idle), self.order.tasks, [], []
         for sub in subs:
-            self.tasks[sub] = self.task_index(sub)
-        reset = Reset(
-            self.step,
-            due and len(subs) == self.size,
-            subs,
-            tuple(int(self.episodes[sub]) + 1 for sub in subs),
-            tuple(tasks[self.tasks[sub]] if tasks else None for sub in subs),
-        )
+            index = self.tasks[sub] = self.task_index(sub)
+            episodes.append(int(self.episodes[sub]) + 1)
+            given.append(tasks[index] if tasks else None)
+        reset = Reset(self.step, due and len(subs) == self.size, subs, tuple(episodes), tuple(given))
         if reset.seeded:
             self.resets.clear()
         self.resets.append(reset)

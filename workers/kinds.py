@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollmq.schemas.spaces import Arrays, SpaceError
-from rollmq.workers.adapters import as_reward, end_code
+from rollmq.workers.adapters import as_reward, end_code, reset_parts, step_parts
 from rollmq.workers.instance import Instance
 from rollmq.workers.noise import stream_key
 from rollmq.workers.table import TRAJECTORY, TRUNCATED
@@ -25,29 +25,25 @@ class Single(Instance):
     def was_reset(self, result: Any) -> None:
         if not self._lanes:
             self._lanes, self._key = self._table.open_lanes(1), stream_key(self.spec.seed, self.slot)
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise SpaceError("`reset` must return (observation, info), as in Gymnasium")
-        slot, self._t = self.slot, 0
-        self._trajectory = TRAJECTORY.pack(slot, self._lanes[0], slot, 0, self.episodes[0], self.tasks[0], self._key, 0)
-        self._ask[:] = [self._table.add(self._trajectory, self.step, 0, result[0], 0.0, 0, result[1])]
+        obs, info = reset_parts(result)
+        self.stand_at(self._table.size, self.step, self.step)
+        self._table.add(self._trajectory, self.step, 0, obs, 0.0, 0, info)
+
+    def stand_at(self, entry: int, step: int, origin: int) -> None:
+        """In an episode that began at the step `origin`."""
+        self.step, self._origin, self._ask[:] = step, origin, [] if self.idle else [entry]
+        slot, episode, task = self.slot, self.episodes[0], self.tasks[0]
+        self._trajectory = TRAJECTORY.pack(slot, self._lanes[0], slot, 0, episode, task, 0, self._key)
 
     def stepped(self, result: Any) -> None:
-        try:
-            obs, reward, terminated, truncated, info = result
-        except (TypeError, ValueError):
-            raise SpaceError("`step` must return (observation, reward, terminated, truncated, info)") from None
-        if type(reward) is not float:
-            reward = as_reward(reward)
-        step, t = self.step + 1, self._t + 1
-        if terminated or truncated:
-            end = end_code(terminated, truncated)
-            self._table.add(self._trajectory, step, t, obs, reward, end, info)
-            self.step, self.idle = step, [0]
+        obs, reward, terminated, truncated, info = step_parts(result)
+        step, end = self.step + 1, end_code(terminated, truncated) if terminated or truncated else 0
+        index = self._table.add(self._trajectory, step, step - self._origin, obs, as_reward(reward), end, info)
+        self.step, self._ask[0] = step, index
+        if end:
             self._ask.clear()
+            self.idle = [0]
             self.ended(self.idle)
-        else:
-            self._ask[0] = self._table.add(self._trajectory, step, t, obs, reward, 0, info)
-            self.step, self._t = step, t
 
     @staticmethod
     def deal(instances: Sequence["Single"], actions: list[Arrays]) -> list[Any]:
@@ -117,7 +113,7 @@ class Agents(Instance):
         rival = bool(seats) and name != seats[(self.slot + self._episode) % len(seats)]
         (lane,) = table.open_lanes(1)
         code, key = table.agents.setdefault(name, len(table.agents)), stream_key(self.spec.seed, self.slot, name)
-        packed = TRAJECTORY.pack(self.slot, lane, self.slot, code, episode, self.tasks[0], key, rival)
+        packed = TRAJECTORY.pack(self.slot, lane, self.slot, code, episode, self.tasks[0], rival, key)
         life = self._lives[name] = _Life(policy, lane, packed)
         return life
 

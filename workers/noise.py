@@ -22,7 +22,7 @@ def episode_seed(seed: int, slot: int, episode: int) -> int:
 
 def uniforms(keys: np.ndarray, steps: np.ndarray, width: int) -> np.ndarray:
     """For each key, `width` numbers strictly between 0 and 1, from that step's place in a SplitMix64 sequence."""
-    x = (keys + steps.view(np.uint64) * np.uint64(width))[:, None] + np.arange(width, dtype=np.uint64)
+    x = (keys + steps * np.uint64(width))[:, None] + np.arange(width, dtype=np.uint64)
     x *= _GOLDEN
     x ^= x >> 30
     x *= _FIRST

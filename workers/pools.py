@@ -29,8 +29,8 @@ class InlinePool:
     """Envs in the worker's own thread, so all are ready at once."""
 
     def __init__(self, factory: Factory, spec: RunSpec, pulse: Pulse) -> None:
-        self._factory, self._spec, self._pulse = factory, spec, pulse
-        self._hosts: dict[int, Host] = {}
+        self._factory, self._spec, self.pulse = factory, spec, pulse
+        self.hosts: dict[int, Host] = {}
         self._queues: list[list[tuple[Any, Any]]] = [[], [], []]
 
     def submit(self, call: int, calls: Calls) -> None:
@@ -42,14 +42,14 @@ class InlinePool:
             if waiting:
                 taken = waiting[: 1 if call == BUILD else None]
                 del waiting[: len(taken)]
-                if call == BUILD and (slot := taken[0][0].slot) not in self._hosts:
-                    self._hosts[slot] = Host(self._factory, slot, self._spec)
+                if call == BUILD and (slot := taken[0][0].slot) not in self.hosts:
+                    self.hosts[slot] = Host(self._factory, slot, self._spec)
                 yield call, self._run(call, taken)
                 return
 
     def _run(self, call: int, calls: list[tuple[Any, Any]]) -> Calls:
-        hosts, cells = self._hosts, self._pulse.cells
-        self._pulse.enter(call, calls[0][0].slot)
+        hosts, cells = self.hosts, self.pulse.cells
+        self.pulse.enter(call, calls[0][0].slot)
         for caller, argument in calls:
             slot = cells[SLOT] = caller.slot
             try:
@@ -57,16 +57,16 @@ class InlinePool:
             except (Exception, SystemExit) as error:
                 result = fault(error, CALLS[call])
             yield caller, result
-        self._pulse.leave()
+        self.pulse.leave()
 
     def close(self, slots: Iterable[int]) -> None:
         for slot in slots:
             for waiting in self._queues:
                 waiting[:] = [item for item in waiting if item[0].slot != slot]
-            if host := self._hosts.pop(slot, None):
-                self._pulse.enter(CLOSE, slot)
+            if host := self.hosts.pop(slot, None):
+                self.pulse.enter(CLOSE, slot)
                 host.close()
-        self._pulse.leave()
+        self.pulse.leave()
 
 
 class ThreadPool:

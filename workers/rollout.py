@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,20 @@ from rollmq.schemas.graphs import Network
 from rollmq.schemas.messages import EnvSpaces, Failure, Lease, Order, Reset, RunSpec
 from rollmq.schemas.rows import policy_layouts
 from rollmq.schemas.spaces import Arrays, SpaceError
-from rollmq.workers import cutting
+from rollmq.workers import burst, cutting
 from rollmq.workers.actor import Actor
 from rollmq.workers.adapters import Facts
 from rollmq.workers.cutting import Cut, Entries
 from rollmq.workers.host import Fault, fault
 from rollmq.workers.instance import Instance
 from rollmq.workers.kinds import KINDS
-from rollmq.workers.pools import Pool
+from rollmq.workers.pools import InlinePool, Pool
 from rollmq.workers.pulse import BUILD, CALLS, RESET, STEP
 from rollmq.workers.script import Script
 from rollmq.workers.table import Table
 
 CUT_BYTES = 8 << 20  # tables are cut when they hold this much, which keeps parcels small
+_SLOT = attrgetter("slot")
 
 
 @dataclass(eq=False)
@@ -51,6 +53,7 @@ class Rollout:
         self._resetting = False
         self._failed: list[tuple[Any, Fault]] = []
         self._actors: list[Actor] = []
+        self._kind: type[Instance] = Instance
         self._checked: list[int] = []  # for each table, the entries known to be finite
         self._last_build = 0.0
 
@@ -117,15 +120,18 @@ class Rollout:
         """Works until the order is done here, a cut is due, an env has been built or the time is up."""
         until = time.monotonic() + seconds
         room = CUT_BYTES // max((table.entry_bytes for table in self.tables), default=1)
-        while self.busy:
-            if self._ready:
+        while self._active or self._building:
+            building = len(self._building)
+            if self._can_burst():
+                self._burst(until, room - self.tables[0].size)
+            elif self._ready:
                 self._act()
-            wait, building = max(until - time.monotonic(), 0.0), len(self._building)
-            self._take(wait)
+            self._take(wait := max(until - time.monotonic(), 0.0))
             if self._resetting:  # a reset that is done at once lets its instance keep in step with the others
                 self._take(0.0)
             if not wait or building or sum([table.size for table in self.tables]) >= room:
-                return
+                break
+        self._check_numbers()
 
     @property
     def cut_due(self) -> bool:
@@ -134,7 +140,7 @@ class Rollout:
     def cut(self) -> list[Cut]:
         """Fragments of all the instances that have stepped and are not inside a call."""
         ready, everyone = set(self._ready), list(self._instances.values())
-        settled = sorted((i for i in everyone if i in ready or i not in self._active), key=lambda i: i.slot)
+        settled = sorted((i for i in everyone if i in ready or i not in self._active), key=_SLOT)
         if replaying := [instance for instance in settled if instance.script]:
             cutting.prune(self.tables, replaying, everyone)
         due = [instance for instance in settled if instance.step > instance.position.step and not instance.script]
@@ -155,18 +161,41 @@ class Rollout:
         if replaying := [instance for instance in ready if instance.script]:
             ready = [instance for instance in ready if not instance.script]
             self._repeat(replaying)
-        if ready:
-            try:
-                chosen = [actor.act(ready[0].gather(ready, policy)) for policy, actor in enumerate(self._actors)]
-            except Error as error:
-                self._failed += [(instance, Fault("invalid", f"got no action: {error}")) for instance in ready]
-                self._settle_failures()
-            else:
-                self._send(ready, chosen)
+        if not ready:
+            return
+        try:
+            chosen = [actor.act(self._kind.gather(ready, policy)) for policy, actor in enumerate(self._actors)]
+        except Error as error:
+            self._cannot_act(ready, error)
+        else:
+            self._send(ready, chosen)
+
+    def _can_burst(self) -> bool:
+        together = isinstance(self._pool, InlinePool) and 0 < len(self._ready) == len(self._active)
+        return together and not self._building and burst.suits(self._actors[0], self._ready)
+
+    def _burst(self, until: float, room: int) -> None:
+        assert isinstance(self._pool, InlinePool)
+        ready, self._ready = self._ready, []
+        turns = burst.Burst(self._actors[0], ready, self._pool, room)
+        if error := turns.run(until):
+            self._cannot_act(ready, error)
+            return
+        self._failed += turns.failed
+        self._check_numbers()
+        for instance in ready:
+            if instance in self._active:
+                self._advance(instance)
+
+    def _cannot_act(self, ready: list[Instance], error: Error) -> None:
+        self._ready += ready
+        if not self._check_numbers():  # an observation may be the cause
+            self._failed += [(instance, Fault("invalid", f"got no action: {error}")) for instance in ready]
+            self._settle_failures()
 
     def _send(self, instances: list[Instance], actions: list[Arrays]) -> None:
         copies = [table.actions.for_env(chosen) for table, chosen in zip(self.tables, actions, strict=True)]
-        self._pool.submit(STEP, zip(instances, instances[0].deal(instances, copies), strict=True))
+        self._pool.submit(STEP, zip(instances, self._kind.deal(instances, copies), strict=True))
 
     def _take(self, wait: float) -> None:
         self._resetting, ready, later = False, self._ready, []
@@ -175,7 +204,10 @@ class Rollout:
                 try:
                     if type(result) is Fault:
                         self._failed.append(
-                            (caller, result._replace(task=caller.reset_task) if call == RESET else result)
+                            (
+                                caller,
+                                result._replace(task=caller.reset_task, step=caller.step) if call == RESET else result,
+                            )
                         )
                     elif call == BUILD:
                         self._adopt(caller, result)
@@ -184,8 +216,8 @@ class Rollout:
                         (ready if caller.step < caller.until and not caller.idle else later).append(caller)
                 except Exception as error:  # whatever an env returns, it must not end the worker
                     self._failed.append((caller, fault(error, CALLS[call])))
-        self._check_numbers()
-        self._settle_failures()
+        if self._failed or any([table.mask.size for table in self.tables]):  # a blocked mask must not be acted on
+            self._check_numbers()
         for instance in later:
             if instance in self._active:
                 self._advance(instance)
@@ -218,10 +250,10 @@ class Rollout:
     def _adopt(self, job: Building, facts: Facts) -> None:
         if self.facts is None:
             self.facts, self.tables = facts, [Table(layouts) for layouts in policy_layouts(facts.spaces, self.spec)]
-            self._checked = [0] * len(self.tables)
+            self._kind, self._checked = KINDS[facts.kind], [0] * len(self.tables)
         if (facts.kind, facts.spaces) != (self.facts.kind, self.facts.spaces):
             raise SpaceError("its spaces differ from those of the other slots")
-        instance = KINDS[facts.kind](job.lease, self.spec, facts, self.tables)
+        instance = self._kind(job.lease, self.spec, facts, self.tables)
         if job.lease.position.step and not facts.seedable:
             instance.broken = "its env cannot be seeded again"
         self._instances[job.slot], self._unproven[job.slot] = instance, job.lease
@@ -251,7 +283,7 @@ class Rollout:
                 [np.concatenate(leaf) for leaf in zip(*policy, strict=True)] for policy in zip(*parts, strict=True)
             ]
             for policy, table in enumerate(self.tables):
-                table.note_actions(going[0].gather(going, policy), chosen[policy])
+                table.note_actions(self._kind.gather(going, policy), chosen[policy])
             self._send(going, chosen)
 
     def _end_replay(self, instance: Instance, difference: str) -> None:
@@ -266,7 +298,7 @@ class Rollout:
         self._advance(instance)
 
     def _flush(self, instances: list[Instance]) -> None:
-        if not (instances := sorted(instances, key=lambda instance: instance.slot)):
+        if not (instances := sorted(instances, key=_SLOT)):
             return
         for table in self.tables:
             view = Entries(table, instances)
@@ -278,25 +310,29 @@ class Rollout:
             self._unproven.pop(instance.slot, None)
             instance.restart()
 
-    def _check_numbers(self) -> None:
+    def _check_numbers(self) -> bool:
+        """Whether it found a fault. It is named before any other, which may only be its consequence."""
+        found = []
         for policy, table in enumerate(self.tables):
             for index, reason in table.unusable(self._checked[policy]):
                 entry = table.meta[index]
                 where = f" for slot {entry['slot']}" if self.spec.instance_size > 1 else ""
-                problem = Fault("invalid", f"returned {reason}{where}")
-                self._failed.append((self._instances[entry["owner"]], problem))
+                problem = Fault("invalid", f"returned {reason}{where}", step=int(entry["step"]))
+                found.append((self._instances[entry["owner"]], problem))
             self._checked[policy] = table.size
+        self._failed[:0] = found
+        self._settle_failures()
+        return bool(found)
 
     def _settle_failures(self) -> None:
         while self._failed:
             caller, problem = self._failed.pop(0)
             if caller.slot not in self.failures:
-                building = isinstance(caller, Building)
-                token, step = (
-                    (caller.lease.token, caller.lease.position.step) if building else (caller.token, caller.step)
-                )
+                lease = caller.lease if isinstance(caller, Building) else None
+                token, step = (lease.token, lease.position.step) if lease else (caller.token, caller.step + 1)
+                step = step if problem.step is None else problem.step
                 self.drop([caller.slot])
-                self.failures[caller.slot] = Failure(caller.slot, token, step, *problem)
+                self.failures[caller.slot] = Failure(caller.slot, token, step, *problem[:-1])
 
     def _remove_entries(self, instances: Sequence[Instance]) -> None:
         slots, everyone = [instance.slot for instance in instances], list(self._instances.values())

@@ -14,15 +14,15 @@ from rollmq.schemas.rows import Layouts
 from rollmq.schemas.spaces import Arrays, SpaceError
 from rollmq.workers.actions import Actions
 
-TERMINATED, TRUNCATED = 1, 2
+TERMINATED, TRUNCATED, VOID = 1, 2, 4
 MASK = "action_mask"
 
 # What stays the same along a trajectory is packed once. `owner` is the instance's first slot.
-TRAJECTORY = struct.Struct("<6qQq")
+TRAJECTORY = struct.Struct("<7qQ")
 _ENTRY = struct.Struct(f"<{TRAJECTORY.size}sqqfhxx")
-_STEADY = [*((name, "<i8") for name in ("owner", "lane", "slot", "agent", "episode", "task")), ("key", "<u8")]
+_STEADY = [(name, "<i8") for name in ("owner", "lane", "slot", "agent", "episode", "task", "rival")]
 _OWN = [("step", "<i8"), ("t", "<i8"), ("reward", "<f4"), ("end", "<i2"), ("summed", "<i2")]
-META = np.dtype([*_STEADY, ("rival", "<i8"), *_OWN, ("logp", "<f8"), ("version", "<i8")])
+META = np.dtype([*_STEADY, ("key", "<u8"), *_OWN, ("logp", "<f8"), ("version", "<i8")])
 _STRIDE = META.itemsize
 
 
@@ -49,12 +49,12 @@ class Table:
         self.memory = np.zeros((0, 0), np.float32)  # each lane's state after its last action
         self.agents: dict[str, int] = {}
         self._free: list[int] = []
-        self._mask_width = mask_width(layouts.action)
+        self.mask_width = mask_width(layouts.action)
         paths = [leaf.path for leaf in layouts.obs.leaves]
-        self._mask_leaf = paths.index((MASK,)) if self._mask_width and (MASK,) in paths else None
+        self._mask_leaf = paths.index((MASK,)) if self.mask_width and (MASK,) in paths else None
         first = layouts.obs.leaves[0]
-        self._plain = (first.dtype, first.shape) if paths == [()] else (None, None)
-        self._reserve(64)
+        self.plain = (first.dtype, first.shape) if paths == [()] else (None, None)
+        self.reserve(64)
 
     @property
     def entry_bytes(self) -> int:
@@ -71,21 +71,18 @@ class Table:
         self._free += lanes
 
     def add(self, trajectory: bytes, step: int, t: int, obs: Any, reward: float, end: int, info: Any) -> int:
-        """This runs once for each env step, so it is kept lean."""
         index = self.size
         if index == self._capacity:
-            self._reserve(1)
-        dtype, shape = self._plain
+            self.reserve(1)
+        dtype, shape = self.plain
         if type(obs) is np.ndarray and obs.dtype is dtype and obs.shape == shape:
             self.obs[0][index] = obs
         else:
             for column, value in zip(self.obs, self.layouts.obs.flatten(obs), strict=True):
                 column[index] = value
             if self._mask_leaf is not None:
-                self._set_mask(index, self.obs[self._mask_leaf][index])
-        if not -3e38 < reward < 3e38:
-            raise SpaceError(f"the reward is {reward}, which is not a finite float32")
-        _ENTRY.pack_into(self._bytes, index * _STRIDE, trajectory, step, t, reward, end)
+                self.set_mask(index, self.obs[self._mask_leaf][index])
+        _ENTRY.pack_into(self._raw, index * _STRIDE, trajectory, step, t, reward, end)
         if info:
             self._add_info(index, info)
         self.size = index + 1
@@ -94,12 +91,12 @@ class Table:
     def extend(self, fields: dict[str, Any], obs: Any, info: dict[str, Any]) -> np.ndarray:
         """Many entries at once, from values that have a leading axis."""
         count = len(fields["lane"])
-        self._reserve(count)
+        self.reserve(count)
         span = slice(self.size, self.size + count)
         for column, value in zip(self.obs, self.layouts.obs.flatten(obs, count), strict=True):
             column[span] = value
         if self._mask_leaf is not None:
-            self._set_mask(span, self.obs[self._mask_leaf][span], count)
+            self.set_mask(span, self.obs[self._mask_leaf][span], count)
         meta = self.meta[span]
         for name, value in (*fields.items(), ("summed", 0)):
             meta[name] = value
@@ -108,18 +105,18 @@ class Table:
         return np.arange(span.start, span.stop)
 
     def _add_info(self, where: int | slice, info: dict[str, Any], *lead: int) -> None:
-        if self._mask_width and info.get(MASK) is not None:
-            self._set_mask(where, info[MASK], *lead)
+        if self.mask_width and info.get(MASK) is not None:
+            self.set_mask(where, info[MASK], *lead)
         for column, key in enumerate(self.layouts.info_keys):
             if (value := info.get(key)) is not None:
                 if np.shape(value) != lead or np.asarray(value).dtype.kind not in "biuf":
                     raise SpaceError(f"info[{key!r}] is {value!r:.80}, and only a single number can be a column")
                 self.info[where, column] = value
 
-    def _set_mask(self, where: int | slice, mask: Any, *lead: int) -> None:
+    def set_mask(self, where: int | slice, mask: Any, *lead: int) -> None:
         if not self.mask.shape[1]:
-            self.mask = np.ones((self._capacity, self._mask_width), np.bool_)
-        self.mask[where] = flat_mask(mask, self._mask_width, *lead)
+            self.mask = np.ones((self._capacity, self.mask_width), np.bool_)
+        self.mask[where] = flat_mask(mask, self.mask_width, *lead)
 
     def note_actions(self, picks: np.ndarray, actions: Arrays) -> None:
         for column, values in zip(self.action, actions, strict=True):
@@ -159,7 +156,7 @@ class Table:
         self.info[start:stop] = np.nan
         self.mask[start:stop] = True
 
-    def _reserve(self, count: int) -> None:
+    def reserve(self, count: int) -> None:
         if self.size + count <= len(self.meta):
             return
         self._capacity = max(self.size + count, 2 * len(self.meta))
@@ -168,5 +165,6 @@ class Table:
             new[: self.size] = old[: self.size]
         self.meta, self.params, self.info, self.mask, self.state, *leaves = grown
         self.obs, self.action = leaves[: len(self.obs)], leaves[len(self.obs) :]
-        self._bytes = memoryview(self.meta.view(np.uint8))
+        self._raw = memoryview(self.meta.view(np.uint8))
+        self.words = self.meta.view(np.uint64).reshape(self._capacity, -1)  # quicker to copy than records
         self._blank(self.size, self._capacity)
