@@ -38,7 +38,9 @@ class Moments(nn.Module):
         self.count += len(values)
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values.double() - self.mean) / (self.variance + 1e-8).sqrt()).float().clamp(-CLIP, CLIP)
+        kind = torch.float64 if values.dtype in (torch.float64, torch.int64) else torch.float32
+        scale = (self.variance + 1e-8).rsqrt().to(kind)
+        return ((values.to(kind) - self.mean.to(kind)) * scale).float().clamp(-CLIP, CLIP)
 
 
 class Normalised(nn.Module):

@@ -13,7 +13,27 @@ from rollmq.schemas.heads import heads
 from rollmq.schemas.spaces import Leaf, describe, layout
 
 CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+
+
+class _TanhBySigmoid(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(y := (x + x).sigmoid_().mul_(2).sub_(1))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
+
+
+class _Tanh(nn.Module):
+    """On a CPU torch's own tanh can take longer than the layer before it, and its sigmoid is far quicker."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _TanhBySigmoid.apply(x) if x.is_cpu and not torch.jit.is_tracing() and x.numel() > 8192 else x.tanh()
+
+
+ACTIVATIONS = {"tanh": _Tanh, "relu": nn.ReLU}
 
 
 class Output(NamedTuple):

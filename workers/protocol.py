@@ -73,12 +73,12 @@ class Session:
             return False
         current = (order for order in self.board.orders if order.number >= self._plan.first_order)
         order = rollout.order if rollout.working else next(filter(rollout.owes, current), None)
-        if order and self._plan.admitted and self._load(order):
+        working = order is not None and self._plan.admitted and self._load(order)
+        if order and working:
             self._cut_at = self._cut_at if rollout.working else started
             rollout.begin(order, self._networks)
-        if not rollout.busy:
+        elif not rollout.building or rollout.working:
             return False
-        working = rollout.working
         rollout.run(seconds)
         if working and (rollout.cut_due or clock() - self._cut_at >= CUT_SECONDS):
             self._cut_at = clock()

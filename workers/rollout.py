@@ -94,7 +94,7 @@ class Rollout:
         return any(order.owed(i.slot, self.spec.slots, i.position) for i in self._instances.values())
 
     def begin(self, order: Order, networks: Mapping[str, Network]) -> None:
-        """Sets to work all instances that owe this order and are not at it yet."""
+        """Sets to work all instances that owe this order and have not begun it."""
         if self.order is None or self.order.number != order.number:
             assert not self._active
             self.order, names = order, self.spec.policy_names
@@ -102,7 +102,8 @@ class Rollout:
         joining = [
             instance
             for instance in self._instances.values()
-            if instance not in self._active and order.owed(instance.slot, self.spec.slots, instance.position)
+            if not (instance.order and instance.order.number == order.number)
+            and order.owed(instance.slot, self.spec.slots, instance.position)
         ]
         self._flush([instance for instance in joining if instance.position.era != order.era])
         for instance in joining:
@@ -203,12 +204,8 @@ class Rollout:
             for caller, result in results:
                 try:
                     if type(result) is Fault:
-                        self._failed.append(
-                            (
-                                caller,
-                                result._replace(task=caller.reset_task, step=caller.step) if call == RESET else result,
-                            )
-                        )
+                        where = {"task": caller.reset_task, "step": caller.step} if call == RESET else {}
+                        self._failed.append((caller, result._replace(**where)))
                     elif call == BUILD:
                         self._adopt(caller, result)
                     else:

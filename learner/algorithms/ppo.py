@@ -26,7 +26,7 @@ def clipped_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
     data, rate, records = agent.experience(batch), agent.set_rate(context.progress), []
-    for _ in range(settings.epochs):
+    for epoch in range(1, settings.epochs + 1):
         for sequences in agent.minibatches(data, settings.minibatch, context.rng):
             rows, logp, entropy, value = agent.evaluate(data, sequences)
             log_ratio = logp - data.logp[rows]
@@ -35,6 +35,8 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
             value_loss = torch.nn.functional.mse_loss(value, data.target[rows])
             entropy = entropy.mean()
             norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)
+            if epoch < settings.epochs:
+                continue  # the diagnostics are the last epoch's
             excess = ratio.detach() - 1
             records.append(
                 {

@@ -1,0 +1,129 @@
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from rollmq.brokers.connection import reach
+from rollmq.brokers.server import binary
+from rollmq.workers.processes import TAG, family, kill_family
+
+torch.set_num_threads(1)
+
+
+def until(condition, seconds=60, what="the condition"):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(autouse=True)
+def tag(monkeypatch, tmp_path):
+    """Runs each test in a folder of its own, and fails it if a process that it started lives on."""
+    tag = f"test-{secrets.token_hex(8)}/"
+    monkeypatch.setenv(TAG, tag)
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.chdir(tmp_path)
+    yield tag
+    try:
+        until(lambda: not family(tag), 15, "the test's processes to end")
+    finally:
+        kill_family(tag)
+
+
+class Command:
+    """A running `rollmq` command."""
+
+    def __init__(self, arguments, folder, python=sys.executable, **options):
+        self.files = [folder / f"{secrets.token_hex(4)}.{name}" for name in ("out", "err")]
+        with self.files[0].open("w") as out, self.files[1].open("w") as err:
+            command = [python, "-m", "rollmq", *map(str, arguments)]
+            self.process = subprocess.Popen(command, stdout=out, stderr=err, start_new_session=True, **options)
+        self.pid = self.process.pid
+
+    @property
+    def out(self):
+        return self.files[0].read_text()
+
+    @property
+    def err(self):
+        return self.files[1].read_text()
+
+    def wait(self, status=0, seconds=180):
+        assert self.process.wait(seconds) == status, self.err
+        return self
+
+    def summary(self):
+        return json.loads(self.wait().out.splitlines()[-1])
+
+    def signal(self, number):
+        """To its whole group, as a terminal does."""
+        os.killpg(self.pid, number)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(60)
+
+
+@pytest.fixture
+def cli(tag, tmp_path_factory):
+    """`cli("train", ...)` starts a command. Those still running at the test's end are stopped."""
+    started, folder = [], tmp_path_factory.mktemp("output")
+
+    def start(*arguments, **options):
+        started.append(Command(arguments, folder, **options))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.process.terminate()
+    for command in started:
+        command.stop()
+
+
+class Redis:
+    def __init__(self):
+        self.port, self.process = free_port(), None
+        self.url = f"redis://127.0.0.1:{self.port}"
+
+    def start(self, *options):
+        command = [binary(), "--port", str(self.port), "--bind", "127.0.0.1", "--save", "", *options]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        if not options:
+            reach(self.url, 20, quiet=20)
+        return self
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+
+@pytest.fixture
+def idle_redis(tag):
+    """An address at which Redis is not running yet."""
+    server = Redis()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def redis(idle_redis):
+    return idle_redis.start()
+
+
+ROOT = Path(__file__).parent.parent
