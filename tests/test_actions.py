@@ -1,0 +1,85 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from envs import NESTED
+from gymnasium import spaces
+from torch import distributions
+
+import rollmq
+from rollmq.schemas.messages import Spaces
+from rollmq.schemas.rows import Layouts
+from rollmq.schemas.spaces import describe
+from rollmq.workers.actions import Actions
+from rollmq.workers.noise import episode_seed, uniforms
+
+
+def actions_for(space):
+    return Actions(Layouts(Spaces(describe(space, "obs"), describe(space, "action"))))
+
+
+def draw(space, row, count=40_000):
+    actions = actions_for(space)
+    noise = actions.noise(uniforms(np.full(count, 7, np.uint64), np.arange(count, dtype=np.uint64), actions.width))
+    return actions.sample(np.tile(np.float32(row), (count, 1)), noise)[0]
+
+
+def test_noise_is_splitmix64():
+    # The generator's published first outputs for the seed 0.
+    got = uniforms(np.array([1], np.uint64), np.array([0], np.uint64), 2)[0]
+    assert got == pytest.approx([0xE220A8397B1DCDAF / 2**64, 0x6E789E6AA1B965F4 / 2**64], abs=1e-15)
+    assert (
+        len({episode_seed(seed, slot, episode) for seed in range(9) for slot in range(9) for episode in range(9)})
+        == 729
+    )
+
+
+def test_samples_follow_their_parameters():
+    picks = draw(spaces.Discrete(3), np.log([0.1, 0.3, 0.6]))
+    assert np.bincount(picks) / len(picks) == pytest.approx([0.1, 0.3, 0.6], abs=0.01)
+    assert draw(spaces.MultiBinary(2), [0, math.log(4)]).mean(0) == pytest.approx([0.5, 0.8], abs=0.01)
+    normal = draw(spaces.Box(-9, 9, (2,)), [1, -2, 0, math.log(0.5)])
+    assert [*normal.mean(0), *normal.std(0)] == pytest.approx([1, -2, 1, 0.5], abs=0.02)
+    assert abs(np.corrcoef(normal.T)[0, 1]) < 0.02
+
+
+def test_a_rows_action_and_logp_do_not_depend_on_its_company():
+    actions, rng = actions_for(NESTED), np.random.default_rng(0)
+    params, numbers = rng.standard_normal((67, actions.width), np.float32), rng.random((67, actions.width))
+
+    def run(rows):
+        chosen = actions.sample(params[rows], actions.noise(numbers[rows]))
+        return [*chosen, actions.logp(params[rows], chosen)]
+
+    whole = run(slice(None))
+    for rows in [slice(start, start + size) for size in (1, 2, 3, 8, 17) for start in range(0, 50, 3)]:
+        assert [part.tobytes() for part in run(rows)] == [part[rows].tobytes() for part in whole]
+
+
+@pytest.mark.parametrize(
+    ("space", "reference"),
+    [
+        (spaces.Discrete(4), lambda p: distributions.Categorical(logits=p)),
+        (spaces.MultiBinary(4), lambda p: distributions.Independent(distributions.Bernoulli(logits=p), 1)),
+        (
+            spaces.MultiDiscrete([2, 2]),
+            lambda p: distributions.Independent(distributions.Categorical(logits=p.view(-1, 2, 2)), 1),
+        ),
+        (
+            spaces.Box(-1, 1, (2,)),
+            lambda p: distributions.Independent(distributions.Normal(p[:, :2], p[:, 2:].exp()), 1),
+        ),
+    ],
+)
+def test_distributions_agree_with_torchs(space, reference):
+    torch.manual_seed(0)
+    p, q = torch.randn(2, 9, 4)
+    ours, action = rollmq.Distribution(space, p), reference(p).sample()
+    torch.testing.assert_close(ours.log_prob(action), reference(p).log_prob(action))
+    torch.testing.assert_close(ours.entropy(), reference(p).entropy())
+    torch.testing.assert_close(
+        ours.kl(rollmq.Distribution(space, q)), distributions.kl_divergence(reference(p), reference(q))
+    )
+    worker_logp = actions_for(space).logp(p.numpy(), [action.numpy().astype(space.dtype)])
+    np.testing.assert_allclose(worker_logp, reference(p).log_prob(action), rtol=1e-5, atol=1e-6)

@@ -1,0 +1,145 @@
+import numpy as np
+import pytest
+import torch
+from envs import NESTED
+from gymnasium import spaces
+from torch import nn
+
+import rollmq
+from rollmq.learner import export
+from rollmq.schemas.graphs import Network
+from rollmq.schemas.messages import Spaces
+from rollmq.schemas.spaces import describe, layout
+
+BOX, CHOICE = spaces.Box(-1, 1, (4,)), spaces.Discrete(4)
+
+
+def exporter(obs=BOX, action=CHOICE):
+    return export.Exporter(Spaces(describe(obs, "obs"), describe(action, "action")))
+
+
+def check(graph, module, space=BOX):
+    space.seed(0)
+    flat = layout(describe(space, "obs"), "obs")
+    leaves = [np.stack(parts) for parts in zip(*(flat.flatten(space.sample()) for _ in range(5)), strict=True)]
+    expected = module.eval()(flat.nest(list(map(torch.from_numpy, leaves))))
+    expected = expected[0] if isinstance(expected, tuple) else expected
+    np.testing.assert_allclose(Network(graph)(leaves)[0], expected.detach(), atol=1e-4, rtol=1e-4)
+
+
+def shake(module):
+    with torch.no_grad():
+        for weight in module.parameters():
+            weight += torch.randn_like(weight) * 0.02
+
+
+@pytest.mark.parametrize(
+    ("obs", "action"),
+    [
+        (NESTED, NESTED),
+        (spaces.Discrete(5, start=2), BOX),
+        (spaces.Box(0, 255, (4, 40, 40), np.uint8), CHOICE),
+        (spaces.Dict({"eye": spaces.Box(0, 255, (2, 36, 40, 3), np.uint8), "arm": BOX}), spaces.MultiBinary(2)),
+        (spaces.Box(0, 255, (7, 7, 3), np.uint8), CHOICE),
+    ],
+)
+def test_onnx_gives_torchs_heads_in_torchs_sequence_and_is_traced_once(obs, action, monkeypatch):
+    policy, exporting = rollmq.Policy(obs, action), exporter(obs, action)
+    check(exporting(policy), policy, obs)
+    monkeypatch.setattr(torch.onnx, "export", None)
+    shake(policy)
+    check(exporting(policy), policy, obs)
+
+
+def test_images_get_a_cnn_and_only_they_do():
+    def convolves(shape, dtype=np.uint8):
+        policy = rollmq.Policy(spaces.Box(0, 255, shape, dtype), CHOICE)
+        return [layer.in_channels for layer in policy.modules() if isinstance(layer, nn.Conv2d)][:1]
+
+    assert [convolves(shape) for shape in ((4, 84, 84), (84, 84, 3), (84, 84), (7, 7, 3), (128,))] == [
+        [4],
+        [3],
+        [1],
+        [],
+        [],
+    ]
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4))
+        self.layers[3].weight = self.layers[0].weight
+        self.temperature, self.offset = 1.0, torch.zeros(4)
+
+    def forward(self, obs):
+        return self.layers(obs) / self.temperature + self.offset
+
+
+def test_whatever_changes_in_a_module_reaches_the_graph():
+    module, exporting = Tempered(), exporter()
+    for change in (
+        shake,
+        lambda m: m.train()(torch.randn(8, 4)),
+        lambda m: setattr(m, "temperature", 0.3),
+        lambda m: m.offset.add_(1),
+    ):
+        exporting(module)
+        change(module)
+        check(exporting(module), module)
+
+
+class Baked(nn.Linear):
+    def forward(self, obs):
+        return super().forward(obs) * self.bias.sum().item()
+
+
+def test_weights_that_a_trace_bakes_in_are_exported_each_time():
+    module, exporting = Baked(4, 4), exporter()
+    exporting(module)
+    shake(module)
+    check(exporting(module), module)
+
+
+def module_of(forward):
+    return type("Own", (nn.Linear,), {"forward": forward})(4, 4)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.Linear(4, 3), r"shape \(3, 3\), not \(3, 4\)"),
+        (nn.Linear(5, 4), "cannot be exported"),
+        (module_of(lambda self, obs: obs + torch.rand_like(obs)), "does not compute what torch does"),
+        (module_of(lambda self, obs: obs - obs.mean(0)), "treat rows separately"),
+        (module_of(lambda self, obs: {"logits": obs}), "forward returns params"),
+        (lambda obs: obs, "torch.nn.Module"),
+    ],
+)
+def test_modules_that_break_the_contract_are_refused(module, message):
+    with pytest.raises(rollmq.UsageError, match=message):
+        exporter()(module)
+
+
+def test_weights_that_are_not_finite_are_never_published():
+    module = nn.Linear(4, 4)
+    module.bias.data[0] = torch.inf
+    with pytest.raises(rollmq.Error, match="bias holds NaN or infinity"):
+        exporter()(module)
+
+
+def test_a_runtime_whose_rows_depend_on_the_batch_size_gets_a_fixed_one(monkeypatch):
+    run = Network.run
+    monkeypatch.setattr(Network, "run", lambda self, x: [y + np.float32(1e-6 * len(y)) for y in run(self, x)])
+    network = Network(exporter()(nn.Linear(4, 4)))
+    obs = np.random.default_rng(0).random((21, 4), np.float32)
+    assert network.info.block == export.BLOCK
+    assert network([obs])[0][18:].tobytes() == network([obs[18:]])[0].tobytes()
+
+
+def test_the_quick_tanh_is_tanh():
+    policy, x = rollmq.Policy(BOX, CHOICE), torch.linspace(-9, 9, 10_000, requires_grad=True)
+    ours, theirs = policy.actor.body[1](x), x.tanh()
+    assert "Sigmoid" in type(ours.grad_fn).__name__
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)), atol=1e-6, rtol=0)
