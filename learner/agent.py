@@ -35,7 +35,7 @@ class NetworkSettings:
 
 @dataclass(frozen=True)
 class ActorCriticSettings(NetworkSettings):
-    lr: Weight = 1e-3
+    lr: Weight = 3e-3
     anneal_lr: bool = True
     gamma: Share = 0.98
     gae_lambda: Share = 0.9

@@ -101,7 +101,7 @@ class Sampling(Fleet):
 
 @dataclass(frozen=True)
 class Iterating(Sampling):
-    steps: Count = setting(200_000, "Env steps in all, rounded up to whole iterations.", fixed=False)
+    steps: Count = setting(100_000, "Env steps in all, rounded up to whole iterations.", fixed=False)
     horizon: Count = setting(64, "Steps for each slot in an iteration.", "T")
     tasks: Any = setting(None, "A JSON list of tasks, a run's tasks.jsonl, or FILE.py:function.", "FILE")
 

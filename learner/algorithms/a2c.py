@@ -6,13 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollmq.learner.agent import ActorCriticSettings, Agent, Context, Weight, means, standardised
+from rollmq.learner.agent import ActorCriticSettings, Agent, Context, Share, means, standardised
 from rollmq.schemas.batch import Batch
 
 
 @dataclass(frozen=True)
 class Settings(ActorCriticSettings):
-    lr: Weight = 2e-3
+    # One step on each batch leaves the critic far behind, so the advantages lean on it little.
+    gamma: Share = 0.99
+    gae_lambda: Share = 1.0
 
 
 def optimiser(weights: list[Tensor], settings: Settings) -> torch.optim.Optimizer:

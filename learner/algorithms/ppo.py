@@ -12,7 +12,7 @@ from rollmq.schemas.batch import Batch
 @dataclass(frozen=True)
 class Settings(ActorCriticSettings):
     epochs: Count = 10
-    minibatch: Count = 256
+    minibatch: Count = 512
     clip: Positive = 0.2
 
 

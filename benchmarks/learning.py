@@ -1,0 +1,175 @@
+"""Trains and evaluates through the `rollmq` command, and holds the returns against their targets.
+
+Run it as `python benchmarks/learning.py [NAME ...]`. It exits with 1 on a miss. `--record` keeps the figures in
+results/learning.json.
+"""
+
+import argparse
+import json
+import platform
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks/results/learning.json"
+SEEDS = (0, 1, 2)
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return (self.at_least is None or self.value >= self.at_least) and (
+            self.at_most is None or self.value <= self.at_most
+        )
+
+    def __str__(self) -> str:
+        bounds = [
+            f"{word} {v}" for word, v in (("at least", self.at_least), ("at most", self.at_most)) if v is not None
+        ]
+        verdict = f"  {'ok' if self.met else 'MISSED'}: {', '.join(bounds)}" if bounds else ""
+        return f"  {self.name:<52}{self.value:9.2f}{verdict}"
+
+
+class Lab:
+    """Runs commands, and keeps them for the record."""
+
+    def __init__(self, folder: Path, workers: int) -> None:
+        self._folder, self._workers = folder, workers
+        self.commands: list[dict[str, Any]] = []
+
+    def train(self, arguments: str) -> Path:
+        out = self._folder / str(len(self.commands))
+        self._run(["train", "--out", str(out)], f"train {arguments}", arguments)
+        return out
+
+    def eval(self, run: Path, arguments: str) -> dict[str, Any]:
+        return self._run(["eval", str(run)], f"eval DIR {arguments}", arguments)
+
+    def _run(self, start: list[str], shown: str, arguments: str) -> dict[str, Any]:
+        command = [sys.executable, "-m", "rollmq", *start, *shlex.split(arguments), "--workers", str(self._workers)]
+        began = time.monotonic()
+        done = subprocess.run([*command, "--json"], cwd=ROOT, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"rollmq {shown} failed:\n{done.stderr}")
+        summary = json.loads(done.stdout.splitlines()[-1])
+        facts = {key: summary[key] for key in ("steps", "weights_sha256") if key in summary}
+        self.commands.append({"command": f"rollmq {shown}", "seconds": round(time.monotonic() - began), **facts})
+        return summary
+
+
+def _defaults(lab: Lab, env: str, target: float) -> Iterator[Figure]:
+    for seed in SEEDS:
+        run = lab.train(f"{env} --seed {seed}")
+        yield Figure(f"seed {seed}", lab.eval(run, "--episodes 100")["mean_return"], at_least=target)
+
+
+def cartpole(lab: Lab) -> Iterator[Figure]:
+    return _defaults(lab, "CartPole-v1", 475)
+
+
+def pendulum(lab: Lab) -> Iterator[Figure]:
+    return _defaults(lab, "Pendulum-v1", -250)
+
+
+def maml(lab: Lab) -> Iterator[Figure]:
+    tasks = "--tasks examples/navigation.py:sample_tasks"
+    run = lab.train(f"examples/navigation.py:Navigation --algo maml {tasks} --iterations 100 --envs 400")
+    # The tasks are unseen, because `eval` draws them with a seed of its own.
+    for actions, flag in (("most likely", ""), ("sampled", " --stochastic")):
+        summary = lab.eval(run, f"{tasks} --adapt-steps 1 --episodes 400{flag}")
+        yield Figure(f"before adaptation, {actions} actions", summary["return_before_adaptation"])
+        yield Figure(f"after one step, {actions} actions", summary["mean_return"], at_least=-15)
+
+
+def spread(lab: Lab) -> Iterator[Figure]:
+    """Returns are one agent's. Untrained, the most likely actions drift away, and sampled ones stay near."""
+    untrained = lab.train("examples/spread.py:spread --iterations 1 --set lr=0")
+    trained = lab.train("examples/spread.py:spread --set gamma=0.9")
+    for name, run, target in (("untrained", untrained, None), ("trained", trained, -25)):
+        for actions, flag in (("most likely", ""), ("sampled", " --stochastic")):
+            summary = lab.eval(run, f"--episodes 200{flag}")
+            yield Figure(f"{name}, {actions} actions", summary["mean_return"], at_least=target)
+
+
+def tictactoe(lab: Lab) -> Iterator[Figure]:
+    run = lab.train("examples/tictactoe.py:tictactoe --self-play 10")
+    summary = lab.eval(run, "--opponent random --episodes 1000")
+    yield Figure("won against a random player", summary["won"], at_least=0.85)
+    yield Figure("lost", summary["lost"])
+
+
+def memory(lab: Lab) -> Iterator[Figure]:
+    for name, flag, bound in (("GRU", " --set recurrent=gru", {"at_least": 0.95}), ("MLP", "", {"at_most": 0.2})):
+        run = lab.train(f"examples/memory.py:Recall --steps 20000{flag}")
+        yield Figure(name, lab.eval(run, "--episodes 400")["mean_return"], **bound)
+
+
+def flush(lab: Lab) -> Iterator[Figure]:
+    """Measured by `eval`: in training, a flushed run sees no episode that is longer than the horizon."""
+    for name, flag in (("without flushing", ""), ("with flushing", " --flush-every-iteration")):
+        returns = []
+        for seed in range(5):
+            run = lab.train(f"CartPole-v1 --algo a2c --seed {seed}{flag}")
+            returns.append(lab.eval(run, "--episodes 32")["mean_return"])
+            yield Figure(f"{name}, seed {seed}", returns[-1])
+        yield Figure(f"{name}, mean", statistics.mean(returns))
+        yield Figure(f"{name}, standard deviation", statistics.stdev(returns))
+
+
+EXPERIMENTS: dict[str, Callable[[Lab], Iterator[Figure]]] = {
+    function.__name__: function for function in (cartpole, pendulum, maml, spread, tictactoe, memory, flush)
+}
+
+
+def record(name: str, figures: list[Figure], lab: Lab) -> None:
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    results[name] = {
+        "figures": [
+            {key: round(v, 3) if isinstance(v, float) else v for key, v in figure._asdict().items() if v is not None}
+            for figure in figures
+        ],
+        "met": all(figure.met for figure in figures),
+        "commands": lab.commands,
+        "machine": platform.machine(),
+        "versions": {package: version(package) for package in ("torch", "onnxruntime", "gymnasium")},
+    }
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(EXPERIMENTS)}; by default all")
+    parser.add_argument("--workers", type=int, default=1, help="changes the time taken, and no figure")
+    parser.add_argument("--record", action="store_true")
+    options = parser.parse_args()
+    for name in set(options.names) - EXPERIMENTS.keys():
+        parser.error(f"no experiment is called {name!r}. Choose from: {', '.join(EXPERIMENTS)}")
+    missed = False
+    for name in options.names or EXPERIMENTS:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            lab, figures = Lab(Path(folder), options.workers), []
+            for figure in EXPERIMENTS[name](lab):
+                print(figure, flush=True)
+                figures.append(figure)
+        missed |= not all(figure.met for figure in figures)
+        if options.record:
+            record(name, figures, lab)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
