@@ -77,7 +77,7 @@ def build_agents(recipe: Recipe, layouts: Mapping[str, Layouts], tensors: Mappin
                     "activation": settings.activation,
                     "recurrent": settings.recurrent,
                 }
-                module: nn.Module = Policy(*spaces, **network)
+                module: nn.Module = getattr(recipe.algorithm, "network", Policy)(*spaces, **network)
             elif not isinstance(module := recipe.make_policy(*spaces), nn.Module):
                 raise UsageError(f"The policy's factory must return a torch.nn.Module, not a {type(module).__name__}.")
             agents[name] = Agent(module, one, settings, recipe.algorithm.optimiser, recipe.device)
@@ -198,7 +198,14 @@ class Trainer:
         if recipe.batch_steps:
             batches = self._sampler.collect(recipe.batch_steps)
         else:
-            episodes = recipe.batch_episodes or recipe.episodes_per_task * len(self._sampler._progress.tasks)
+            tasks = len(self._sampler._progress.tasks)
+            if not (episodes := recipe.batch_episodes or recipe.episodes_per_task * tasks):
+                raise UsageError("--algo maml needs tasks from the first iteration on.")
+            if episodes < tasks:
+                raise UsageError(
+                    f"There are {tasks} tasks and {episodes} episodes in an iteration, so some tasks would never be "
+                    "played. Raise --episodes-per-iteration."
+                )
             batches = self._sampler.collect(episodes=episodes)
         return batches if isinstance(batches, dict) else dict.fromkeys(self._agents, batches)
 

@@ -1,4 +1,4 @@
-"""An algorithm is a module with a `Settings` dataclass, an `optimiser` and an `update`."""
+"""An algorithm is a module with a `Settings` dataclass, an `optimiser`, an `update` and perhaps its own `network`."""
 
 import importlib
 from typing import Any

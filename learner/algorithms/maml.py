@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,11 +13,13 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from rollmq.learner import returns
 from rollmq.learner.agent import Agent, Context, Count, Inputs, NetworkSettings, Positive, Share, Weight, standardised
 from rollmq.learner.distribution import Distribution
+from rollmq.learner.policy import Policy
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.rows import Rows
 
 Weights = dict[str, Tensor]
+LINE_SEARCH_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Settings(NetworkSettings):
     gae_lambda: Share = 1.0
     max_kl: Positive = 0.01
     cg_steps: Count = 10
+    cg_rows: Count = 100  # of each task, for the curvature
     cg_damping: Weight = 1e-5
 
 
@@ -39,63 +42,115 @@ class TaskData:
     logp: Tensor
     advantage: Tensor
 
+    def sample(self, count: int, rng: np.random.Generator) -> "TaskData":
+        rows, given = torch.from_numpy(rng.permutation(len(self.logp))[:count]), self.inputs
+        mask = None if given.mask is None else given.mask[rows]
+        inputs = Inputs([leaf[rows] for leaf in given.obs], [leaf[rows] for leaf in given.action], mask, None)
+        return TaskData(inputs, self.logp[rows], self.advantage[rows])
+
+
+Pair = tuple[TaskData, TaskData]  # a task's rows before and after adaptation
+
+
+class _NoCritic(nn.Module):
+    def forward(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
+        return features.new_zeros(len(features), 1), state
+
+
+def network(*spaces: Any, **options: Any) -> Policy:
+    """The baseline is fitted to each task, so a critic would only cost time."""
+    if options["recurrent"]:
+        raise UsageError("MAML adapts policies that are not recurrent. Leave out --set recurrent.")
+    policy = Policy(*spaces, **options)
+    policy.add_module("critic", _NoCritic())
+    return policy
+
 
 def optimiser(weights: list[Tensor], settings: Settings) -> None:
     """TRPO keeps no state."""
 
 
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
-    module = agent.policy.module
     before = _by_task(agent, batch, settings, context.tasks)
-    after = _by_task(
-        agent, context.sample(adapt(agent, batch, settings, [agent.policy] * context.tasks)), settings, context.tasks
-    )
-
-    def adapted(task: int, second_order: bool) -> Distribution:
-        weights = inner_step(agent, module, before[task], settings.inner_lr, second_order)
-        with torch.set_grad_enabled(second_order):
-            return _distribution(agent, module, weights, after[task].inputs)
-
-    def measure(second_order: bool) -> tuple[Tensor, Tensor]:
-        now = [adapted(task, second_order) for task in range(context.tasks)]
-        losses = [_surrogate(agent, distribution, data) for distribution, data in zip(now, after, strict=True)]
-        return torch.stack(losses).mean(), torch.stack([a.kl(b).mean() for a, b in zip(old, now, strict=True)]).mean()
-
-    old = [adapted(task, False) for task in range(context.tasks)]
-    loss, kl = measure(True)
-    gradient = _flat_gradient(loss, agent.weights, retain_graph=True)
+    adapted = [_adapted(agent, agent.policy, data, settings.inner_lr) for data in before]
+    pairs = list(zip(before, _by_task(agent, context.sample(adapted), settings, context.tasks), strict=True))
+    loss, gradient, old = meta_gradient(agent, pairs, settings.inner_lr)
     if not gradient.isfinite().all():
-        raise Error(f"The loss is {loss.item()} and its gradient is not finite. Lower --set inner_lr.")
-    kl_gradient = _flat_gradient(kl, agent.weights, create_graph=True)
-
-    def curvature(vector: Tensor) -> Tensor:
-        return _flat_gradient(kl_gradient @ vector, agent.weights, retain_graph=True) + settings.cg_damping * vector
-
+        raise Error(f"The loss is {loss} and its gradient is not finite. Lower --set inner_lr.")
+    curvature = _curvature(agent, pairs, adapted, settings, context.rng)
     direction = conjugate_gradient(curvature, gradient, settings.cg_steps)
-    step = direction * (2 * settings.max_kl / (direction @ curvature(direction)).clamp(min=1e-12)).sqrt()
-    start, metrics = parameters_to_vector(agent.weights).detach(), {"policy_loss": loss.item(), "approx_kl": 0.0}
-    for shrink in 0.8 ** np.arange(15):
-        vector_to_parameters(start - shrink * step, agent.weights)
-        new_loss, new_kl = measure(False)
-        if new_loss < loss and new_kl < settings.max_kl:
-            return metrics | {"approx_kl": new_kl.item(), "step_share": float(shrink)}
+    # The gradient stands in for curvature(direction), which conjugate gradients leave equal along the direction.
+    step = direction * (2 * settings.max_kl / (direction @ gradient).clamp(min=1e-12)).sqrt()
+    start, share = parameters_to_vector(agent.weights).detach(), 1.0
+    for _ in range(LINE_SEARCH_STEPS):
+        vector_to_parameters(start - share * step, agent.weights)
+        new_loss, kl = _measure(agent, pairs, old, settings.inner_lr)
+        if new_loss < loss and kl < settings.max_kl:
+            return {"policy_loss": loss, "approx_kl": kl, "step_share": share}
+        # The divergence grows with the step's square, so one that is far too long is cut at once.
+        share *= min(0.8, max(0.95 * (settings.max_kl / kl) ** 0.5, 0.2)) if kl > 0 else 0.8
     vector_to_parameters(start, agent.weights)
-    return metrics | {"step_share": 0.0}
+    return {"policy_loss": loss, "approx_kl": 0.0, "step_share": 0.0}
+
+
+def meta_gradient(agent: Agent, pairs: list[Pair], rate: float) -> tuple[float, Tensor, list[Distribution]]:
+    """The loss after adaptation, its gradient through the inner step, and the adapted distributions."""
+    module, losses, gradients, distributions = agent.policy.module, [], [], []
+    for before, after in pairs:  # one task's graph at a time
+        params = _params(agent, module, inner_step(agent, module, before, rate, second_order=True), after.inputs)
+        losses.append((loss := _surrogate(agent, params, after)).item())
+        gradients.append(_flat_gradient(loss, agent.weights))
+        distributions.append(_distribution(agent, params.detach(), after))
+    return float(np.mean(losses)), torch.stack(gradients).mean(0), distributions
+
+
+def _measure(agent: Agent, pairs: list[Pair], old: list[Distribution], rate: float) -> tuple[float, float]:
+    """The loss after adaptation, and how far the adapted policies have moved."""
+    module, losses, divergences = agent.policy.module, [], []
+    for (before, after), reference in zip(pairs, old, strict=True):
+        weights = inner_step(agent, module, before, rate, second_order=False)
+        with torch.no_grad():
+            params = _params(agent, module, weights, after.inputs)
+            losses.append(_surrogate(agent, params, after).item())
+            divergences.append(reference.kl(_distribution(agent, params, after)).mean().item())
+    return float(np.mean(losses)), float(np.mean(divergences))
+
+
+def _curvature(
+    agent: Agent, pairs: list[Pair], adapted: list[nn.Module], settings: Settings, rng: np.random.Generator
+) -> Callable[[Tensor], Tensor]:
+    """Products with the Hessian of that distance, on a sample of rows. It only steers: the line search sees all."""
+    module, divergences = agent.policy.module, []
+    for pair, policy in zip(pairs, adapted, strict=True):
+        before, after = (data.sample(settings.cg_rows, rng) for data in pair)
+        rough = inner_step(agent, module, before, settings.inner_lr, second_order=True)
+        # The values of the true inner step, with the derivatives of the sample's.
+        weights = {
+            name: policy.get_parameter(f"module.{name}").detach() + (w - w.detach()) for name, w in rough.items()
+        }
+        params = _params(agent, module, weights, after.inputs)
+        divergences.append(_distribution(agent, params.detach(), after).kl(_distribution(agent, params, after)).mean())
+    slope = _flat_gradient(torch.stack(divergences).mean(), agent.weights, create_graph=True)
+    return lambda vector: (
+        _flat_gradient(slope @ vector, agent.weights, retain_graph=True) + settings.cg_damping * vector
+    )
 
 
 def adapt(agent: Agent, batch: Batch, settings: Settings, policies: list) -> list[nn.Module]:
     """For each task, a copy of its policy after one gradient step on that task's rows."""
-    result = []
-    for policy, data in zip(policies, _by_task(agent, batch, settings, len(policies)), strict=True):
-        weights = inner_step(agent, policy.module, data, settings.inner_lr, second_order=False)
-        result.append(duplicate := copy.deepcopy(policy))
-        duplicate.module.load_state_dict(weights, strict=False)
-    return result
+    tasks = _by_task(agent, batch, settings, len(policies))
+    return [_adapted(agent, policy, data, settings.inner_lr) for policy, data in zip(policies, tasks, strict=True)]
+
+
+def _adapted(agent: Agent, policy: Any, data: TaskData, rate: float) -> nn.Module:
+    duplicate = copy.deepcopy(policy)
+    duplicate.module.load_state_dict(inner_step(agent, policy.module, data, rate, second_order=False), strict=False)
+    return duplicate
 
 
 def inner_step(agent: Agent, module: nn.Module, data: TaskData, rate: float, second_order: bool) -> Weights:
     weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-    loss = _surrogate(agent, _distribution(agent, module, weights, data.inputs), data)
+    loss = _surrogate(agent, _params(agent, module, weights, data.inputs), data)
     gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=second_order, materialize_grads=True)
     return {name: weight - rate * gradient for (name, weight), gradient in zip(weights.items(), gradients, strict=True)}
 
@@ -112,26 +167,29 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, step
     return solution
 
 
-def _flat_gradient(value: Tensor, weights: list[Tensor], **options: bool) -> Tensor:
-    return torch.cat(
-        [part.reshape(-1) for part in torch.autograd.grad(value, weights, materialize_grads=True, **options)]
-    )  # type: ignore[arg-type]
+def _flat_gradient(value: Tensor, weights: list[Tensor], **options: Any) -> Tensor:
+    parts = torch.autograd.grad(value, weights, materialize_grads=True, **options)
+    return torch.cat([part.reshape(-1) for part in parts])
 
 
-def _distribution(agent: Agent, module: nn.Module, weights: Weights, inputs: Inputs) -> Distribution:
+def _params(agent: Agent, module: nn.Module, weights: Weights, inputs: Inputs) -> Tensor:
     output = torch.func.functional_call(module, weights, (agent.layouts.obs.nest(inputs.obs),))
-    return Distribution(agent.layouts.action, output if isinstance(output, Tensor) else output[0], inputs.mask)
+    return output if isinstance(output, Tensor) else output[0]
 
 
-def _surrogate(agent: Agent, distribution: Distribution, data: TaskData) -> Tensor:
+def _distribution(agent: Agent, params: Tensor, data: TaskData) -> Distribution:
+    return Distribution(agent.layouts.action, params, data.inputs.mask)
+
+
+def _surrogate(agent: Agent, params: Tensor, data: TaskData) -> Tensor:
     """In this ratio form the outer gradient also sees how the weights shaped the first batch."""
-    ratio = (distribution.log_prob(agent.layouts.action.nest(data.inputs.action)) - data.logp).exp()
-    return -(ratio * data.advantage).mean()
+    logp = _distribution(agent, params, data).log_prob(agent.layouts.action.nest(data.inputs.action))
+    return -((logp - data.logp).exp() * data.advantage).mean()
 
 
 def _by_task(agent: Agent, batch: Batch, settings: Settings, tasks: int) -> list[TaskData]:
     if agent.policy.state_size:
-        raise UsageError("MAML adapts policies that are not recurrent. Leave out --set recurrent.")
+        raise UsageError("Only a policy that is not recurrent can be adapted to tasks.")
     parts = [batch._rows.take(np.flatnonzero(batch["task"] == task)) for task in range(tasks)]
     if not all(map(len, parts)):
         raise UsageError(f"Each of the {tasks} tasks needs an episode. Raise --episodes-per-iteration.")
