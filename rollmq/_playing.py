@@ -1,6 +1,7 @@
 """Running envs without training: `rollmq sample` and `rollmq eval`."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.messages import CREDIT_BYTES
 from rollmq.schemas.rows import Layouts
-from rollmq.schemas.runs import TASKS
+from rollmq.schemas.runs import METRICS, TASKS
 
 ORDERS_AHEAD = 8
 _OF_THE_ENV = ("env_args", "max_episode_steps", "envs_per_instance", "env_concurrency", "no_replay", "step_timeout")
@@ -67,9 +68,8 @@ def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[st
     if "envs" not in given:
         size = settings.envs_per_instance
         settings = dataclasses.replace(settings, envs=max(min(stored["envs"], settings.episodes) // size, 1) * size)
-    tasks = Curriculum(resolve_tasks(settings.tasks), settings.seed).tasks_for(1)
-    if tasks is None and same_env and (folder / TASKS).exists():
-        tasks = next((change["tasks"] for change in reversed(read_record(folder / TASKS))), None)
+    curriculum = Curriculum(resolve_tasks(settings.tasks), settings.seed)
+    tasks = curriculum.tasks_for(max(curriculum.planned, default=1)) or (_last_tasks(folder) if same_env else None)
     if tasks and "episodes" not in given:  # so that each task is played equally often
         settings = dataclasses.replace(settings, episodes=-(-settings.episodes // len(tasks)) * len(tasks))
     if settings.adapt_steps and not tasks:
@@ -83,6 +83,14 @@ def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[st
             summary["return_before_adaptation"] = _play(sampler, settings, tasks)["mean_return"]
             rollmq._import("_adapting").adapt(sampler, folder, stored, len(tasks), settings.adapt_steps)
         return _play(sampler, settings, tasks) | summary
+
+
+def _last_tasks(folder: Path) -> Tasks | None:
+    """Of the last iteration that ended: a later change may be one that the env would reject."""
+    if not (folder / TASKS).exists():
+        return None
+    done = (folder / METRICS).read_bytes().count(b"\n") if (folder / METRICS).exists() else math.inf
+    return next((c["tasks"] for c in reversed(read_record(folder / TASKS)) if c["iteration"] <= done), None)
 
 
 def _play(sampler: Sampler, settings: EvalSettings, tasks: Tasks | None) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _parse(data: bytes, source: str) -> Any:
+def _parse(data: bytes | str, source: str) -> Any:
     try:
         return json.loads(data, object_pairs_hook=_no_repeats)
     except (ValueError, RecursionError) as error:
@@ -35,28 +35,39 @@ def read_tasks(path: Path) -> Tasks:
     return as_tasks(_parse(read_bytes(path, MAX_BYTES), str(path)), str(path))
 
 
+def _change(change: Any, where: str) -> dict[str, Any]:
+    number = change.get("iteration") if isinstance(change, dict) else None
+    if type(number) is not int or number < 1 or "tasks" not in change:
+        raise UsageError(f'{where} must be like {{"iteration": 1, "tasks": [{{"goal": 1}}]}}. Iterations count from 1.')
+    return change if change["tasks"] is None else change | {"tasks": as_tasks(change["tasks"], f"{where}, tasks")}
+
+
 def read_record(path: Path) -> list[dict[str, Any]]:
-    """The changes in a tasks.jsonl. The last line for an iteration counts; one with no tasks takes it back."""
+    """The changes in a tasks.jsonl. The last line for an iteration counts; one with null tasks takes it back."""
+    try:
+        lines = read_bytes(path, MAX_RECORD_BYTES).decode("utf-8-sig").split("\n")
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text, which JSON Lines requires. Save it as UTF-8.") from None
     changes = {}
-    for number, line in enumerate(read_bytes(path, MAX_RECORD_BYTES).splitlines(), 1):
+    for number, line in enumerate(lines, 1):
         if line.strip():
-            change = _parse(line, where := f"{path}, line {number}")
-            if not isinstance(change, dict) or type(change.get("iteration")) is not int or "tasks" not in change:
-                raise UsageError(f'{where} must be like {{"iteration": 1, "tasks": [{{"goal": 1}}]}}.')
-            changes[change["iteration"]] = change | {"tasks": change["tasks"] and as_tasks(change["tasks"], where)}
+            change = _change(_parse(line, where := f"{path}, line {number}"), where)
+            changes[change["iteration"]] = change
     return [change for _, change in sorted(changes.items()) if change["tasks"]]
 
 
 def resolve_tasks(tasks: Any) -> Any:
     """Reads a file, so that the run no longer needs it. Gives a list, a dict by iteration, a function or its name."""
-    if isinstance(tasks, str) and tasks.endswith(".jsonl"):
-        return {"changes": [{"iteration": c["iteration"], "tasks": c["tasks"]} for c in read_record(Path(tasks))]}
+    if isinstance(tasks, str) and tasks.lower().endswith(".jsonl"):
+        if not (record := read_record(Path(tasks))):
+            raise UsageError(f"{tasks} holds no tasks.")
+        return {"changes": [{"iteration": change["iteration"], "tasks": change["tasks"]} for change in record]}
     if isinstance(tasks, str):
         names_code = ":" in tasks and tasks.rpartition(":")[2].isidentifier() and not Path(tasks).exists()
         return tasks if names_code else read_tasks(Path(tasks))
-    if tasks is None or callable(tasks) or (isinstance(tasks, dict) and tasks.keys() == {"changes"}):
-        return tasks
-    return as_tasks(tasks)
+    if isinstance(tasks, dict) and tasks.keys() == {"changes"} and isinstance(tasks["changes"], list):
+        return {"changes": [_change(change, f"tasks: change {i}") for i, change in enumerate(tasks["changes"])]}
+    return tasks if tasks is None or callable(tasks) else as_tasks(tasks)
 
 
 class Curriculum:
@@ -65,31 +76,23 @@ class Curriculum:
     def __init__(self, source: Any, seed: int) -> None:
         self._seed = seed
         self._function: Callable[..., Any] | None = None
-        self.changes: dict[int, Tasks] = {}
+        self.planned: dict[int, Tasks] = {}
         if isinstance(source, dict):
-            self.changes = {change["iteration"]: as_tasks(change["tasks"]) for change in source["changes"]}
+            self.planned = {c["iteration"]: tuple(c["tasks"]) for c in source["changes"] if c["tasks"]}
         elif isinstance(source, list | tuple):
-            self.changes = {1: tuple(source)}
+            self.planned = {1: tuple(source)}
         elif source is not None:
             self._function = source if callable(source) else find_callable(source)
-        self.by_hand: set[int] = set()
-        self.steady = not self._function and self.changes.keys() <= {1}
+        self.by_hand: dict[int, Tasks] = {}  # kept apart, so that the plan still holds where one is rejected
+        self.steady = not self._function and self.planned.keys() <= {1}
 
     def take_up(self, record: list[dict[str, Any]], done: int) -> None:
-        self.changes |= {change["iteration"]: change["tasks"] for change in record if change["iteration"] > done}
-        self.by_hand |= {change["iteration"] for change in record if change.get("by_hand")}
-
-    def set(self, iteration: int, tasks: Tasks) -> None:
-        self.changes[iteration] = tasks
-        self.by_hand.add(iteration)
-
-    def take_back(self, iteration: int) -> None:
-        del self.changes[iteration]
-        self.by_hand.remove(iteration)
+        self.planned |= {c["iteration"]: c["tasks"] for c in record if c["iteration"] > done and not c.get("by_hand")}
+        self.by_hand |= {c["iteration"]: c["tasks"] for c in record if c.get("by_hand")}
 
     def tasks_for(self, iteration: int) -> Tasks | None:
         """None where they stay as they were."""
-        self.changes.pop(iteration - 1, None)
-        if iteration in self.changes or not self._function or any(at <= iteration for at in self.by_hand):
-            return self.changes.get(iteration)
+        tasks = self.by_hand.get(iteration) or self.planned.get(iteration)
+        if tasks or not self._function or any(at <= iteration for at in self.by_hand):
+            return tasks
         return as_tasks(self._function(np.random.default_rng([self._seed, 2, iteration])), "The task function's result")

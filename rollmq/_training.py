@@ -32,6 +32,7 @@ from rollmq.workers.factories import find_callable
 log = logging.getLogger("rollmq")
 
 MAML_EPISODES_PER_TASK = 20
+KEPT_VERDICTS = 8
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,7 @@ class Run:
         self._curriculum = Curriculum(self.settings.tasks, self.settings.seed)
         self.out = folder if "out" in given else None
         self._rate, self._request = Rate(), ""
+        self._verdicts: dict[str, dict[str, Any]] = {}
         self.saved = False
         self.on_stop: Callable[[], None] = lambda: None
 
@@ -185,14 +187,15 @@ class Run:
         trainer, saved_at = self._trainer, time.monotonic()
         while self.share_done < 1:
             number = trainer.checkpoint.state.iteration + 1
-            if (request := self._collector.new_tasks) and request.request != self._request:
+            if (request := self._collector.new_tasks) and request.request not in (self._request, *self._verdicts):
                 self._request = request.request
                 self.set_tasks(request.tasks)
             tasks = self._curriculum.tasks_for(number)
             try:
                 checkpoint, metrics = trainer.iterate(tasks, self.share_done)
             except (EnvError, UsageError) as error:
-                if number not in self._curriculum.by_hand or (isinstance(error, EnvError) and error.task is None):
+                # An env may take a task and fail later. If the tasks were not the cause, it fails again without them.
+                if number not in self._curriculum.by_hand:
                     raise
                 self._keep_old_tasks(number, error)
                 continue
@@ -213,18 +216,20 @@ class Run:
     def set_tasks(self, tasks: Tasks) -> None:
         number = self._trainer.checkpoint.state.iteration + 1
         self._folder.append(TASKS, {"iteration": number, "tasks": tasks, "by_hand": True})
-        self._curriculum.set(number, tasks)
+        self._curriculum.by_hand[number] = tasks
 
     def _keep_old_tasks(self, number: int, error: Error) -> None:
         log.warning("The new tasks were rejected, and the run keeps its old ones. %s", error)
         self._folder.append(TASKS, {"iteration": number, "tasks": None})
         self._answer(number, {"error": str(error)})
-        self._curriculum.take_back(number)
+        del self._curriculum.by_hand[number]
         self._trainer.roll_back()
 
     def _answer(self, number: int, verdict: dict[str, Any]) -> None:
-        if number in self._curriculum.by_hand and self._request not in self._collector.extra_status.get("tasks", {}):
-            self._collector.extra_status |= {"tasks": {self._request: verdict}}
+        if number in self._curriculum.by_hand and self._request and self._request not in self._verdicts:
+            # Several are kept, because a sender repeats its request until it has seen the answer.
+            self._verdicts = dict([*self._verdicts.items(), (self._request, verdict)][-KEPT_VERDICTS:])
+            self._collector.extra_status |= {"tasks": self._verdicts}
 
     def _save(self) -> None:
         self._folder.save(self._trainer.checkpoint, self._trainer.graphs())
