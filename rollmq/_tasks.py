@@ -1,5 +1,6 @@
 """Where a run's tasks come from, iteration by iteration."""
 
+import io
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +28,15 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _parse(data: bytes | str, source: str) -> Any:
     try:
         return json.loads(data, object_pairs_hook=_no_repeats)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in error.doc else ""
+        found = repr(rest[:30]) if (rest := error.doc[error.pos :].strip()) else "the end"
+        raise UsageError(
+            f"{source} is not valid JSON. {error.msg} at {line}column {error.colno}, where it found {found}. "
+            "JSON allows no comments, and no comma after a last item."
+            if error.doc.strip()
+            else f"{source} is empty."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{source} is not valid JSON: {error}") from None
 
@@ -38,20 +48,22 @@ def read_tasks(path: Path) -> Tasks:
 def _change(change: Any, where: str) -> dict[str, Any]:
     number = change.get("iteration") if isinstance(change, dict) else None
     if type(number) is not int or number < 1 or "tasks" not in change:
-        raise UsageError(f'{where} must be like {{"iteration": 1, "tasks": [{{"goal": 1}}]}}. Iterations count from 1.')
+        raise UsageError(
+            f'{where} must be like {{"iteration": 1, "tasks": [{{"goal": 1}}]}}, with an integer from 1 up.'
+        )
     return change if change["tasks"] is None else change | {"tasks": as_tasks(change["tasks"], f"{where}, tasks")}
 
 
 def read_record(path: Path) -> list[dict[str, Any]]:
     """The changes in a tasks.jsonl. The last line for an iteration counts; one with null tasks takes it back."""
     try:
-        lines = read_bytes(path, MAX_RECORD_BYTES).decode("utf-8-sig").split("\n")
+        text = read_bytes(path, MAX_RECORD_BYTES).decode("utf-8-sig")
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text, which JSON Lines requires. Save it as UTF-8.") from None
     changes = {}
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if line.strip():
-            change = _change(_parse(line, where := f"{path}, line {number}"), where)
+            change = _change(_parse(line.rstrip(), where := f"{path}, line {number}"), where)
             changes[change["iteration"]] = change
     return [change for _, change in sorted(changes.items()) if change["tasks"]]
 
