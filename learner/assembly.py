@@ -21,16 +21,17 @@ def assemble(pieces: Sequence[Piece], policy: int, whole_episodes: bool) -> tupl
     several = len(pieces) > len({piece.slot for piece in pieces})
     if "agent" in rows.columns:
         rows.columns["agent"] = np.array(rows.columns["agent"].tolist(), np.str_)  # as wide as these names need
-        rows = rows.take(np.lexsort((rows.columns["agent"], rows.columns["slot"])))
+        # A worker's lanes are reused in any sequence, so an agent's episodes need sorting too.
+        rows = rows.take(np.lexsort([rows.columns[name] for name in ("episode", "agent", "slot")]))
     elif several:
         rows = rows.take(np.argsort(rows.columns["slot"], kind="stable"))
-    if not several:
+    else:
         return rows, 0
     return _mend(rows, whole_episodes)
 
 
 def _mend(rows: Rows, whole_episodes: bool) -> tuple[Rows, int]:
-    """Deals with episodes that broke off in mid-order, because their slot could not be replayed."""
+    """Deals with episodes that broke off in mid-order: their slot was not replayed, or an opponent took over."""
     columns = rows.columns
     last = breaks(columns)
     cut = last & ~(columns["terminated"] | columns["truncated"])

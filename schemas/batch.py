@@ -1,5 +1,6 @@
 """What a learner receives."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from rollmq.schemas.errors import UsageError, suggest
-from rollmq.schemas.rows import Layouts, Rows, nested_to_arrow, to_arrow
+from rollmq.schemas.heads import mask_width
+from rollmq.schemas.rows import MASK, Layouts, Rows, nested_to_arrow, to_arrow
 from rollmq.schemas.spaces import Arrays, Layout
 
 _FIRST = (
@@ -24,6 +26,9 @@ class Batch:
     """Rows ordered by slot, agent and time. `batch[name]` is a NumPy array, or a dict or tuple of them."""
 
     def __init__(self, rows: Rows, layouts: Layouts) -> None:
+        # A worker sends masks once it has seen one in `info`, which depends on its past. A batch must not.
+        if MASK in rows.columns and layouts.mask_leaf is None and rows.columns[MASK].all():
+            rows = replace(rows, columns={name: column for name, column in rows.columns.items() if name != MASK})
         self._rows = rows
         self._layouts = layouts
 
@@ -50,13 +55,13 @@ class Batch:
         return pa.Table.from_arrays(arrays, list(self.keys()))
 
     def to_torch(self, device: Any = "cpu") -> dict[str, Any]:
-        """Every column as tensors. On the CPU they share the batch's memory."""
+        """Every column as tensors, but for the names in `agent`. On the CPU they share the batch's memory."""
         import torch
 
         result = {}
         for name in self.keys():
             layout, arrays = self._column(name)
-            tensors = [torch.from_numpy(array).to(device) for array in arrays]
+            tensors = [array if name == "agent" else torch.from_numpy(array).to(device) for array in arrays]
             result[name] = layout.nest(tensors) if layout else tensors[0]
         return result
 
@@ -67,6 +72,8 @@ class Batch:
             return self._layouts.obs, self._next_obs
         if name == "action":
             return self._layouts.action, self._rows.action
+        if name == MASK and name not in self._rows.columns and (width := mask_width(self._layouts.action)):
+            return None, [np.ones((len(self), width), np.bool_)]
         if name not in self._rows.columns:
             raise _UnknownColumn(f"A batch has no column {name!r}. {suggest(str(name), self.keys())}")
         return None, [self._rows.columns[name]]

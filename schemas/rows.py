@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.heads import mask_width
 from rollmq.schemas.messages import EnvSpaces, RunSpec, Space, Spaces
 from rollmq.schemas.spaces import Arrays, Layout, layout, sampled
 
 MAX_AGENT_NAME = 100
+MASK = "action_mask"
 SCALARS = {
     "slot": np.dtype(np.int64),
     "episode": np.dtype(np.int64),
@@ -47,6 +49,12 @@ class Layouts:
     @cached_property
     def action(self) -> Layout:
         return sampled(self.env_action)
+
+    @cached_property
+    def mask_leaf(self) -> int | None:
+        """Which leaf of the observation is the action mask, if one is."""
+        paths = [leaf.path for leaf in self.obs.leaves]
+        return paths.index((MASK,)) if mask_width(self.action) and (MASK,) in paths else None
 
 
 def policy_layouts(spaces: EnvSpaces, spec: RunSpec) -> list[Layouts]:

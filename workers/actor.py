@@ -37,7 +37,12 @@ class Actor:
             params, _ = self._by_network(meta, inputs, table.state[picks])
         if table.mask.size:
             params = np.where(table.mask[picks], params, np.float32(-np.inf))
-        noise = self._noise(meta["key"], meta["step"], meta["rival"])
+        noise = self._noise(meta["key"], meta["step"], self.random, self.order.deterministic)
+        if self.order.opponents:  # they always sample, and one without a network does so at random
+            which = self._which(meta)
+            for index in np.unique(which[which >= self._own]).tolist():
+                rows, random = which == index, self._networks[index] is None
+                noise[rows] = self._noise(meta["key"][rows], meta["step"][rows], random, False)
         chosen = actions.sample(params, noise)
         table.params[picks] = params
         table.note_actions(picks, chosen)
@@ -52,21 +57,25 @@ class Actor:
     def noise_ahead(self, picks: np.ndarray, turns: int) -> np.ndarray:
         meta = self.table.meta[picks]
         steps = (meta["step"] + np.arange(turns)[:, None]).ravel()
-        noise = self._noise(np.tile(meta["key"], turns), steps, np.zeros_like(steps))
+        noise = self._noise(np.tile(meta["key"], turns), steps, self.random, self.order.deterministic)
         return noise.reshape(turns, len(picks), -1)
 
-    def _noise(self, keys: np.ndarray, steps: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+    def _noise(self, keys: np.ndarray, steps: np.ndarray, random: bool, deterministic: bool) -> np.ndarray:
         actions = self.table.actions
-        noise = actions.noise(uniforms(keys, steps.astype(np.uint64), actions.width), self.random)
-        if self.order.deterministic and not self.random:
-            noise[rivals == 0 if self.order.opponents else ...] = 0
-        return noise
+        if deterministic and not random:
+            return np.zeros((len(keys), actions.width))
+        return actions.noise(uniforms(keys, steps.astype(np.uint64), actions.width), random)
 
-    def _by_network(self, meta: np.ndarray, obs: Arrays, state: np.ndarray) -> Arrays:
+    def _which(self, meta: np.ndarray) -> np.ndarray:
+        """Each entry's place in `_networks`."""
         which = meta["task"] % self._own
         if rivals := len(self.order.opponents):
             # By episode pairs, so that every opponent is met from both sides.
             which = np.where(meta["rival"], self._own + (meta["slot"] // 2 + meta["episode"] // 2) % rivals, which)
+        return which
+
+    def _by_network(self, meta: np.ndarray, obs: Arrays, state: np.ndarray) -> Arrays:
+        which = self._which(meta)
         params, next_state = np.zeros((len(meta), self.table.actions.width), np.float32), np.zeros_like(state)
         for index in np.unique(which).tolist():
             if network := self._networks[index]:

@@ -40,10 +40,8 @@ class BatchedAdapter:
         for steps in result if isinstance(result, list | tuple) else [result]:
             if not isinstance(steps, Steps):
                 raise SpaceError(f"`reset_envs` and `step_envs` must return rollmq.Steps, not {type(steps).__name__}")
-            if not len(ids := np.asarray(steps.ids, np.intp)):
+            if not len(ids := self._ids(steps.ids)):
                 continue
-            if ids.ndim != 1 or ids.min() < 0 or ids.max() >= len(self._waiting) or np.bincount(ids).max() > 1:
-                raise SpaceError(f"`ids` must be distinct numbers below {len(self._waiting)}, not {steps.ids!r:.80}")
             if self._waiting[ids].any():
                 raise SpaceError(f"sub-env {ids[self._waiting[ids]][0]} is reported again before it was answered")
             reward, terminated, truncated = (_each(steps, name, len(ids)) for name in _FIELDS)
@@ -53,6 +51,14 @@ class BatchedAdapter:
             self._waiting[ids] = end == 0 if resets_itself else True
             groups.append((ids, steps.obs, reward, end, wanted(steps.info, self._keys)))
         return groups, resets_itself
+
+    def _ids(self, given: Any) -> np.ndarray:
+        array, count = np.asarray(given), len(self._waiting)
+        if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
+            ids = array.astype(np.intp)
+            if not len(ids) or (ids.min() >= 0 and ids.max() < count and np.bincount(ids).max() == 1):
+                return ids
+        raise SpaceError(f"`ids` must be distinct numbers below {count}, not {given!r:.80}")
 
 
 _FIELDS = {"reward": np.float64, "terminated": np.bool_, "truncated": np.bool_}

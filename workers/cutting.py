@@ -12,7 +12,7 @@ from rollmq.schemas.rows import Rows
 from rollmq.schemas.spaces import SpaceError
 from rollmq.workers.actor import Actor
 from rollmq.workers.instance import Instance
-from rollmq.workers.script import log_dtype
+from rollmq.workers.script import OPEN_ROWS, count_open, log_dtype
 from rollmq.workers.table import TERMINATED, TRUNCATED, VOID, Table
 
 
@@ -126,21 +126,24 @@ def finish_replay(tables: Sequence[Table], instance: Instance, page: Page, every
 def _restore(view: Entries, carry: bytes) -> None:
     """Gives the entries that a replay has rebuilt what only the earlier worker knew."""
     table, picks = view.table, view.in_progress
-    if carry:
-        values = np.frombuffer(carry, np.float64).reshape(len(picks), -1)
+    table.state[picks] = table.memory[table.meta["lane"][picks]] = 0  # unless the network is as wide as it was then
+    if carry and len(picks):
+        values = np.frombuffer(carry, np.float64, offset=OPEN_ROWS.size).reshape(len(picks), -1)
         table.meta["logp"][picks], table.meta["version"][picks] = values[:, 0], values[:, 1]
         if values.shape[1] == 2 + 2 * table.state.shape[1]:
             table.state[picks], table.memory[table.meta["lane"][picks]] = np.hsplit(values[:, 2:], 2)
 
 
 def _carries(view: Entries, count: int) -> list[bytes]:
-    table = view.table
-    if not table.state.shape[1] and not len(view.open_rows):
+    table, open_rows = view.table, view.open_rows
+    if not table.state.shape[1] and not len(open_rows):
         return [b""] * count
+    ours = view.counts(open_rows[table.meta["version"][open_rows] >= 0])
     picks = view.in_progress
     meta = table.meta[picks]
     values = np.column_stack([meta["logp"], meta["version"], table.state[picks], table.memory[meta["lane"]]])
-    return view.split(values, view.counts(picks))
+    parts = view.split(values, view.counts(picks))
+    return [OPEN_ROWS.pack(rows) + part for rows, part in zip(ours, parts, strict=True)]
 
 
 def cut(actors: Sequence[Actor], instances: Sequence[Instance], everyone: Sequence[Instance]) -> Cut:
@@ -172,7 +175,7 @@ def cut(actors: Sequence[Actor], instances: Sequence[Instance], everyone: Sequen
         start, end = instance.position.step, instance.here()
         notes = drops, instance.late_rewards, instance.broken
         fragments.append(Fragment(instance.slot, instance.token, start, end, count, page, *notes))
-        instance.position, instance.resets = end, []
+        instance.position, instance.resets, instance.open_rows = end, [], count_open(page)
         instance.dropped, instance.late_rewards, instance.broken = 0, 0, ""
     _compact_all(views, everyone)
     return Cut(tuple(fragments), rows, tuple(Extras(a.table.mask.shape[1], a.table.state.shape[1]) for a in actors))

@@ -13,7 +13,7 @@ from rollmq.schemas.messages import Lease, Order, Position, Reset, RunSpec
 from rollmq.schemas.spaces import Arrays, SpaceError
 from rollmq.workers.adapters import Facts
 from rollmq.workers.noise import episode_seed
-from rollmq.workers.script import Script
+from rollmq.workers.script import Script, count_open
 from rollmq.workers.table import Table
 
 
@@ -27,6 +27,7 @@ class Instance:
         self.asks: list[Any] = [[] for _ in tables]  # the entries that the next step needs actions for
         self.resets: list[Reset] = []
         self.dropped = self.late_rewards = self._empty_resets = 0
+        self.open_rows = count_open(lease.log[-1]) if lease.log else 0  # at the last cut
         self.broken = ""
         self.until = 0  # the loop steps on without a second look until this step, or until a slot is idle
         self.restart()
@@ -39,6 +40,11 @@ class Instance:
         self.episodes: Any = list(self.position.episodes or [-1] * self.size)
         self.tasks: Any = list(self.position.tasks or [0] * self.size)
         self.forget()
+
+    def break_off(self) -> None:
+        """Gives up the running episodes, and counts the rows that they leave open."""
+        self.dropped, self.open_rows = self.dropped + self.open_rows, 0
+        self.restart()
 
     def begin(self, order: Order) -> None:
         self.order = order

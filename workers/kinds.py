@@ -26,12 +26,15 @@ class Single(Instance):
         if not self._lanes:
             self._lanes, self._key = self._table.open_lanes(1), stream_key(self.spec.seed, self.slot)
         obs, info = reset_parts(result)
-        self.stand_at(self._table.size, self.step, self.step)
-        self._table.add(self._trajectory, self.step, 0, obs, 0.0, 0, info)
+        self._name_trajectory()
+        self._origin, self._ask[:] = self.step, [self._table.add(self._trajectory, self.step, 0, obs, 0.0, 0, info)]
 
     def stand_at(self, entry: int, step: int, origin: int) -> None:
         """In an episode that began at the step `origin`."""
         self.step, self._origin, self._ask[:] = step, origin, [] if self.idle else [entry]
+        self._name_trajectory()
+
+    def _name_trajectory(self) -> None:
         slot, episode, task = self.slot, self.episodes[0], self.tasks[0]
         self._trajectory = TRAJECTORY.pack(slot, self._lanes[0], slot, 0, episode, task, 0, self._key)
 
@@ -157,7 +160,13 @@ class Batched(Instance):
             if len(fresh := subs[t == -1]):  # the env reset these by itself
                 self.episodes[fresh] += 1
                 if self.order and self.order.episodes and not self.script:
-                    self.tasks[fresh] = [self.task_index(sub) for sub in fresh.tolist()]
+                    due = np.array([self.task_index(sub) for sub in fresh.tolist()])
+                    if ((due >= 0) & (due != self.tasks[fresh])).any():
+                        raise SpaceError(
+                            "it resets itself, so a sub-env cannot change its task between episodes. "
+                            "Make --envs a multiple of the number of tasks"
+                        )
+                    self.tasks[fresh] = due
             t = np.maximum(t + 1, 0)
             if (limit := self.spec.max_episode_steps) and (over := (t >= limit) & (end == 0)).any():
                 end = end | TRUNCATED * over

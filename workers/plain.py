@@ -1,4 +1,4 @@
-"""Env calls and their results as bytes, without pickle: MessagePack that also keeps arrays and tuples."""
+"""Env calls and their results as bytes, without pickle: MessagePack that also keeps NumPy's types and tuples."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from msgspec import msgpack
 
 from rollmq.schemas.spaces import SpaceError
 
-_ARRAY, _TUPLE = 1, 2
+_ARRAY, _TUPLE, _SCALAR = 1, 2, 3
 
 
 def encode(value: Any) -> bytes:
@@ -20,6 +20,8 @@ def decode(data: bytes | memoryview) -> Any:
 
 
 def _packed(value: Any) -> Any:
+    if isinstance(value, np.number | np.bool_):  # a Python number would make an env's arithmetic round otherwise
+        return msgpack.Ext(_SCALAR, msgpack.encode((value.dtype.str, (), value.tobytes())))
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, int | float | str | bytes):
@@ -39,4 +41,5 @@ def _unpacked(code: int, data: memoryview) -> Any:
     if code == _TUPLE:
         return tuple(decode(data))
     dtype, shape, raw = msgpack.decode(data)
-    return np.frombuffer(raw, dtype).reshape(shape).copy()
+    array = np.frombuffer(raw, dtype)
+    return array[0] if code == _SCALAR else array.reshape(shape).copy()

@@ -16,7 +16,7 @@ from rollmq.schemas.spaces import Arrays, SpaceError
 from rollmq.workers import burst, cutting
 from rollmq.workers.actor import Actor
 from rollmq.workers.adapters import Facts
-from rollmq.workers.cutting import Cut, Entries
+from rollmq.workers.cutting import Cut
 from rollmq.workers.host import Fault, fault
 from rollmq.workers.instance import Instance
 from rollmq.workers.kinds import KINDS
@@ -263,6 +263,7 @@ class Rollout:
             return
         if lease.no_log or not instance.facts.replayable:
             instance.broken = lease.no_log or instance.broken or "its env is not replayable"
+            instance.break_off()
         else:
             instance.script, instance.step = Script(lease, self.tables), lease.position.seeded
 
@@ -287,7 +288,7 @@ class Rollout:
         assert self.order
         if difference:
             self._remove_entries([instance])
-            instance.restart()
+            instance.break_off()
             instance.broken = f"its env is not deterministic (on replay, {difference})"
         self._checked = [0] * len(self.tables)
         instance.script = None
@@ -295,17 +296,12 @@ class Rollout:
         self._advance(instance)
 
     def _flush(self, instances: list[Instance]) -> None:
-        if not (instances := sorted(instances, key=_SLOT)):
+        if not instances:
             return
-        for table in self.tables:
-            view = Entries(table, instances)
-            rows = view.open_rows
-            for instance, count in zip(instances, view.counts(rows[table.meta["version"][rows] >= 0]), strict=True):
-                instance.dropped += count
         self._remove_entries(instances)
         for instance in instances:
             self._unproven.pop(instance.slot, None)
-            instance.restart()
+            instance.break_off()
 
     def _check_numbers(self) -> bool:
         """Whether it found a fault. It is named before any other, which may only be its consequence."""

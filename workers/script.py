@@ -1,12 +1,19 @@
 """A lease's log, read back for replay."""
 
+import struct
 from collections import deque
 
 import numpy as np
 
-from rollmq.schemas.messages import Lease
+from rollmq.schemas.messages import Lease, Page
 from rollmq.schemas.spaces import Arrays, Leaf
 from rollmq.workers.table import Table
+
+OPEN_ROWS = struct.Struct("<q")  # a carry begins with their count, so that a flush can count them without a replay
+
+
+def count_open(page: Page) -> int:
+    return sum(OPEN_ROWS.unpack_from(carry)[0] for carry in page.carry if carry)
 
 
 def log_dtype(leaf: Leaf) -> np.dtype:

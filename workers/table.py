@@ -4,18 +4,18 @@ An entry is an observation with the reward that came with it. Unless it ends a t
 which is written beside it. A row is an entry and the next one in its lane, so rows need no bookkeeping until a cut.
 """
 
+import contextlib
 import struct
 from typing import Any
 
 import numpy as np
 
 from rollmq.schemas.heads import mask_width
-from rollmq.schemas.rows import Layouts
+from rollmq.schemas.rows import MASK, Layouts
 from rollmq.schemas.spaces import Arrays, SpaceError
 from rollmq.workers.actions import Actions
 
 TERMINATED, TRUNCATED, VOID = 1, 2, 4
-MASK = "action_mask"
 
 # What stays the same along a trajectory is packed once. `owner` is the instance's first slot.
 TRAJECTORY = struct.Struct("<7qQ")
@@ -34,6 +34,14 @@ def flat_mask(mask: Any, width: int, *lead: int) -> np.ndarray:
     return np.asarray(mask, np.bool_)
 
 
+def info_numbers(key: str, value: Any, *lead: int) -> np.ndarray:
+    with contextlib.suppress(ValueError):  # a ragged list
+        if (array := np.asarray(value)).shape == lead and array.dtype.kind in "biuf":
+            return array
+    each = " for each sub-env" if lead else ""
+    raise SpaceError(f"info[{key!r}] is {value!r:.80}, and only a single number{each} can be a column")
+
+
 class Table:
     def __init__(self, layouts: Layouts) -> None:
         self.layouts = layouts
@@ -44,16 +52,15 @@ class Table:
         self.action = layouts.action.empty(0)
         self.params = np.zeros((0, self.actions.width), np.float32)
         self.info = np.zeros((0, len(layouts.info_keys)))
-        self.mask = np.zeros((0, 0), np.bool_)  # widened when the first mask is seen
+        self.mask_width, self._mask_leaf = mask_width(layouts.action), layouts.mask_leaf
+        # Where masks come from `info`, it is widened when the first is seen.
+        self.mask = np.zeros((0, 0 if self._mask_leaf is None else self.mask_width), np.bool_)
         self.state = np.zeros((0, 0), np.float32)  # widened by the first recurrent policy
         self.memory = np.zeros((0, 0), np.float32)  # each lane's state after its last action
         self.agents: dict[str, int] = {}
         self._free: list[int] = []
-        self.mask_width = mask_width(layouts.action)
-        paths = [leaf.path for leaf in layouts.obs.leaves]
-        self._mask_leaf = paths.index((MASK,)) if self.mask_width and (MASK,) in paths else None
         first = layouts.obs.leaves[0]
-        self.plain = (first.dtype, first.shape) if paths == [()] else (None, None)
+        self.plain = (first.dtype, first.shape) if not first.path else (None, None)
         self.reserve(64)
 
     @property
@@ -109,9 +116,7 @@ class Table:
             self.set_mask(where, info[MASK], *lead)
         for column, key in enumerate(self.layouts.info_keys):
             if (value := info.get(key)) is not None:
-                if np.shape(value) != lead or np.asarray(value).dtype.kind not in "biuf":
-                    raise SpaceError(f"info[{key!r}] is {value!r:.80}, and only a single number can be a column")
-                self.info[where, column] = value
+                self.info[where, column] = info_numbers(key, value, *lead)
 
     def set_mask(self, where: int | slice, mask: Any, *lead: int) -> None:
         if not self.mask.shape[1]:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from rollmq.schemas.heads import mask_width
 from rollmq.schemas.messages import RunSpec, Task
 from rollmq.schemas.spaces import SpaceError, describe, layout
 from rollmq.schemas.steps import Steps
 from rollmq.workers.adapters import attribute, give_task
-from rollmq.workers.table import MASK
+from rollmq.workers.table import MASK, flat_mask, info_numbers
 
 
 class GymVector:
@@ -36,7 +37,7 @@ class GymVector:
         self._masks = self._wraps_envs or self._ale or self._pool or self._mode is AutoresetMode.DISABLED
         self._obs = layout(describe(env.single_observation_space, "observation_space"), "obs")
         self._action = layout(describe(env.single_action_space, "action_space"), "action")
-        self._all = np.arange(self.num_envs)
+        self._all, self._mask_width = np.arange(self.num_envs), mask_width(self._action)
         self.resets_itself = False
 
     def reset_envs(self, ids: np.ndarray, seeds: list[int] | None, tasks: list[Task] | None) -> list[Steps]:
@@ -106,9 +107,15 @@ class GymVector:
     def _info(self, info: dict[str, Any], ids: np.ndarray | slice) -> dict[str, Any]:
         """Gymnasium marks with `_key` the sub-envs that gave a key."""
         result = {}
-        for key in info.keys() & {MASK, *self._keys}:
-            values = np.array(info[key], np.bool_ if key == MASK else np.float64)
-            if f"_{key}" in info:
-                values[~info[f"_{key}"]] = True if key == MASK else np.nan
+        for key in info.keys() & {*self._keys, *([MASK] if self._mask_width else [])}:
+            given = info.get(f"_{key}", np.ones(len(info[key]), np.bool_))
+            # Gymnasium keeps lists, tuples and NumPy's booleans as objects.
+            found = info[key] if isinstance(info[key], dict) else list(np.asarray(info[key])[given])
+            if key == MASK:
+                values = np.ones((len(given), self._mask_width), np.bool_)
+                values[given] = np.reshape([flat_mask(one, self._mask_width) for one in found], (-1, self._mask_width))
+            else:
+                values = np.full(len(given), np.nan)
+                values[given] = info_numbers(key, found, int(given.sum()))
             result[key] = values[ids]
         return result

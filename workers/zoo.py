@@ -1,5 +1,6 @@
 """Adapters for PettingZoo's parallel and turn-based (AEC) envs."""
 
+import contextlib
 import copy
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -23,11 +24,14 @@ class ZooAdapter:
         self._turns = hasattr(env, "agent_iter")
         self._spaces: dict[str, Spaces] = {}
         self._known: dict[str, tuple[Any, int]] = {}  # name: the env's own id, and the policy
-        if not (agents := getattr(env, "possible_agents", None)):
+        if not (listed := getattr(env, "possible_agents", None)):
             env.reset(seed=0)  # nothing else tells which agents, and so which spaces, it has
-            agents = env.agents
-        for agent in agents:
+        for agent in listed or env.agents:
             self._meet(agent)
+        for name, policy in spec.agent_policies.items():
+            if not listed and policy not in self._spaces and not set(name) & set("*?["):
+                with contextlib.suppress(LookupError):  # it may know an agent that has not appeared yet
+                    self._meet(name)
         if missing := [name for name in spec.policy_names if name not in self._spaces]:
             raise SpaceError(f"no agent maps to the policy {missing[0]!r}. The agents are: {', '.join(self._known)}")
         spaces = EnvSpaces(dict(sorted(self._spaces.items())), multi_agent=True)
