@@ -18,7 +18,7 @@ class RedisDown(Error):
 
 
 def redact(url: str) -> str:
-    return re.sub(r"(?<=password=)[^&]*", "***", re.sub(r"(^|//)[^/].*@", r"\1***@", url))
+    return re.sub(r"(?<=password=)[^&]*", "***", re.sub(r"^(\w+://)?.*@", r"\1***@", url))
 
 
 def client(url: str, timeout: float = 5.0) -> redis.Redis:

@@ -29,7 +29,8 @@ for i = 3, #KEYS do
     local verb, value = ARGV[2 * i - 3], ARGV[2 * i - 2]
     if verb == 'post' then redis.call('XADD', KEYS[i], 'MAXLEN', 1, '*', 'message', value) end
     if verb == 'set' then redis.call('SET', KEYS[i], value) end
-    redis.call('PEXPIRE', KEYS[i], verb == 'drop' and 0 or {KEEP_MS})
+    local found = redis.call('PEXPIRE', KEYS[i], verb == 'drop' and 0 or {KEEP_MS})
+    if verb == 'keep' and found == 0 then owner = false end
 end
 local reply = {{}}
 if ARGV[2] == '1' then
@@ -85,7 +86,7 @@ class LearnerEnd:
             state, *reports = self._redis.eval(_EXCHANGE, len(names), *names, self._incarnation, int(read), *values)
         if state == b"taken":
             raise self._taken()
-        # Where the lock was gone, Redis may have been emptied: the next exchange stores the policies again.
+        # The lock or a policy was gone, so Redis was emptied or evicts keys: the next exchange stores them again.
         self._stored = set(policies) if state == b"held" else set()
         return reports
 

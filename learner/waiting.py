@@ -12,6 +12,9 @@ class Waiting(NamedTuple):
 
 def waiting(coordinator: Coordinator, hints: dict[str, str], now: float) -> Waiting:
     spec, members = coordinator.spec, [member for member in coordinator.members.values() if not member.refusal]
+    local = sum(member.identity.parent == coordinator.incarnation for member in members)
+    if coordinator.free and local < coordinator.rules.local_workers:
+        return Waiting("this run's own workers to start and import the env", True)
     if coordinator.free:
         count = len(coordinator.free) * spec.instance_size
         full = members and all(member.identity.max_slots is not None for member in members)

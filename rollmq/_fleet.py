@@ -70,8 +70,8 @@ def status(folder: Path | None, keywords: dict[str, Any]) -> dict[str, Any]:
             raise Error(f"No learner is running in {folder}.") from None
         raise
     if not (found := statuses(given["redis"], given.get("run"))):
-        which = f"run {given['run']!r}" if "run" in given else "any run"
-        raise Error(f"No learner is running {which} at {redact(given['redis'])}.")
+        which = f"{given['run']!r} " if "run" in given else ""
+        raise Error(f"No learner is running {which}at {redact(given['redis'])}.")
     return found
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import secrets
@@ -7,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -127,3 +129,18 @@ def redis(idle_redis):
 
 
 ROOT = Path(__file__).parent.parent
+
+
+def children(pid, word):
+    """The live children of a process whose command ends in `word`, or whose program does."""
+    found = []
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.Error):
+            if (command := child.cmdline()) and (command[-1] == word or command[0].endswith(word)):
+                found.append(child)
+    return found
+
+
+def metrics(folder):
+    path = Path(folder) / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []

@@ -1,0 +1,75 @@
+"""Runs the commands and snippets of the docs, and the examples."""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, free_port
+
+from rollmq import _settings
+from rollmq.learner.algorithms import NAMES, algorithm
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The first is how these tests were started, and test_packaging.py does the installs in a venv of its own.
+ELSEWHERE = re.compile(r"^(\./run test|pip install|python benchmarks/).*$", re.M)
+
+
+def blocks(page):
+    return re.findall(r"^```(python|sh|toml)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def shortened(code, ports):
+    code = re.sub(r"--steps \d+", "--steps 2048", re.sub(r"steps=\d+_000", "steps=2048", code))
+    code = re.sub(r"--iterations \d+", "--iterations 1", code)
+    code = re.sub(r"\./run train \S+", r"\g<0> --steps 2048", ELSEWHERE.sub("", code)).replace("./run ", "rollmq ")
+    return re.sub(r"\b(6379|5555)\b", lambda port: ports[port[0]], code)
+
+
+@pytest.fixture
+def shell(monkeypatch):
+    Path("examples").symlink_to(ROOT / "examples")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+    def run(*command):
+        with open("output", "w") as output:
+            status = subprocess.run(command, stdout=output, stderr=output).returncode
+        assert status == 0, f"{command[-1]}\n{Path('output').read_text()}"
+
+    return run
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_pages_code_runs(page, shell):
+    ports, program = {"6379": str(free_port()), "5555": str(free_port())}, ""
+    for language, code in blocks(page):
+        if language == "toml":
+            Path(code.split()[1]).write_text(code)  # its first line is a comment that names it
+        elif language == "sh":
+            shell("bash", "-ec", shortened(code, ports))
+        else:
+            program += shortened(code, ports)
+    if program:
+        shell(sys.executable, "-c", program)
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_an_example_runs(example, shell):
+    shell(sys.executable, f"examples/{example.name}", "--quick")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_reference_has_every_setting():
+    text = (ROOT / "docs/reference.md").read_text()
+    kinds = [kind for kind in vars(_settings).values() if dataclasses.is_dataclass(kind)]
+    names = {_settings.flag(field) for kind in kinds for field in dataclasses.fields(kind)}
+    names |= {field.name for name in NAMES for field in dataclasses.fields(algorithm(name).Settings)}
+    assert not [name for name in names if not re.search(f"`{name}[` ]", text)]

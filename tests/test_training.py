@@ -1,0 +1,223 @@
+"""Training from Python: repeating, stopping and resuming a run, and its folder."""
+
+import errno
+import json
+import logging
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from conftest import metrics
+from envs import Noted, notes
+from torch import nn
+
+import rollmq
+from rollmq.learner import checkpoint, folder
+
+SMALL = {"envs": 5, "horizon": 16, "steps": 800, "max_episode_steps": 21, "reseed_steps": 30, "set": {"epochs": 2}}
+ENV = "Pendulum-v1"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return rollmq.train(ENV, workers=1, out=tmp_path_factory.mktemp("unbroken"), **SMALL)
+
+
+def stop_after(iterations, env=ENV, **settings):
+    for iteration in rollmq.iterate(env, workers=1, out="run", **SMALL | settings):
+        if iteration.metrics["iteration"] == iterations:
+            break
+
+
+def timeless(out):
+    return [line | {"steps_per_second": 0} for line in metrics(out)]
+
+
+def test_a_runs_folder(unbroken):
+    out = Path(unbroken.out)
+    assert sorted(os.listdir(out)) == [folder.PREVIOUS, folder.CURRENT, "metrics.jsonl", "policy.onnx", "settings.json"]
+    assert [(m["iteration"], m["steps"], m["version"], m["max_lag"]) for m in metrics(out)] == [
+        (i, 80 * i, i, 0) for i in range(1, 11)
+    ]
+    assert metrics(out)[0]["mean_return"] is None and metrics(out)[-1]["mean_return"] == unbroken.mean_return < 0
+    assert {"approx_kl", "clip_fraction", "entropy", "explained_variance", "value_loss"} < metrics(out)[0].keys()
+    assert json.loads((out / "settings.json").read_text())["set"]["epochs"] == 2
+    with pytest.raises(rollmq.UsageError, match="already holds a run. Continue it with --resume"):
+        rollmq.train(ENV, out=out)
+    Path("metrics.jsonl").write_text("mine")
+    with pytest.raises(rollmq.UsageError, match="would be overwritten"):
+        rollmq.train(ENV, out=".")
+
+
+@pytest.mark.parametrize("workers", [2, 5])
+def test_the_number_of_workers_changes_nothing(unbroken, workers):
+    result = rollmq.train(ENV, workers=workers, **SMALL)
+    assert (result.weights_sha256, result.bit_exact) == (unbroken.weights_sha256, True)
+    assert result.out == "runs/Pendulum-v1-ppo-1" and timeless(result.out) == timeless(unbroken.out)
+
+
+def test_a_thread_can_train_and_the_host_program_is_left_alone(unbroken):
+    def host():
+        logger = logging.getLogger("rollmq")
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        return handlers, logger.handlers[:], logger.level, logging.root.handlers[:], torch.get_rng_state().tolist()
+
+    before, results = host(), []
+    thread = threading.Thread(
+        target=lambda: results.append(rollmq.train(lambda: gymnasium.make(ENV), workers=1, seed=1, **SMALL))
+    )
+    thread.start()
+    thread.join()
+    assert host() == before and results[0].steps == 800 and results[0].weights_sha256 != unbroken.weights_sha256
+
+
+def test_break_saves_and_resume_ends_where_an_unbroken_run_does(unbroken):
+    stop_after(3)
+    assert len(metrics("run")) == 3
+    for changed, name in [
+        ({"seed": 1}, "--seed was 0 and is now 1"),
+        ({"set": {"lr": 1}}, "--set lr"),
+        ({"env": "CartPole-v1"}, "ENV"),
+        ({"env_args": {"g": 1}}, "--env-arg"),
+    ]:
+        with pytest.raises(rollmq.UsageError, match=f"cannot change these settings: {name}"):
+            rollmq.train(out="run", resume=True, **changed)
+    assert rollmq.train(ENV, out="run", resume=True, workers=2, **SMALL).weights_sha256 == unbroken.weights_sha256
+    assert timeless("run") == timeless(unbroken.out)
+    longer = rollmq.train(out="run", resume=True, steps=900, workers=1)
+    assert (longer.steps, len(metrics("run"))) == (960, 12)
+
+
+def test_an_interrupt_inside_an_update_saves_the_border_before_it(unbroken, monkeypatch):
+    calls, step = iter(range(99)), torch.optim.Adam.step
+
+    def interrupted(self):
+        step(self)
+        if next(calls) == 6:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.optim.Adam, "step", interrupted)
+        rollmq.train(ENV, out="run", workers=1, **SMALL)
+    assert rollmq.train(out="run", resume=True, workers=1).weights_sha256 == unbroken.weights_sha256
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-100], lambda data: data[:-9] + b"x" + data[-8:]], ids=["torn", "flipped"]
+)
+def test_a_damaged_checkpoint_leaves_the_previous_one(unbroken, damage, caplog):
+    stop_after(4, checkpoint_seconds=0)
+    current = Path("run") / folder.CURRENT
+    current.write_bytes(damage(current.read_bytes()))
+    with open("run/metrics.jsonl", "a") as file:
+        file.write('{"iteration": 5, "ste')
+    assert rollmq.train(out="run", resume=True, workers=1).weights_sha256 == unbroken.weights_sha256
+    assert "is damaged" in caplog.text and timeless("run") == timeless(unbroken.out)
+    for name in (folder.CURRENT, folder.PREVIOUS):
+        (Path("run") / name).write_bytes(b"")
+    with pytest.raises(rollmq.Error, match="Restore a copy"):
+        rollmq.train(out="run", resume=True)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(unbroken):
+    partial = Path("run") / (folder.CURRENT + folder.PARTIAL)
+    with pytest.raises(rollmq.Error, match=f"{os.strerror(errno.ENOSPC)}.*continue with --resume"):
+        for iteration in rollmq.iterate(ENV, workers=1, out="run", checkpoint_seconds=0, **SMALL):
+            if iteration.metrics["iteration"] == 3:
+                partial.symlink_to("/dev/full")
+    assert rollmq.train(out="run", resume=True, workers=1).weights_sha256 == unbroken.weights_sha256
+
+
+def test_a_live_folder_refuses_a_second_learner():
+    for _ in rollmq.iterate(ENV, workers=1, out="run", **SMALL):
+        with pytest.raises(rollmq.Error, match="Another learner is running in run"):
+            rollmq.train(out="run", resume=True)
+        break
+
+
+def test_a_resume_without_replay_repeats_no_step_and_says_so(tmp_path):
+    settings = {"env_args": {"folder": str(tmp_path)}, "no_replay": True}
+    stop_after(1, Noted, **settings)
+    with pytest.raises(rollmq.UsageError, match="was a Python callable"):
+        rollmq.train(out="run", resume=True)
+    result = rollmq.train(Noted, out="run", resume=True, workers=1)
+    assert (result.bit_exact, result.inexact_restarts) == (False, 5) and "--no-replay" in result.inexact_reasons[0]
+    assert len(notes(tmp_path, "built")) == len(notes(tmp_path, "closed")) == 10
+
+
+def test_a_loaded_policy_normalises_as_training_did_and_needs_no_torch(unbroken):
+    tensors = checkpoint.decode((Path(unbroken.out) / folder.CURRENT).read_bytes()).tensors
+    weights = {key.partition("policy.")[2]: value for key, value in tensors.items() if "/agent/policy." in key}
+    obs = np.float32([[1, 0, 3], [0, 1, -2]])
+    x = (obs - weights["moments.0.mean"]) / np.sqrt(weights["moments.0.variance"] + 1e-8)
+    for layer in ("body.0", "body.2", "head"):
+        x = x @ weights[f"module.actor.{layer}.weight"].T + weights[f"module.actor.{layer}.bias"]
+        x = x if layer == "head" else np.tanh(x)
+    policy = rollmq.load(unbroken.out, seed=0)
+    np.testing.assert_allclose(policy.act(obs), x, atol=1e-5)
+    assert policy.action_space.contains(policy.act([1, 0, 3])) and policy.act(obs[0], deterministic=False) != x[0]
+    with pytest.raises(rollmq.Error, match=r"shape \(2,\)"):
+        policy.act([1, 0])
+    code = f"import rollmq, sys; rollmq.load({unbroken.out!r}).act([1, 0, 3]); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Own(nn.Module):
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(3, 8), nn.Dropout(0.1), nn.Linear(8, 1 + rollmq.Distribution.width(action_space))
+        )
+
+    def forward(self, obs):
+        out = self.layers(obs)
+        return out[:, 1:], out[:, 0]
+
+
+def test_a_module_of_ones_own_trains_and_resumes_with_a2c():
+    settings = {"policy": Own, "algo": "a2c", "set": {}}
+    stop_after(4, **settings)
+    resumed = rollmq.train(out="run", resume=True, policy=Own, workers=1)
+    assert resumed.weights_sha256 == rollmq.train(ENV, workers=1, **SMALL | settings).weights_sha256
+
+
+def test_a_loop_that_is_never_finished_is_saved_at_exit():
+    code = """
+import gymnasium, rollmq
+class Mine(gymnasium.envs.classic_control.CartPoleEnv): pass
+gymnasium.register("Mine-v0", Mine)
+loop = rollmq.iterate("Mine-v0", out="run", workers=1, envs=2)
+next(loop), next(loop)
+"""
+    subprocess.run([sys.executable, "-c", "import gymnasium.envs.classic_control" + code], check=True)
+    assert folder.read_checkpoint(Path("run"))[0].state.iteration == 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_the_learner_on_a_gpu():
+    stop_after(3, device="cuda")
+    assert math.isfinite(rollmq.train(out="run", resume=True, workers=1).mean_return)
+
+
+def test_the_stored_run_of_format_1_opens_whole():
+    shutil.copytree(Path(__file__).parent / "fixtures/run-1", "run")
+    old = metrics("run")
+    assert rollmq.load("run").act([0, 0, 0.1, 0]) in (0, 1)
+    result = rollmq.train(out="run", resume=True, workers=1, steps=96)
+    assert metrics("run")[:2] == old and (result.steps, result.bit_exact) == (96, True)
+
+
+def test_a_run_from_a_later_release_is_refused(unbroken, monkeypatch):
+    shutil.copytree(unbroken.out, "run")
+    monkeypatch.setattr(checkpoint, "FORMAT", 0)
+    with pytest.raises(rollmq.Error, match="has format 1, and this rollmq reads up to 0"):
+        rollmq.train(out="run", resume=True)
