@@ -104,7 +104,7 @@ def _load(agent: Agent, name: str, tensors: Mapping[str, np.ndarray]) -> None:
 
 
 def _tensors(agents: Mapping[str, Agent]) -> dict[str, np.ndarray]:
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for name, agent in agents.items():
         found |= {f"{name}/agent/{key}": value for key, value in agent.state_dict().items()}
         for index, weight in enumerate(agent.weights if agent.optimiser else ()):
@@ -173,7 +173,8 @@ class Trainer:
     def _learn(
         self, agent: Agent, batch: Batch, scores: Scores, progress: float, index: int
     ) -> tuple[Scores, dict[str, Any]]:
-        recipe, tasks, later = self._recipe, len(self._sampler._progress.tasks), []
+        recipe, tasks = self._recipe, len(self._sampler._progress.tasks)
+        later: list[Batch] = []
         whole = not recipe.batch_steps
 
         def sample(policies: list[nn.Module]) -> Batch:

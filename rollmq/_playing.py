@@ -35,7 +35,8 @@ def sample(env: str, keywords: dict[str, Any], show: Callable[[float, dict[str, 
     settings = SampleSettings(**gather(SampleSettings, keywords))
     curriculum = Curriculum(resolve_tasks(settings.tasks), settings.seed)
     policy = load_all(settings.policy) if settings.policy else None
-    size, rate, scores = settings.envs * settings.horizon, Rate(), {}
+    size, rate = settings.envs * settings.horizon, Rate()
+    scores: dict[str, Scores] = {}
     count = -(-settings.steps // size)
     with Sampler._open(env, settings) as sampler:
         if policy:

@@ -1,7 +1,7 @@
 """Model-agnostic meta-learning, second order (Finn et al. 2017): a policy gradient inside, TRPO outside."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -149,7 +149,7 @@ def _adapted(agent: Agent, policy: Any, data: TaskData, rate: float) -> nn.Modul
 
 
 def inner_step(agent: Agent, module: nn.Module, data: TaskData, rate: float, second_order: bool) -> Weights:
-    weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    weights: Weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
     loss = _surrogate(agent, _params(agent, module, weights, data.inputs), data)
     gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=second_order, materialize_grads=True)
     return {name: weight - rate * gradient for (name, weight), gradient in zip(weights.items(), gradients, strict=True)}
@@ -167,7 +167,7 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, step
     return solution
 
 
-def _flat_gradient(value: Tensor, weights: list[Tensor], **options: Any) -> Tensor:
+def _flat_gradient(value: Tensor, weights: Sequence[Tensor], **options: Any) -> Tensor:
     parts = torch.autograd.grad(value, weights, materialize_grads=True, **options)
     return torch.cat([part.reshape(-1) for part in parts])
 
