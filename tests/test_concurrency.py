@@ -1,0 +1,108 @@
+"""A thread or a process for each env."""
+
+import contextlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from envs_agents import SPECIES, zoo
+from envs_batched import Counter, Entangled
+from envs_heavy import Broken, Fragile, Gated, Nested
+from memory import MemorySampler, fingerprint
+from storms import play, usual_script
+
+import rollmq
+from rollmq.schemas.messages import Identity
+from rollmq.workers import plain, protocol
+from rollmq.workers.factories import resolve
+from rollmq.workers.launch import env_source
+from rollmq.workers.pools import ThreadPool
+from rollmq.workers.processes import new_tag
+from rollmq.workers.pulse import Pulse
+from rollmq.workers.remote import ProcessPool
+from rollmq.workers.rollout import Rollout
+
+BOTH = pytest.mark.parametrize("concurrency", ["threads", "processes"])
+
+
+@contextlib.contextmanager
+def concurrent(env, concurrency, **settings):
+    """A MemorySampler whose one worker has a real pool."""
+
+    def rollout(spec):
+        if concurrency == "threads":
+            return Rollout(spec, ThreadPool(resolve(env, {}), spec, Pulse()))
+        return Rollout(spec, ProcessPool(env_source(env), spec, Pulse(), new_tag("envs")))
+
+    sampler = MemorySampler(env, workers=0, env_concurrency=concurrency, **settings)
+    worker = protocol.Worker(Identity("w", "here", 0), rollout, lambda key: sampler.fleet.graphs.get(key))
+    sampler.fleet.workers["w"] = worker
+    try:
+        yield sampler
+    finally:
+        worker.end()
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (Nested, {"envs": 2}),
+        (zoo, {"envs": 2, "agent_policies": SPECIES}),
+        (partial(Entangled, lazy=True), {"envs": 2, "envs_per_instance": 2}),
+    ],
+)
+def test_the_bytes_are_those_of_inline_envs(env, settings, concurrency):
+    settings = settings | {"info_keys": ("step",), "reseed_steps": 10}
+    script = usual_script(env, settings, [{"goal": 1}, {"goal": 2}])
+    with concurrent(env, concurrency, **settings) as sampler:
+        assert play(sampler, script) == play(MemorySampler(env, **settings), script)
+
+
+def test_a_factory_is_given_its_slot():
+    batch = MemorySampler(Nested, envs=3).collect(9)
+    assert batch["obs"]["slot"].tolist() == batch["slot"].tolist() and batch["next_obs"]["types"].all()
+
+
+@BOTH
+def test_a_slow_reset_stalls_no_other_env_and_each_is_closed_where_it_was_built(concurrency):
+    with rollmq.Sampler(Gated, envs=2, workers=1, env_concurrency=concurrency) as sampler:
+        assert sampler.collect(2 * 24, timeout=60)["t"].tolist() == [0, 1] * 24
+    (pid, thread), (other_pid, other_thread) = (Path(f"place-{slot}").read_text().split() for slot in (0, 1))
+    assert pid != other_pid if concurrency == "processes" else pid == other_pid and thread != other_thread
+    assert Path("closed-0").exists() and Path("closed-1").exists()
+
+
+def test_a_crash_and_a_hang_cost_one_env_each_and_change_no_byte(caplog):
+    calm = MemorySampler(partial(Counter, 0), envs=3)
+    with rollmq.Sampler(Fragile, envs=3, workers=1, env_concurrency="processes", step_timeout=4) as sampler:
+        for _ in range(2):
+            assert fingerprint(sampler.collect(3 * 5)) == fingerprint(calm.collect(3 * 5))
+    assert sorted(Path("builds").read_text().split()) == ["0", "1", "1", "2", "2"]
+    assert "slot 1" in caplog.text and "at step 7, died of SIGSEGV in step" in caplog.text
+    assert "slot 2" in caplog.text and "at step 8, passed the deadline of 4 s" in caplog.text
+
+
+@BOTH
+def test_an_exception_comes_with_the_envs_traceback(concurrency):
+    with concurrent(Broken, concurrency, envs=1) as sampler, pytest.raises(rollmq.EnvError, match="no fuel") as caught:
+        sampler.collect(1)
+    assert "envs_heavy.py" in caught.value.traceback
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.int64(2),
+        np.float32(0.1),
+        np.float64(0.1),
+        np.True_,
+        np.array(3),
+        np.zeros((0, 2)),
+        (1, [2.5, None], {3: "x"}),
+    ],
+)
+def test_a_value_crosses_to_a_process_with_its_type(value):
+    crossed = plain.decode(plain.encode(value))
+    assert type(crossed) is type(value) and repr(crossed) == repr(value)
