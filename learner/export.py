@@ -188,10 +188,10 @@ def _perturb(module: nn.Module, rng: np.random.Generator) -> None:
     with torch.no_grad():
         for tensor in module.parameters():
             scale = 0.3 / np.sqrt(tensor[0].numel() if tensor.ndim else 1)
-            tensor += torch.as_tensor(rng.standard_normal(tensor.shape, np.float32) * scale, dtype=tensor.dtype)
-        for tensor in module.buffers():
-            if tensor.is_floating_point():  # upwards, so that variances stay positive
-                tensor += torch.as_tensor(rng.uniform(0.05, 0.2, tensor.shape), dtype=tensor.dtype)
+            tensor.add_(torch.as_tensor(rng.standard_normal(tensor.shape, np.float32) * scale, dtype=tensor.dtype))
+        for buffer in module.buffers():
+            if buffer.is_floating_point():  # upwards, so that variances stay positive
+                buffer.add_(torch.as_tensor(rng.uniform(0.05, 0.2, buffer.shape), dtype=buffer.dtype))
 
 
 def _agrees(network: Network, module: nn.Module, inputs: Arrays) -> bool:

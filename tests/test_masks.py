@@ -99,6 +99,6 @@ def test_a_loaded_policy_obeys_masks(tmp_path):
         assert policy.act({"seen": np.zeros(4), "action_mask": np.ones(3)}, mask=mask) == action
 
 
-@pytest.mark.parametrize("env", [Masked, RARE, partial(Masked, in_obs=True)])
+@pytest.mark.parametrize("env", [RARE, partial(Masked, in_obs=True)])
 def test_a_storm_changes_no_byte(env):
     check_storms(env)

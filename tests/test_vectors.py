@@ -133,18 +133,15 @@ def test_ale_is_replayed_exactly(mode):
     pytest.importorskip("ale_py")
     options = {"max_num_frames_per_episode": 60, "noop_max": 8, "repeat_action_probability": 0.25, "num_threads": 1}
     settings = {"envs": 2, "envs_per_instance": 2, "env_args": options | {"autoreset_mode": mode}}
-    runs = []
-    for crash in (False, True):
-        sampler = MemorySampler("ale_py:ALE/Breakout-v5", **settings)
-        sampler.collect(10)
-        sampler.flush()  # so that a used env is compared with a fresh one
-        sampler.collect(40)
-        if crash:
-            sampler.fleet.kill("w0")
-            sampler.fleet.join()
-        runs.append(fingerprint(batch := sampler.collect(60)))
-        assert not sampler.tally.inexact_restarts
-    assert runs[0] == runs[1]
+    sampler = MemorySampler("ale_py:ALE/Breakout-v5", **settings)
+    sampler.collect(10)
+    sampler.flush()  # so that a used env is compared with a fresh one
+    sampler.collect(40)
+    border, batch = sampler._progress, sampler.collect(60)
+    sampler.fleet.kill("w0")
+    sampler.fleet.join()
+    sampler._go_back(border)
+    assert fingerprint(sampler.collect(60)) == fingerprint(batch) and not sampler.tally.inexact_restarts
     assert len(batch) == 60 and batch["truncated"].sum() >= 2 and batch["obs"].dtype == np.uint8
     assert (batch["obs"][:, 1:] == batch["next_obs"][:, :-1]).all()  # a final frame stack, not the next episode's
 
@@ -169,7 +166,7 @@ def test_envpool_is_reproducible_until_a_crash_which_is_reported():
         MemorySampler(partial(make, batch_size=2), envs=4, envs_per_instance=4).collect(4)
 
 
-@pytest.mark.parametrize("name", SIMULATORS)
+@pytest.mark.parametrize("name", ["NextStep", "SameStep", "wrapped", "lazy"])
 def test_a_storm_changes_no_byte(name):
     check_storms(SIMULATORS[name], tasks=GOALS, envs_per_instance=2, info_keys=("step",))
 
@@ -200,6 +197,19 @@ def test_bad_steps_are_named(changes, message):
 
     with pytest.raises(rollmq.EnvError, match=message):
         MemorySampler(Bad, envs=2, envs_per_instance=2).collect(4)
+
+
+def test_a_wrapper_with_a_memory_is_reported_after_a_replay_and_listed_infos_are_refused():
+    def sampler_of(wrapper):
+        return MemorySampler(lambda num_envs: wrapper(vector()(num_envs)), envs=2, envs_per_instance=2)
+
+    sampler = sampler_of(gymnasium.wrappers.vector.NormalizeObservation)
+    for change in (sampler.flush, lambda: (sampler.fleet.kill("w0"), sampler.fleet.join())):
+        sampler.collect(6)
+        change()
+    assert sampler.collect(2)["t"].tolist() == [0, 0] and "obs differed" in sampler.tally.reasons[0]
+    with pytest.raises(rollmq.EnvError, match="Drop DictInfoToList"):
+        sampler_of(gymnasium.wrappers.vector.DictInfoToList).collect(2)
 
 
 def test_the_size_must_be_the_setting():

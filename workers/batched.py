@@ -65,7 +65,7 @@ _FIELDS = {"reward": np.float64, "terminated": np.bool_, "truncated": np.bool_}
 
 
 def _each(steps: Steps, name: str, count: int) -> np.ndarray:
-    value = np.asarray(getattr(steps, name), _FIELDS[name])
+    value: np.ndarray = np.asarray(getattr(steps, name), _FIELDS[name])
     if value.shape not in ((), (count,)):
         raise SpaceError(f"`{name}` has shape {value.shape}, but there are {count} ids")
     return value if value.shape else np.full(count, value)

@@ -199,7 +199,8 @@ class Rollout:
         self._pool.submit(STEP, zip(instances, self._kind.deal(instances, copies), strict=True))
 
     def _take(self, wait: float) -> None:
-        self._resetting, ready, later = False, self._ready, []
+        self._resetting, ready = False, self._ready
+        later: list[Instance] = []
         for call, results in self._pool.results(wait):
             for caller, result in results:
                 try:

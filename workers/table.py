@@ -60,7 +60,7 @@ class Table:
         self.agents: dict[str, int] = {}
         self._free: list[int] = []
         first = layouts.obs.leaves[0]
-        self.plain = (first.dtype, first.shape) if not first.path else (None, None)
+        self.plain: tuple[Any, Any] = (first.dtype, first.shape) if not first.path else (None, None)
         self.reserve(64)
 
     @property
@@ -105,8 +105,8 @@ class Table:
         if self._mask_leaf is not None:
             self.set_mask(span, self.obs[self._mask_leaf][span], count)
         meta = self.meta[span]
-        for name, value in (*fields.items(), ("summed", 0)):
-            meta[name] = value
+        for name, field in (*fields.items(), ("summed", 0)):
+            meta[name] = field
         self._add_info(span, info, count)
         self.size += count
         return np.arange(span.start, span.stop)
@@ -165,11 +165,11 @@ class Table:
         if self.size + count <= len(self.meta):
             return
         self._capacity = max(self.size + count, 2 * len(self.meta))
-        grown = [np.zeros((self._capacity, *column.shape[1:]), column.dtype) for column in self._columns()]
+        grown: list[Any] = [np.zeros((self._capacity, *column.shape[1:]), column.dtype) for column in self._columns()]
         for new, old in zip(grown, self._columns(), strict=True):
             new[: self.size] = old[: self.size]
         self.meta, self.params, self.info, self.mask, self.state, *leaves = grown
         self.obs, self.action = leaves[: len(self.obs)], leaves[len(self.obs) :]
-        self._raw = memoryview(self.meta.view(np.uint8))
+        self._raw = self.meta.view(np.uint8).data
         self.words = self.meta.view(np.uint64).reshape(self._capacity, -1)  # quicker to copy than records
         self._blank(self.size, self._capacity)

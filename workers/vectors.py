@@ -106,13 +106,15 @@ class GymVector:
 
     def _info(self, info: dict[str, Any], ids: np.ndarray | slice) -> dict[str, Any]:
         """Gymnasium marks with `_key` the sub-envs that gave a key."""
+        if not isinstance(info, dict):
+            raise SpaceError(f"a vector env's `info` must be a dict, not a {type(info).__name__}. Drop DictInfoToList")
         result = {}
         for key in info.keys() & {*self._keys, *([MASK] if self._mask_width else [])}:
             given = info.get(f"_{key}", np.ones(len(info[key]), np.bool_))
             # Gymnasium keeps lists, tuples and NumPy's booleans as objects.
             found = info[key] if isinstance(info[key], dict) else list(np.asarray(info[key])[given])
             if key == MASK:
-                values = np.ones((len(given), self._mask_width), np.bool_)
+                values: np.ndarray = np.ones((len(given), self._mask_width), np.bool_)
                 values[given] = np.reshape([flat_mask(one, self._mask_width) for one in found], (-1, self._mask_width))
             else:
                 values = np.full(len(given), np.nan)

@@ -12,6 +12,8 @@ from rollmq.schemas.spaces import SpaceError
 from rollmq.workers.adapters import Facts, as_reward, attribute, describe_both, end_code, reset_with, wanted
 from rollmq.workers.table import MASK, TRUNCATED
 
+MAX_KNOWN = 10_000
+
 
 class ZooAdapter:
     """`reset` and `step` return what agents saw, and a count of rewards for agents that had left.
@@ -55,11 +57,13 @@ class ZooAdapter:
         return self._known[name][1]
 
     def reset(self, subs: Sequence[int], seeds: Sequence[int] | None, tasks: Sequence[Task | None]) -> Any:
-        self._known.clear()  # envs that invent names would fill it
+        if len(self._known) > MAX_KNOWN:  # envs that invent names would fill it
+            self._known.clear()
         self._last: dict[Any, Any] = {}  # the observation of each agent that has acted and is not finished
         self._owed: dict[Any, float] = {}  # rewards that wait for a row to close
         self._gone: set[Any] = set()
-        self._steps, self._sights = 0, []
+        self._sights: list[tuple] = []
+        self._steps = 0
         result = reset_with(self._env, seeds[0] if seeds else None, tasks[0])
         return self._next_turn() if self._turns else self._all_at_once(result[0], {}, {}, {}, result[1])
 
