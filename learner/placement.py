@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 def place(free: Sequence[int], loads: Mapping[str, int], caps: Mapping[str, float]) -> dict[int, str]:
     """Each goes to the worker that has the fewest. Neighbours stay together, which makes batches cheap to join."""
     heap = sorted((load, name) for name, load in loads.items() if load < caps[name])
-    takers = []
+    takers: list[str] = []
     while heap and len(takers) < len(free):
         load, name = heapq.heappop(heap)
         takers.append(name)

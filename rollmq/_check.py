@@ -64,7 +64,8 @@ class _Trial:
 
 
 def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
-    settings = Iterating(**{"step_timeout": STEP_TIMEOUT} | gather(Iterating, keywords))
+    given: dict[str, Any] = {"step_timeout": STEP_TIMEOUT} | gather(Iterating, keywords)
+    settings = Iterating(**given)
     size = settings.envs_per_instance
     spec = dataclasses.replace(settings, envs=size, env_concurrency="processes", reseed_steps=10 * MAX_STEPS).spec()
     tasks = Curriculum(resolve_tasks(settings.tasks), settings.seed).tasks_for(1) or ()

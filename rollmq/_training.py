@@ -154,8 +154,8 @@ class Run:
         self.out = self.out or _new_folder(self._env, settings.algo)
         with contextlib.closing(RunFolder(self.out, settings.resume)) as self._folder:
             checkpoint = self._folder.load()
-            state = checkpoint and checkpoint.state
-            with Sampler._open(self._env, settings, state and state.progress, state and state.spaces) as sampler:
+            state = checkpoint.state if checkpoint else None
+            with Sampler._open(self._env, settings, *((state.progress, state.spaces) if state else ())) as sampler:
                 atexit.unregister(_close_unfinished)
                 atexit.register(_close_unfinished)  # after the sampler's own hook, so that it runs before it
                 self._collector = sampler._collector

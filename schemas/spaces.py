@@ -152,7 +152,7 @@ def _describe(space: Any, name: str, depth: int) -> Space:
         items = list(space.spaces.items() if isinstance(space, gym.Dict) else enumerate(space.spaces))
         if not items or depth >= MAX_DEPTH:
             raise SpaceError(f"{name} is empty or nested more than {MAX_DEPTH} deep. Remove or flatten it.")
-        keys = tuple(key for key, _ in items)
+        keys: tuple[Any, ...] = tuple(key for key, _ in items)
         if not all(isinstance(key, str | int) for key in keys):
             raise SpaceError(f"{name} has the keys {keys}. Use strings or integers.")
         children = tuple(_describe(child, f"{name}[{key!r}]", depth + 1) for key, child in items)
@@ -190,7 +190,7 @@ def to_gym(space: Space) -> gym.Space:
     if space.kind == "box":
         return gym.Box(leaf.low.copy(), leaf.high.copy(), leaf.shape, leaf.dtype.type)
     if space.kind == "discrete":
-        typed = {} if leaf.dtype == np.int64 else {"dtype": leaf.dtype.type}  # a keyword only since Gymnasium 1.2
+        typed: Any = {} if leaf.dtype == np.int64 else {"dtype": leaf.dtype.type}  # Gymnasium 1.1 has no such keyword
         return gym.Discrete(leaf.counts[0], start=int(leaf.low), **typed)
     if space.kind == "multi_discrete":
         return gym.MultiDiscrete(np.reshape(leaf.counts, leaf.shape), leaf.dtype.type, start=leaf.low.copy())

@@ -31,15 +31,16 @@ def test_help_imports_nothing_heavy():
 def test_ctrl_c_and_sigkill_leave_nothing_behind_and_resume_exactly(cli, tag, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("t")))
     Path("settings.toml").write_text(
-        "horizon = 8\nsteps = 4800\ncheckpoint-seconds = 0.2\n[set]\nepochs = 9\nlr = 0.01\n"
+        "horizon = 8\nsteps = 1920\ncheckpoint-seconds = 0.2\n[set]\nepochs = 9\nlr = 0.01\n"
     )
-    train = cli("train", *NOTED, "--config", "settings.toml", "--set", "epochs=1", "--out", "run", "--workers", 2)
+    slow = ("--env-arg", "seconds=0.001")  # so that the run is still going when the signals come
+    train = cli("train", *NOTED, *slow, "--config", "settings.toml", "--set", "epochs=1", "--out", "run", "--workers", 2)
     until(lambda: len(metrics("run")) > 5)
-    assert "pid" in cli("status", "run").wait().out or train.process.poll() is not None
     train.signal(signal.SIGINT)
     assert "Saved a checkpoint" in train.wait(130).err and "Traceback" not in train.err
     assert not family(tag) and sorted(notes(".", "closed")) == sorted(notes(".", "built"))
-    assert read_checkpoint(Path("run"))[0].state.iteration == (done := len(metrics("run")))
+    done = len(metrics("run"))
+    assert read_checkpoint(Path("run"))[0].state.iteration == done
 
     train = cli("train", "--resume", "--out", "run", "--workers", 1)
     until(lambda: len(metrics("run")) > done + 3)
@@ -49,9 +50,9 @@ def test_ctrl_c_and_sigkill_leave_nothing_behind_and_resume_exactly(cli, tag, tm
 
     summary = (train := cli("train", "--resume", "--out", "run", "--json")).summary()
     unbroken = rollmq.train(NOTED[0], env_args={"folder": "."}, envs=4, config="settings.toml", set={"epochs": 1})
-    assert (summary["steps"], summary["weights_sha256"]) == (4800, unbroken.weights_sha256)
+    assert (summary["steps"], summary["weights_sha256"]) == (1920, unbroken.weights_sha256)
     assert (
-        re.search(r"100% +4,800 steps +[\d,.]+ steps/s +return [\d.]+ +\S+ left\n", train.err)
+        re.search(r"100% +1,920 steps +[\d,.]+ steps/s +return [\d.]+ +\S+ left\n", train.err)
         and "\x1b" not in train.err
     )
 

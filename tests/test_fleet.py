@@ -134,7 +134,7 @@ def test_every_wait_has_a_deadline(cli, redis):
     worker = cli("worker", "CartPole-v1", "--redis", redis.url, "--run", "other", "--wait", 1)
     with (
         rollmq.Sampler(redis=redis.url, envs=3, wait=1) as sampler,
-        pytest.raises(rollmq.Timeout, match="3 of 3 slots have none. Add one with: rollmq worker ENV --redis"),
+        pytest.raises(rollmq.Timeout, match=r"3 of 3 slots have none\. Add one with: rollmq worker ENV --redis"),
     ):
         sampler.collect(3)
     assert "No learner came for run 'other'" in worker.wait(1).err

@@ -51,7 +51,7 @@ def test_a_runs_folder(unbroken):
     assert metrics(out)[0]["mean_return"] is None and metrics(out)[-1]["mean_return"] == unbroken.mean_return < 0
     assert {"approx_kl", "clip_fraction", "entropy", "explained_variance", "value_loss"} < metrics(out)[0].keys()
     assert json.loads((out / "settings.json").read_text())["set"]["epochs"] == 2
-    with pytest.raises(rollmq.UsageError, match="already holds a run. Continue it with --resume"):
+    with pytest.raises(rollmq.UsageError, match=r"already holds a run\. Continue it with --resume"):
         rollmq.train(ENV, out=out)
     Path("metrics.jsonl").write_text("mine")
     with pytest.raises(rollmq.UsageError, match="would be overwritten"):
@@ -137,8 +137,9 @@ def test_a_full_disk_leaves_the_last_checkpoint(unbroken):
     assert rollmq.train(out="run", resume=True, workers=1).weights_sha256 == unbroken.weights_sha256
 
 
-def test_a_live_folder_refuses_a_second_learner():
+def test_a_live_folder_gives_its_status_and_refuses_a_second_learner(cli):
     for _ in rollmq.iterate(ENV, workers=1, out="run", **SMALL):
+        assert "5 slots, 80 steps" in cli("status", "run").wait().out
         with pytest.raises(rollmq.Error, match="Another learner is running in run"):
             rollmq.train(out="run", resume=True)
         break
