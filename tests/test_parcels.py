@@ -4,11 +4,13 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
+from conftest import ROOT
 from envs import Echo
 from memory import MemorySampler
 
 from rollmq.schemas import messages, parcels
 from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.rows import policy_layouts
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +100,12 @@ def test_damaged_frames_raise_nothing_but_protocol_errors(sent):
         except ProtocolError:
             refused += 1
     assert refused > 2000
+
+
+def test_the_stored_samples_of_protocol_1_still_read():
+    stored = msgspec.msgpack.decode((ROOT / "tests/fixtures/wire-1.msgpack").read_bytes())
+    read = {type(message).__name__: message for message in map(messages.decode, stored["messages"])}
+    assert sorted(read) == ["Board", "Broker", "Busy", "Death", "NewTasks", "Plan", "Report"]
+    assert read["Board"].orders[0].tasks == ({"goal": 1},) and read["Plan"].leases[0].position.step == 6
+    (rows,) = decode(stored["parcel"], policy_layouts(read["Report"].spaces, read["Board"].spec))
+    assert rows.columns["t"].tolist() == [0, 1, 2, 3, 0, 1] and rows.next_at.tolist() == [3, 5]
