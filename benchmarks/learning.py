@@ -1,7 +1,7 @@
 """Trains and evaluates through the `rollmq` command, and holds the returns against their targets.
 
 Run it as `python benchmarks/learning.py [NAME ...]`. It exits with 1 on a miss. `--record` keeps the figures in
-results/learning.json.
+results/learning.json, and the curves that plot.py draws in results/curves.json.
 """
 
 import argparse
@@ -13,14 +13,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks/results/learning.json"
+CURVES = ROOT / "benchmarks/results/curves.json"
 SEEDS = (0, 1, 2)
+CURVE_POINTS = 40
 
 
 class Figure(NamedTuple):
@@ -49,10 +51,15 @@ class Lab:
     def __init__(self, folder: Path, workers: int) -> None:
         self._folder, self._workers = folder, workers
         self.commands: list[dict[str, Any]] = []
+        self.curves: dict[str, list[list[list[float]]]] = {}  # by label: for each seed, pairs of steps and return
 
-    def train(self, arguments: str) -> Path:
+    def train(self, arguments: str, curve: str = "") -> Path:
         out = self._folder / str(len(self.commands))
         self._run(["train", "--out", str(out)], f"train {arguments}", arguments)
+        if curve:
+            lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+            points = [[line["steps"], round(line["mean_return"], 1)] for line in lines if line["mean_return"]]
+            self.curves.setdefault(curve, []).append(points[:: -max(len(points) // CURVE_POINTS, 1)][::-1])
         return out
 
     def eval(self, run: Path, arguments: str) -> dict[str, Any]:
@@ -129,8 +136,49 @@ def flush(lab: Lab) -> Iterator[Figure]:
         yield Figure(f"{name}, standard deviation", statistics.stdev(returns))
 
 
+def _preset(lab: Lab, arguments: str, target: float, label: str, seeds: Sequence[int] = SEEDS) -> list[Figure]:
+    runs = [lab.train(f"{arguments} --seed {seed}", label) for seed in seeds]
+    returns = [lab.eval(run, "--episodes 50")["mean_return"] for run in runs]
+    each = [Figure(f"{label}, seed {seed}", value) for seed, value in zip(seeds, returns, strict=True)]
+    return [*each, Figure(f"{label}, median", statistics.median(returns), at_least=target)]
+
+
+def impala(lab: Lab) -> Iterator[Figure]:
+    for mode in ("--lag 0", "--stream"):
+        yield from _preset(lab, f"CartPole-v1 --algo impala {mode}", 475, mode)
+
+
+def dqn(lab: Lab) -> Iterator[Figure]:
+    yield from _preset(lab, "CartPole-v1 --algo dqn", 475, "--lag 0")
+
+
+def sac(lab: Lab) -> Iterator[Figure]:
+    yield from _preset(lab, "Pendulum-v1 --algo sac", -200, "--lag 0")
+
+
+def acrobot(lab: Lab) -> Iterator[Figure]:
+    yield from _preset(lab, "Acrobot-v1", -100, "--lag 0")
+
+
+def lander(lab: Lab) -> Iterator[Figure]:
+    """Within noise means that the medians differ by no more than the seeds of one mode do."""
+    modes = [_preset(lab, f"LunarLander-v3 {mode}", 200, mode) for mode in ("--lag 0", "--lag 1")]
+    yield from (*modes[0], *modes[1])
+    noise = max(max(f.value for f in figures) - min(f.value for f in figures) for figures in modes)
+    yield Figure("between the medians", abs(modes[0][-1].value - modes[1][-1].value), at_most=round(noise, 1))
+
+
+def cheetah(lab: Lab) -> Iterator[Figure]:
+    yield _preset(lab, "HalfCheetah-v5", 1400, "--lag 0", [0])[-1]._replace(name="seed 0")
+
+
+def hopper(lab: Lab) -> Iterator[Figure]:
+    yield _preset(lab, "Hopper-v5", 2000, "--lag 0", [0])[-1]._replace(name="seed 0")
+
+
+_PRESETS = (impala, dqn, sac, acrobot, lander, cheetah, hopper)
 EXPERIMENTS: dict[str, Callable[[Lab], Iterator[Figure]]] = {
-    function.__name__: function for function in (cartpole, pendulum, maml, spread, tictactoe, memory, flush)
+    function.__name__: function for function in (cartpole, pendulum, *_PRESETS, maml, spread, tictactoe, memory, flush)
 }
 
 
@@ -147,6 +195,9 @@ def record(name: str, figures: list[Figure], lab: Lab) -> None:
         "versions": {package: version(package) for package in ("torch", "onnxruntime", "gymnasium")},
     }
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    if lab.curves:
+        curves = (json.loads(CURVES.read_text()) if CURVES.exists() else {}) | {name: lab.curves}
+        CURVES.write_text(json.dumps(curves, separators=(",", ":")) + "\n")
 
 
 def main() -> int:

@@ -1,5 +1,6 @@
 """One policy in training, and the steps that on-policy algorithms share."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -10,13 +11,14 @@ from msgspec import Meta
 from torch import Tensor, nn
 
 from rollmq.learner import returns
+from rollmq.learner.buffer import Buffer
 from rollmq.learner.distribution import Distribution
 from rollmq.learner.normalise import CLIP, Moments, Normalised
 from rollmq.learner.policy import Output, call
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.rows import Layouts, Rows
-from rollmq.schemas.spaces import Arrays
+from rollmq.schemas.spaces import Arrays, to_gym
 
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -54,6 +56,7 @@ class Context:
     rng: np.random.Generator
     tasks: int
     sample: Callable[[list[nn.Module]], Batch]  # another batch of these tasks, with a policy for each
+    lagged: bool = False  # the run's batches may come from older weights
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,8 @@ class Inputs:
 @dataclass(frozen=True)
 class Experience:
     inputs: Inputs
-    logp: Tensor
+    logp: Tensor  # under the weights from which this update starts
+    weight: Tensor  # how far each row counts, given that older weights may have chosen its action
     advantage: Tensor
     target: Tensor
     starts: np.ndarray  # of the sequences that a minibatch takes whole: single rows, unless the policy is recurrent
@@ -77,16 +81,30 @@ class Experience:
     explained_variance: float
 
 
+def adam(weights: list[Any], settings: Any) -> torch.optim.Optimizer:
+    return torch.optim.Adam(weights, settings.lr, eps=1e-5, fused=True)
+
+
 class Agent(nn.Module):
-    def __init__(self, module: nn.Module, layouts: Layouts, settings: Any, optimiser: Callable, device: str) -> None:
+    """`policy` is published, `helpers` are not. Both are in the checkpoint, with the optimiser and any buffer."""
+
+    def __init__(
+        self, module: nn.Module, layouts: Layouts, settings: Any, algorithm: Any, device: str, peers: int = 1
+    ) -> None:
         super().__init__()
         self.policy = Normalised(module, layouts.obs, settings.normalise_obs)
+        self.helpers = nn.ModuleDict()
         self.return_moments = Moments()
+        self.buffer: Buffer | None = None
         self.layouts, self.settings, self.device = layouts, settings, torch.device(device)
+        self.peers = peers  # the run's agents, this one included
+        self.observation_space, self.action_space = to_gym(layouts.spaces.observation), to_gym(layouts.spaces.action)
         self.discounted: dict[str, float] = {}  # the running episodes' returns, which scale the rewards
+        if hasattr(algorithm, "prepare"):
+            algorithm.prepare(self, settings)
         self.to(self.device)
-        self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
-        self.optimiser = optimiser(self.weights, settings)
+        self.weights = [weight for weight in self.parameters() if weight.requires_grad]
+        self.optimiser = getattr(algorithm, "optimiser", adam)(self.weights, settings)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -94,48 +112,54 @@ class Agent(nn.Module):
     def inputs(self, rows: Rows) -> Inputs:
         mask, state = (rows.columns.get(name) for name in ("action_mask", "state"))
         return Inputs(
-            self._prepared(rows.obs),
+            self.prepared(rows.obs),
             [self.tensor(array) for array in rows.action],
             None if mask is None else self.tensor(mask),
             None if state is None else self.tensor(state),
         )
 
-    def _prepared(self, obs: Arrays) -> list[Tensor]:
+    def prepared(self, obs: Arrays) -> list[Tensor]:
         return self.policy.prepare([self.tensor(array) for array in obs])
 
-    def experience(self, batch: Batch) -> Experience:
+    def experience(self, batch: Batch, lagged: bool = False) -> Experience:
         rows, settings = batch._rows, self.settings
         inputs, last = self.inputs(rows), returns.last_rows(rows)
-        value, state = self._values(inputs.obs, inputs.state)
+        params, value, state = self._outputs(inputs.obs, inputs.state)
+        logp, weight = rows.columns["logp"], np.ones(len(rows))
+        if lagged:
+            distribution = Distribution(self.layouts.action, params, inputs.mask)
+            logp = distribution.log_prob(self.layouts.action.nest(inputs.action)).cpu().numpy()
+            weight = np.exp(np.minimum(logp - rows.columns["logp"], 0.0))
         next_value = np.roll(value, -1)
-        next_value[rows.next_at], _ = self._values(
-            self._prepared(rows.next_obs), state if state is None else state[rows.next_at]
+        _, next_value[rows.next_at], _ = self._outputs(
+            self.prepared(rows.next_obs), state if state is None else state[rows.next_at]
         )
         reward = rows.columns["reward"]
         if settings.normalise_reward:
             self.return_moments.update(returns.sum_forward(rows, reward, settings.gamma, self.discounted))
             reward = np.clip(reward / np.sqrt(self.return_moments.variance.item() + 1e-8), -CLIP, CLIP)
-        advantage = returns.advantages(
-            reward, value, next_value, rows.columns["terminated"], last, gamma=settings.gamma, lam=settings.gae_lambda
+        ended = rows.columns["terminated"]
+        target, advantage = returns.vtrace(
+            reward, value, next_value, ended, last, weight=weight, gamma=settings.gamma, lam=settings.gae_lambda
         )
-        target = advantage + value
         starts = np.arange(len(rows))
         if inputs.state is not None:
             first = np.concatenate([[0], rows.next_at[:-1] + 1])[np.cumsum(last) - last]
             starts = np.flatnonzero((starts - first) % settings.bptt == 0)
-        explained = float(1 - advantage.var() / target.var()) if target.var() > 0 else float("nan")
-        logp, advantage32, target32 = (
-            self.tensor(a.astype(np.float32)) for a in (rows.columns["logp"], advantage, target)
+        explained = float(1 - (target - value).var() / target.var()) if target.var() > 0 else math.nan
+        logp32, weight32, advantage32, target32 = (
+            self.tensor(array.astype(np.float32)) for array in (logp, weight, advantage, target)
         )
-        return Experience(inputs, logp, advantage32, target32, starts, np.diff(starts, append=len(rows)), explained)
+        lengths = np.diff(starts, append=len(rows))
+        return Experience(inputs, logp32, weight32, advantage32, target32, starts, lengths, explained)
 
     @torch.no_grad()
-    def _values(self, obs: list[Tensor], state: Tensor | None) -> tuple[np.ndarray, Tensor | None]:
+    def _outputs(self, obs: list[Tensor], state: Tensor | None) -> Output:
         size = max(CHUNK_BYTES // self.layouts.obs.nbytes, 1)
         spans = [slice(start, start + size) for start in range(0, len(obs[0]), size)]
         outputs = [self._call([leaf[span] for leaf in obs], state if state is None else state[span]) for span in spans]
-        values = torch.cat([output.value for output in outputs]).cpu().numpy()
-        return values, None if state is None else torch.cat([output.state for output in outputs])
+        params, values, states = zip(*outputs, strict=True)
+        return Output(torch.cat(params), torch.cat(values).cpu().numpy(), None if state is None else torch.cat(states))
 
     def _call(self, obs: list[Tensor], state: Tensor | None) -> Output:
         output = call(self.policy.module, self.layouts.obs.nest(obs), state)
@@ -194,8 +218,8 @@ class Agent(nn.Module):
                 f"The loss is {loss.item()} and its gradient's norm {size}, so these weights were not published. "
                 "Lower the learning rate (--set lr=...), or check the scale of rewards and observations."
             )
-        if size > self.settings.max_grad_norm:
-            torch._foreach_mul_(gradients, self.settings.max_grad_norm / size)
+        if size > (limit := getattr(self.settings, "max_grad_norm", math.inf)):
+            torch._foreach_mul_(gradients, limit / size)
         self.optimiser.step()
         return norm
 
@@ -205,5 +229,7 @@ def standardised(values: Tensor) -> Tensor:
 
 
 def means(records: list[dict[str, Tensor]]) -> dict[str, float]:
+    if not records:
+        return {}
     stacked = torch.stack([value.detach() for record in records for value in record.values()])
     return dict(zip(records[0], stacked.view(len(records), -1).mean(0).tolist(), strict=True))

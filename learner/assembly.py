@@ -4,12 +4,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollmq.learner.ledger import Piece
-from rollmq.schemas.rows import Rows, breaks, concatenate
+from rollmq.learner.ledger import Finished, Piece
+from rollmq.schemas.batch import Batch
+from rollmq.schemas.rows import Layouts, Rows, breaks, concatenate
 
 
-def assemble(pieces: Sequence[Piece], policy: int, whole_episodes: bool) -> tuple[Rows, int]:
-    """One policy's rows by slot, agent and time; and how many were dropped because their episode was not whole."""
+def assemble(finished: Finished, policy: int, layouts: Layouts) -> tuple[Batch, int]:
+    """One policy's batch; and how many rows were dropped, because they were stale or their episode was not whole."""
+    order = finished.order
+    rows, dropped = _in_order(finished.pieces, policy, bool(order.episodes))
+    if not order.stream or (fresh := rows.columns["version"] >= order.version - order.max_lag).all():
+        return Batch(rows, layouts), dropped
+    batch = Batch(rows.take(np.flatnonzero(fresh)), layouts)
+    batch._with_stale = rows
+    return batch, len(rows) - len(batch)
+
+
+def _in_order(pieces: Sequence[Piece], policy: int, whole_episodes: bool) -> tuple[Rows, int]:
+    """By slot, agent and time."""
     runs: list[list] = []  # neighbours in a parcel are copied together
     for piece in sorted(pieces, key=lambda piece: piece.slot):
         source, start, stop = piece.rows[policy], piece.starts[policy], piece.stops[policy]

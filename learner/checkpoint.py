@@ -43,19 +43,30 @@ def sha256(tensors: Mapping[str, np.ndarray]) -> bytes:
     return digest.digest()
 
 
-def encode(checkpoint: Checkpoint) -> bytes:
-    state = np.frombuffer(msgspec.json.encode(checkpoint.state), np.uint8)
-    tensors = checkpoint.tensors | {"format": np.array(FORMAT), "state": state}
-    return safetensors.numpy.save(tensors | {"sha256": np.frombuffer(sha256(tensors), np.uint8)})
+def seal(tensors: Mapping[str, np.ndarray]) -> bytes:
+    marked = {**tensors, "format": np.array(FORMAT)}
+    return safetensors.numpy.save(marked | {"sha256": np.frombuffer(sha256(marked), np.uint8)})
 
 
-def decode(data: bytes) -> Checkpoint:
+def unseal(data: bytes) -> dict[str, np.ndarray]:
     try:
         tensors = safetensors.numpy.load(data)
         if tensors.pop("sha256").tobytes() != sha256(tensors):
             raise Damaged("its checksum is wrong")
         if (found := int(tensors.pop("format"))) > FORMAT:
             raise Error(f"The checkpoint has format {found}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+        return tensors
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise Damaged(str(error)) from None
+
+
+def encode(checkpoint: Checkpoint) -> bytes:
+    return seal(checkpoint.tensors | {"state": np.frombuffer(msgspec.json.encode(checkpoint.state), np.uint8)})
+
+
+def decode(data: bytes) -> Checkpoint:
+    tensors = unseal(data)
+    try:
         return Checkpoint(msgspec.json.decode(tensors.pop("state").tobytes(), type=State), tensors)
-    except (SafetensorError, KeyError, ValueError, msgspec.DecodeError) as error:
+    except (KeyError, msgspec.DecodeError) as error:
         raise Damaged(str(error)) from None

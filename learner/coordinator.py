@@ -5,7 +5,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from rollmq.learner import placement
+from rollmq.learner import credit, placement
 from rollmq.learner.ledger import Border, Ledger, Piece
 from rollmq.learner.member import RESEND_SECONDS, Member
 from rollmq.learner.strikes import Strikes, strike
@@ -67,6 +67,8 @@ class Coordinator:
         self._hold_until = 0.0
         self._started = self._unbalanced = False
         self._fruitless_deaths = 0
+        self._step_bytes = 1.0  # in the last parcel
+        self._steady = True  # whether a stream's last order kept the era
 
     # From the sampler.
 
@@ -81,6 +83,7 @@ class Coordinator:
             for slot, member in list(self._holders.items()):
                 self._grant(slot, member)
         self._assign(rebalance=True)
+        self._steady = not self.ledger.stream or self.ledger.stream.era == order.era
         self.ledger.issue(order)
         self._board_at = -math.inf
 
@@ -128,12 +131,13 @@ class Coordinator:
         if not member.admitted or not any(member.tokens.get(f.slot) == f.token for f in parcel.fragments):
             return
         rows = parcels.decode_rows(parcel, frames, self.layouts)
-        starts = [0] * len(rows)
+        starts, steps = [0] * len(rows), sum(map(self.ledger.steps, parcel.fragments))
+        member.credit, self._step_bytes = max(member.credit - steps, 0), sum(map(len, frames)) / max(steps, 1)
         for fragment in parcel.fragments:
             stops = [start + count for start, count in zip(starts, fragment.rows, strict=True)]
             if member.tokens.get(fragment.slot) == fragment.token:  # the fence
                 self.ledger.add(fragment, Piece(fragment.slot, rows, starts, stops))
-                member.steps += (fragment.end.step - fragment.start) * self.spec.instance_size
+                member.steps += self.ledger.steps(fragment)
                 member.built.setdefault(fragment.token, math.inf)
                 self._fruitless_deaths = 0
                 if fragment.broken:
@@ -220,7 +224,8 @@ class Coordinator:
         delivered = self.ledger.trails[slot].position.step
         strikes = self._strikes[slot] = strike(self._strikes.get(slot, Strikes()), failure, delivered, self._now)
         self._release(slot)
-        what = f"The env of slot {slot} on {host}, at step {failure.step}, {failure.summary}"
+        when = f"at step {failure.step}" if failure.token else f"after step {delivered}"  # a supervisor cannot tell
+        what = f"The env of slot {slot} on {host}, {when}, {failure.summary}"
         orders = self.ledger.orders
         task = failure.task if orders and failure.task in range(len(orders[0].tasks)) else None
         if task is not None:
@@ -228,7 +233,8 @@ class Coordinator:
         others = any(other.steps for other in self.members.values() if other is not member)
         if strikes.verdict == "stop" and others and not member.steps and not self._local(member):
             del self._strikes[slot]  # it works elsewhere, so the machine is at fault
-            self._refuse(member, f"its env {failure.summary}\n{failure.traceback}".rstrip())
+            ours = f"the run's is {self.rules.env_id}" if self.rules.env_id else "the run's works elsewhere"
+            self._refuse(member, f"its env, where {ours}, {failure.summary}\n{failure.traceback}".rstrip())
         elif strikes.verdict == "stop":
             tries = f" (failure {strikes.count} in a row)" if strikes.count > 1 else ""
             self.error = self.error or EnvError(what + tries, slot, host, failure.traceback, task)
@@ -270,6 +276,14 @@ class Coordinator:
         self._holders[slot], member.stale, self._started = member, True, True
 
     @property
+    def failing(self) -> list[int]:
+        """The instances that have delivered nothing since their env failed."""
+        trails = self.ledger.trails
+        return sorted(
+            slot for slot, strikes in self._strikes.items() if strikes.delivered == trails[slot].position.step
+        )
+
+    @property
     def holding(self) -> bool:
         """Whether free slots are being kept for workers that are about to come."""
         expected = self.rules.local_workers
@@ -294,11 +308,11 @@ class Coordinator:
     def _movable(self, member: Member) -> list[int]:
         """Those not built yet, and those that rest between orders and can be rebuilt exactly and soon."""
         exact = member.report.replayable and not self.ledger.border.tally.inexact_restarts
-        costs = {}
+        restless, costs = len(self.ledger.orders) > 1 or self.ledger.stream, {}  # with orders ahead, none ever rests
         for slot, token in member.tokens.items():
             if token not in member.built:
                 costs[slot] = 0.0
-            elif not self.ledger.owes(slot) or (exact and len(self.ledger.orders) > 1):  # with orders ahead, none rests
+            elif not self.ledger.owes(slot) or (exact and restless):
                 lease = self.ledger.lease(slot, token)
                 if not lease.no_log and (exact or not lease.log):
                     steps = lease.position.step - lease.position.seeded if lease.log else 0
@@ -323,6 +337,8 @@ class Coordinator:
             elif now >= member.resend_at and self.brokers:
                 member.ask_again(next(self._counter), now)
         self._assign(self._unbalanced)
+        if self.ledger.stream:
+            self._give_credit(self.ledger.stream)
         outgoing: list[Downward] = [self._plan(member) for member in self.members.values() if member.stale]
         if now - self._board_at >= BOARD_SECONDS:
             self._board_at, brokers = now, tuple(sorted(broker.front for broker in self.brokers))
@@ -330,6 +346,14 @@ class Coordinator:
                 Board(self.incarnation, next(self._counter), self.spec, brokers, self.ledger.orders, self.closed)
             )
         return outgoing
+
+    def _give_credit(self, order: Order) -> None:
+        """One batch ahead hides the update. More would only age, and where tasks keep changing all would be lost."""
+        ahead = (
+            min(order.stream, int(credit.MAX_AHEAD_BYTES / self._step_bytes)) if order.max_lag and self._steady else 0
+        )
+        members, ledger = self.members.values(), self.ledger
+        credit.share_out(members, order.stream, ledger.missing_steps, ahead - ledger.backlog_steps)
 
     def _plan(self, member: Member) -> Plan:
         member.stale, member.unacknowledged_bytes = False, 0
@@ -345,4 +369,5 @@ class Coordinator:
             self._first_order,
             member.resends,
             member.refusal,
+            member.credit,
         )

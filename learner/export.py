@@ -13,6 +13,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from rollmq.learner.normalise import Normalised
 from rollmq.learner.policy import call, state_size
 from rollmq.schemas import graphs
 from rollmq.schemas.errors import Error, UsageError
@@ -67,9 +68,9 @@ class Exporter:
                 del self._templates[next(iter(self._templates))]
             self._templates[fingerprint] = self._study(policy, held)
         template = self._templates[fingerprint]
-        if template.model is None:
-            return self._trace(self._copy(policy), template.block).SerializeToString()
-        return _filled(template.model, weights)
+        model = self._trace(self._copy(policy)) if template.model is None else template.model
+        self._describe(model, policy, template.block)
+        return model.SerializeToString() if template.model is None else _filled(model, weights)
 
     def _copy(self, policy: nn.Module) -> _Flattened:
         # A shallow memo for tensors that are results, such as cached activations, which deepcopy refuses.
@@ -82,7 +83,7 @@ class Exporter:
         trial, rng = self._copy(policy), np.random.default_rng(0)
         inputs = self._probe(policy, rng)
         _perturb(trial, rng)
-        model = self._trace(trial, 0)
+        model = self._trace(trial)
         network = Network(model.SerializeToString())
         if not _agrees(network, trial, inputs):
             raise UsageError(
@@ -90,7 +91,6 @@ class Exporter:
                 "draw no random numbers and not branch on values."
             )
         block = next(block for block in (0, BLOCK, 1) if block == 1 or _rows_are_independent(network, inputs, block))
-        self._describe(model, state_size(policy), block)
         _perturb(trial, rng)
         swappable = _agrees(Network(_filled(model, _weights(trial.policy))), trial, inputs)
         return _Template(model if swappable else None, block, held)
@@ -108,7 +108,7 @@ class Exporter:
         width = state_size(policy)
         return inputs + ([rng.standard_normal((PROBE_ROWS, width), np.float32)] if width else [])
 
-    def _trace(self, module: _Flattened, block: int) -> onnx.ModelProto:
+    def _trace(self, module: _Flattened) -> onnx.ModelProto:
         state, width = state_size(module.policy), heads(self._layouts.action)[-1].stop
         inputs = tuple(torch.from_numpy(array[:3]) for array in self._probe(module.policy, np.random.default_rng(0)))
         names, outputs = graphs.input_names(len(self._layouts.obs.leaves), state), graphs.OUTPUTS[: 1 + bool(state)]
@@ -116,7 +116,7 @@ class Exporter:
         try:
             with TORCH_GLOBALS, torch.random.fork_rng([]), warnings.catch_warnings(), torch.no_grad():
                 warnings.simplefilter("ignore")
-                if (shape := tuple(module(*inputs)[0].shape)) != (3, width):
+                if (shape := tuple(_forward(module, inputs)[0].shape)) != (3, width):
                     raise UsageError(f"For 3 rows the policy returned params of shape {shape}, not (3, {width}).")
                 # The TorchScript exporter, because it is a hundred times faster to start than the dynamo one.
                 torch.onnx.export(
@@ -139,12 +139,23 @@ class Exporter:
         model = onnx.load_from_string(file.getvalue())
         for node in model.graph.node:
             node.doc_string = ""  # these hold paths of this machine
-        self._describe(model, state, block)
+        self._describe(model, module.policy, 0)
         return model
 
-    def _describe(self, model: onnx.ModelProto, state: int, block: int) -> None:
-        info = GraphInfo(graphs.FORMAT, self._layouts.spaces, state, block)
+    def _describe(self, model: onnx.ModelProto, policy: nn.Module, block: int) -> None:
+        epsilon, squash = (policy.epsilon, policy.squash) if isinstance(policy, Normalised) else (None, False)
+        share = None if epsilon is None else min(epsilon.item(), 1.0)
+        info = GraphInfo(graphs.FORMAT, self._layouts.spaces, state_size(policy), block, share, squash)
         onnx.helper.set_model_props(model, {graphs.METADATA_KEY: msgspec.json.encode(info).decode()})
+
+
+def _forward(module: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
+    try:
+        return module(*inputs)
+    except Error:
+        raise
+    except Exception as error:
+        raise UsageError(f"The policy's forward raised {type(error).__name__}: {error!s:.600}") from error
 
 
 def _weights(policy: nn.Module) -> dict[str, np.ndarray]:

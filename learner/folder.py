@@ -11,15 +11,18 @@ from typing import IO, Any
 
 import msgspec
 
-from rollmq.learner import checkpoint
+from rollmq.learner import checkpoint, recording, segments
+from rollmq.learner.buffer import Buffer
 from rollmq.learner.checkpoint import Checkpoint, Damaged
+from rollmq.learner.files import replace_file
+from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.runs import LOCK, METRICS, SETTINGS, SETTINGS_FORMAT, TASKS, policy_file
+from rollmq.schemas.messages import Task
+from rollmq.schemas.runs import BUFFERS, LOCK, METRICS, RECORDING, SETTINGS, SETTINGS_FORMAT, TASKS, policy_file
 
 log = logging.getLogger("rollmq")
 
 CURRENT, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
-PARTIAL = ".partial"
 
 
 def read_checkpoint(folder: Path) -> tuple[Checkpoint | None, bool]:
@@ -47,6 +50,8 @@ class RunFolder:
     def __init__(self, path: Path, resume: bool) -> None:
         self.path, self._new = path, not path.exists()
         self._keep_current = True
+        self._recorder = recording.Recorder(path / RECORDING)
+        self._saved_entries: dict[str, int] = {}  # of each buffer, at the last checkpoint
         with self._writing():
             if path.exists() and not path.is_dir():
                 raise UsageError(f"{path} is a file. Give --out a folder.")
@@ -58,7 +63,11 @@ class RunFolder:
             self._lock.close()
             raise Error(f"Another learner is running in {path}. Stop it, or choose another --out.") from None
         is_run = (path / SETTINGS).exists()
-        taken = [name for name in (METRICS, CURRENT, PREVIOUS, TASKS, policy_file()) if (path / name).exists()]
+        taken = [
+            name
+            for name in (METRICS, CURRENT, PREVIOUS, TASKS, RECORDING, BUFFERS, policy_file())
+            if (path / name).exists()
+        ]
         if (is_run and not resume) or (taken and not is_run):
             self.close()
             if is_run:
@@ -75,12 +84,28 @@ class RunFolder:
             self._lock.flush()
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
-        self._replace(SETTINGS, (json.dumps({"format": SETTINGS_FORMAT, **settings}, indent=2) + "\n").encode())
+        text = json.dumps({"format": SETTINGS_FORMAT, **settings}, indent=2) + "\n"
+        with self._writing():
+            replace_file(self.path / SETTINGS, text.encode())
 
     def load(self) -> Checkpoint | None:
         found, damaged = read_checkpoint(self.path)
         self._keep_current = not damaged
         return found
+
+    def take_up(self, iterations: int, buffers: Mapping[str, Buffer]) -> None:
+        """Removes all that was written after the checkpoint, and fills its buffers."""
+        with self._writing():
+            for name, buffer in buffers.items():
+                segments.load(self.path / BUFFERS / name, buffer)
+            recording.trim(self.path / RECORDING, iterations)
+        self._saved_entries = {name: buffer.entries for name, buffer in buffers.items()}
+        self.trim(METRICS, iterations)
+        self.trim(TASKS)
+
+    def record(self, iteration: int, batches: Mapping[str, Batch], tasks: tuple[Task, ...]) -> None:
+        with self._writing():
+            self._recorder.add(iteration, batches, tasks)
 
     def trim(self, name: str, lines: int | None = None) -> None:
         """Keeps that many lines at most, and none that a kill has torn."""
@@ -96,28 +121,24 @@ class RunFolder:
         with self._writing(), (self.path / name).open("ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")
 
-    def save(self, state: Checkpoint, graphs: Mapping[str, bytes]) -> None:
-        for name in (METRICS, TASKS):  # a checkpoint must not be ahead of them after a power cut
-            with self._writing(), contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
-                os.fsync(file.fileno())
-        self._replace(CURRENT, checkpoint.encode(state), PREVIOUS if self._keep_current else None)
-        self._keep_current = True
-        for name, graph in graphs.items():
-            self._replace(policy_file(name if len(graphs) > 1 else None), graph)
-
-    def _replace(self, name: str, data: bytes, backup: str | None = None) -> None:
-        target, partial = self.path / name, self.path / (name + PARTIAL)
+    def save(self, state: Checkpoint, graphs: Mapping[str, bytes], buffers: Mapping[str, Buffer]) -> None:
         with self._writing():
-            try:
-                with partial.open("wb") as file:
-                    file.write(data)
-                    file.flush()
+            # A checkpoint must not be ahead of any of these after a power cut.
+            for name in (METRICS, TASKS):
+                with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
                     os.fsync(file.fileno())
-                if backup and target.exists():
-                    target.replace(self.path / backup)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+            self._recorder.flush(state.state.iteration)
+            for name, buffer in buffers.items():
+                segments.save(self.path / BUFFERS / name, buffer)
+            replace_file(
+                self.path / CURRENT, checkpoint.encode(state), self.path / PREVIOUS if self._keep_current else None
+            )
+            self._keep_current = True
+            for name, graph in graphs.items():
+                replace_file(self.path / policy_file(name if len(graphs) > 1 else None), graph)
+            for name, buffer in buffers.items():  # the previous checkpoint keeps its buffer too
+                segments.prune(self.path / BUFFERS / name, self._saved_entries[name] - buffer.capacity)
+                self._saved_entries[name] = buffer.entries
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,9 +1,11 @@
 """The run's history as the learner knows it: where each instance stands, and what each open order still lacks."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -49,6 +51,9 @@ class Border(Struct, frozen=True):
     trails: dict[int, Trail]
     tally: Tally = Tally()
 
+    def steps(self, spec: RunSpec) -> int:
+        return sum(trail.position.step for trail in self.trails.values()) * spec.instance_size
+
 
 def first_border(spec: RunSpec) -> Border:
     return Border(dict.fromkeys(spec.instances, Trail()))
@@ -62,12 +67,28 @@ class Piece(NamedTuple):
     starts: Sequence[int]
     stops: Sequence[int]
 
+    @property
+    def size(self) -> int:
+        return sum(self.stops) - sum(self.starts)
+
+    def since(self, version: int) -> int:
+        """How many of its rows are of this version or a later one."""
+        spans = zip(self.rows, self.starts, self.stops, strict=True)
+        return sum(int(np.count_nonzero(rows.columns["version"][i:j] >= version)) for rows, i, j in spans)
+
+
+class _Arrival(NamedTuple):
+    fragment: Fragment
+    piece: Piece
+    trail: Trail  # after it
+
 
 @dataclass(frozen=True)
 class Finished:
     order: Order
     pieces: list[Piece]
-    border: Border
+    ends: dict[int, Trail]  # of the instances that it moved
+    tally: Tally
 
 
 @dataclass
@@ -77,6 +98,7 @@ class _Open:
     pieces: list[Piece] = field(default_factory=list)
     ends: dict[int, Trail] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
+    fresh_steps: int = 0
 
 
 class Ledger:
@@ -85,11 +107,19 @@ class Ledger:
         self._log_bytes = min(MAX_LOG_BYTES, MAX_ALL_LOGS_BYTES // len(spec.instances))
         self._open: dict[int, _Open] = {}
         self.finished: list[Finished] = []
+        self.stream: Order | None = None  # the last order, if it is a stream's: it stands even when its batch is full
+        self._backlog: deque[_Arrival] = deque()
+        self.backlog_steps = 0
         self.border, self.trails = border, dict(border.trails)
 
     @property
     def orders(self) -> tuple[Order, ...]:
-        return tuple(entry.order for entry in self._open.values())
+        return (self.stream,) if self.stream else tuple(entry.order for entry in self._open.values())
+
+    @property
+    def missing_steps(self) -> int:
+        """Of the batch that a stream is filling."""
+        return sum(entry.order.stream - entry.fresh_steps for entry in self._open.values())
 
     @property
     def awaited(self) -> set[int]:
@@ -97,15 +127,19 @@ class Ledger:
         return next(iter(self._open.values())).owing if self._open else set()
 
     def owes(self, slot: int) -> bool:
-        return any(slot in entry.owing for entry in self._open.values())
+        return bool(self.stream) or any(slot in entry.owing for entry in self._open.values())
 
     def issue(self, order: Order) -> None:
-        self._open[order.number] = _Open(order, {s for s in self.trails if order.quota(s, self._spec.slots)})
+        owing = {slot for slot in self.trails if order.stream or order.quota(slot, self._spec.slots)}
+        self._open[order.number], self.stream = _Open(order, owing), order if order.stream else None
+        self._drain()
 
     def rewind(self, border: Border) -> None:
         """Withdraws all that came after `border`, as if it had never been ordered."""
         self._open.clear()
         self.finished.clear()
+        self._backlog.clear()
+        self.stream, self.backlog_steps = None, 0
         self.border, self.trails = border, dict(border.trails)
 
     def lease(self, slot: int, token: int) -> Lease:
@@ -125,22 +159,51 @@ class Ledger:
         slot, end = fragment.slot, fragment.end
         trail = self.trails[slot]
         entry = next((entry for entry in self._open.values() if slot in entry.owing), None)
-        if entry is None or end.order != entry.order.number or not trail.position.step == fragment.start < end.step:
+        ordered = self.stream or (entry and end.order == entry.order.number)
+        if not ordered or not trail.position.step == fragment.start < end.step:
             raise ProtocolError(f"a fragment of slot {slot} does not continue at step {trail.position.step}")
         if not len(end.done) == len(end.episodes) == len(end.tasks) == self._spec.instance_size:
             raise ProtocolError(f"a fragment of slot {slot} is for an instance of another size")
         self.trails[slot] = trail = self._extend(trail, fragment)
-        entry.pieces.append(piece)
-        if fragment.dropped or fragment.late_rewards or fragment.broken:
-            reasons = (f"slot {slot} at step {fragment.start}: {fragment.broken}",) if fragment.broken else ()
-            entry.tally = entry.tally.plus(Tally(fragment.dropped, fragment.late_rewards, len(reasons), reasons))
-        if not entry.order.owed(slot, self._spec.slots, end):
-            entry.owing.remove(slot)
-            entry.ends[slot] = trail
-            while self._open and not self.awaited:
-                done = self._open.pop(next(iter(self._open)))
-                self.border = Border(self.border.trails | done.ends, self.border.tally.plus(done.tally))
-                self.finished.append(Finished(done.order, done.pieces, self.border))
+        if self.stream:
+            self._backlog.append(_Arrival(fragment, piece, trail))
+            self.backlog_steps += self.steps(fragment)
+            self._drain()
+        elif entry:
+            entry.pieces.append(piece)
+            _count(entry, fragment)
+            if not entry.order.owed(slot, self._spec.slots, end):
+                entry.owing.remove(slot)
+                entry.ends[slot] = trail
+                self._close_finished()
+
+    def steps(self, fragment: Fragment) -> int:
+        return (fragment.end.step - fragment.start) * self._spec.instance_size
+
+    def _drain(self) -> None:
+        """Fills a stream's batch with whole fragments, oldest first, so that its border lies between fragments."""
+        while self._backlog and self._open:
+            (entry,), (fragment, piece, trail) = self._open.values(), self._backlog.popleft()
+            order, steps = entry.order, self.steps(fragment)
+            self.backlog_steps -= steps
+            entry.ends[fragment.slot] = trail
+            _count(entry, fragment)
+            if fragment.end.era != order.era:
+                entry.tally = entry.tally.plus(Tally(dropped_rows=piece.size))
+                continue
+            entry.pieces.append(piece)
+            entry.fresh_steps += (
+                steps * piece.since(order.version - order.max_lag) // piece.size if piece.size else steps
+            )
+            if entry.fresh_steps >= order.stream:
+                entry.owing.clear()
+                self._close_finished()
+
+    def _close_finished(self) -> None:
+        while self._open and not self.awaited:
+            done = self._open.pop(next(iter(self._open)))
+            self.border = Border(self.border.trails | done.ends, self.border.tally.plus(done.tally))
+            self.finished.append(Finished(done.order, done.pieces, done.ends, done.tally))
 
     def _extend(self, trail: Trail, fragment: Fragment) -> Trail:
         page, end = fragment.page, fragment.end
@@ -156,3 +219,9 @@ class Ledger:
         if log and any(log[-1].carry):  # only the last page's is ever read
             log = (*log[:-1], replace(log[-1], carry=()))
         return Trail(end, (*log, page), size)
+
+
+def _count(entry: _Open, fragment: Fragment) -> None:
+    if fragment.dropped or fragment.late_rewards or fragment.broken:
+        reasons = (f"slot {fragment.slot} at step {fragment.start}: {fragment.broken}",) if fragment.broken else ()
+        entry.tally = entry.tally.plus(Tally(fragment.dropped, fragment.late_rewards, len(reasons), reasons))

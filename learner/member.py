@@ -20,6 +20,7 @@ class Member:
     admitted: bool = False
     refusal: str = ""
     steps: int = 0
+    credit: int = 0  # the steps of a stream that it may still send
     busy: Busy | None = None
 
     stale: bool = True  # it needs a new plan

@@ -46,9 +46,13 @@ class Moments(nn.Module):
 class Normalised(nn.Module):
     """A policy behind its observation normaliser. They are exported together, so that no consumer can forget it."""
 
+    epsilon: Tensor | None  # as in GraphInfo
+
     def __init__(self, module: nn.Module, obs: Layout, enabled: bool) -> None:
         super().__init__()
         self.module, self._obs, self.state_size = module, obs, state_size(module)
+        self.register_buffer("epsilon", None)
+        self.squash = False
         wanted = [enabled and x.kind == "box" and not is_image(x) and x.path != ("action_mask",) for x in obs.leaves]
         self.moments = nn.ModuleList(
             Moments(x.shape) if on else nn.Identity() for x, on in zip(obs.leaves, wanted, strict=True)

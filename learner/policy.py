@@ -1,4 +1,4 @@
-"""The built-in policy, and how any policy is called. docs/policies.md has the contract for users' own."""
+"""The built-in policy, and how any policy is called. docs/sampler.md has the contract for users' own."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from rollmq.learner.distribution import Distribution, action_layout
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.heads import heads
-from rollmq.schemas.spaces import Leaf, describe, layout
+from rollmq.schemas.spaces import Layout, Leaf, describe, layout
 
 CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
+LOG_STD_RANGE = -10.0, 2.0
 
 
 class _TanhBySigmoid(torch.autograd.Function):
@@ -118,6 +119,21 @@ class _Pixels(nn.Module):
         return self.layers(x.reshape(-1, self.channels, self.rows, self.columns).float() * (1 / 255))
 
 
+class Encoder(nn.Module):
+    """From an observation to one row of features."""
+
+    def __init__(self, obs: Layout) -> None:
+        super().__init__()
+        parts = [_Pixels(leaf) if _Pixels.suits(leaf) else _Flat(leaf) for leaf in obs.leaves]
+        self._obs, self.parts = obs, nn.ModuleList(parts)
+        self.width = sum(part.width for part in parts)
+        self.deep = all(isinstance(part, _Pixels) for part in parts)  # so no more layers are needed
+
+    def forward(self, obs: Any) -> Tensor:
+        parts = [part(torch.as_tensor(x)) for part, x in zip(self.parts, self._obs.pick(obs), strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
 class _Tower(nn.Module):
     def __init__(
         self, inputs: int, hidden: Sequence[int], activation: str, cell: str | None, outputs: int, gain: float
@@ -162,12 +178,9 @@ class Policy(nn.Module):
         super().__init__()
         if activation not in ACTIVATIONS or (recurrent is not None and recurrent not in CELLS):
             raise UsageError(f"`activation` is one of {list(ACTIVATIONS)}, and `recurrent` one of {list(CELLS)}.")
-        self._obs = layout(describe(observation_space, "observation_space"), "obs")
+        self.encoder = Encoder(layout(describe(observation_space, "observation_space"), "obs"))
         self._action = action_layout(action_space)
-        encoders = [_Pixels(leaf) if _Pixels.suits(leaf) else _Flat(leaf) for leaf in self._obs.leaves]
-        self.encoders = nn.ModuleList(encoders)
-        features = sum(encoder.width for encoder in encoders)
-        hidden = () if all(isinstance(encoder, _Pixels) for encoder in encoders) else hidden
+        features, hidden = self.encoder.width, () if self.encoder.deep else hidden
         # The actor gives logits and means. Standard deviations are free parameters, spliced in after each mean.
         self._sizes = [
             (h.leaf.size, True) if h.leaf.kind == "box" else (h.stop - h.start, False) for h in heads(self._action)
@@ -180,8 +193,7 @@ class Policy(nn.Module):
     def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
         if (state is None) != (self.state_size == 0):
             raise UsageError('A recurrent policy takes (obs, state), with batch["state"]; any other takes obs alone.')
-        parts = [encoder(torch.as_tensor(x)) for encoder, x in zip(self.encoders, self._obs.pick(obs), strict=True)]
-        features = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        features = self.encoder(obs)
         half = self.actor.state_size
         params, acting = self.actor(features, None if state is None else state[:, :half])
         value, judging = self.critic(features, None if state is None else state[:, half:])
@@ -197,3 +209,30 @@ class Policy(nn.Module):
 
     def distribution(self, params: Tensor, mask: Tensor | None = None) -> Distribution:
         return Distribution(self._action, params, mask)
+
+
+class Direct(nn.Module):
+    """One tower that gives all the parameters, standard deviations too, and no value."""
+
+    def __init__(
+        self, observation_space: Any, action_space: Any, *, hidden: Sequence[int], activation: str, recurrent: None
+    ) -> None:
+        super().__init__()
+        self.encoder, action = (
+            Encoder(layout(describe(observation_space, "observation_space"), "obs")),
+            action_layout(action_space),
+        )
+        hidden, width = () if self.encoder.deep else hidden, Distribution.width(action)
+        self.tower = _Tower(self.encoder.width, hidden, activation, recurrent, width, 0.01)
+        low, high = torch.full((width,), -torch.inf), torch.full((width,), torch.inf)
+        for head in heads(action):
+            if head.leaf.kind == "box":
+                spreads = slice(head.start + head.leaf.size, head.stop)
+                low[spreads], high[spreads] = LOG_STD_RANGE
+        self.register_buffer("low", low, persistent=False)
+        self.register_buffer("high", high, persistent=False)
+        self._clamps = bool(low.isfinite().any())
+
+    def forward(self, obs: Any) -> Tensor:
+        params, _ = self.tower(self.encoder(obs), None)
+        return params.clamp(self.get_buffer("low"), self.get_buffer("high")) if self._clamps else params

@@ -5,7 +5,7 @@ import numpy as np
 from rollmq.schemas.rows import Rows
 
 
-def sum_backward(values: np.ndarray, decay: float, last: np.ndarray) -> np.ndarray:
+def sum_backward(values: np.ndarray, decay: float | np.ndarray, last: np.ndarray) -> np.ndarray:
     """y[i] = values[i] + decay * y[i + 1], cut after each row that `last` marks. It doubles its reach each pass."""
     total, weight = values.astype(np.float64), np.where(last, 0.0, decay)
     reach = 1
@@ -24,19 +24,37 @@ def last_rows(rows: Rows) -> np.ndarray:
     return last
 
 
-def advantages(
+def vtrace(
     reward: np.ndarray,
     value: np.ndarray,
     next_value: np.ndarray,
     terminated: np.ndarray,
     last: np.ndarray,
     *,
+    weight: np.ndarray | float = 1.0,
     gamma: float,
     lam: float,
-) -> np.ndarray:
-    """Generalised advantage estimates. Only termination stops the bootstrap; a time limit or a cut does not."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """The critic's targets, and advantages that are still to be weighted. With weights of 1 those are GAE's.
+
+    `weight` is each action's chance under the learner's policy over its chance under the worker's, cut at 1. Only
+    termination stops the bootstrap; a time limit or a cut does not.
+    """
     errors = reward + gamma * np.where(terminated, 0.0, next_value) - value
-    return sum_backward(errors, gamma * lam, last)
+    corrections = sum_backward(weight * errors, gamma * lam * weight, last)
+    return value + corrections, errors + gamma * lam * np.where(last, 0.0, np.roll(corrections, -1))
+
+
+def n_step(
+    reward: np.ndarray, terminated: np.ndarray, last: np.ndarray, gamma: float, n: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each row: the discounted rewards of up to n steps, the discount of what follows, and how many they were."""
+    index = np.arange(len(reward))
+    span = np.minimum(np.flatnonzero(last)[np.cumsum(last) - last] - index + 1, n)
+    total = np.zeros(len(reward))
+    for offset in range(span.max(initial=0)):
+        total += np.where(offset < span, gamma**offset * np.roll(reward, -offset), 0.0)
+    return total, np.where(terminated[index + span - 1], 0.0, gamma**span), span
 
 
 def sum_forward(rows: Rows, values: np.ndarray, decay: float, carried: dict[str, float]) -> np.ndarray:

@@ -1,12 +1,14 @@
 """Publishing and collecting: the learner's handle on a run."""
 
 import itertools
+import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rollmq.learner.assembly import assemble
 from rollmq.learner.collector import Collector
@@ -18,14 +20,33 @@ from rollmq.schemas.jsonable import as_tasks
 from rollmq.schemas.messages import EnvSpaces, Order, Task
 from rollmq.schemas.spaces import show, to_gym
 
+log = logging.getLogger("rollmq")
+
+DEFAULT_MAX_LAG = 4
+
 
 class Progress(msgspec.Struct, frozen=True):
-    """The part of a sampler's state that a checkpoint keeps."""
+    """The part of a sampler's state that a checkpoint keeps. Terms are an order without a number or a quota."""
 
     border: Border
     version: int = 0
     era: int = 0
     tasks: tuple[Task, ...] = ()
+    whole_batches: int = 0  # of episodes; each has eras of its own
+    last: Order = Order(0)  # the terms of the last batch
+    ahead: tuple[Order, ...] = ()  # under a lag, those of the next ones
+    graphs: dict[str, bytes] = {}  # that they name
+
+
+@dataclass(frozen=True)
+class Quota:
+    """What one batch is to hold; the fields are the order's."""
+
+    steps: int = 0
+    episodes: int = 0
+    deterministic: bool = False
+    stream: int = 0
+    max_lag: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,14 +59,26 @@ class _State:
     graphs: dict[str, bytes] = field(default_factory=dict)
     pending: tuple[Order, ...] = ()  # ordered, and not delivered
     rewinds: bool = False  # whether the fleet may have gone past the border when the first of them was given
+    flowing: bool = False  # the last batch was a stream's, so the fleet runs on
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How sampling keeps time with learning."""
+
+    horizon: int = 64
+    lag: int = 0
+    stream: bool = False
+    max_lag: int = DEFAULT_MAX_LAG
 
 
 class BaseSampler:
-    def __init__(self, collector: Collector, progress: Progress) -> None:
-        self._collector, self._spec = collector, collector.coordinator.spec
+    def __init__(self, collector: Collector, progress: Progress, pace: Pace) -> None:
+        self._collector, self._spec, self._pace = collector, collector.coordinator.spec, pace
         self._state = _State(progress)
         self._numbers = itertools.count(1 + max(trail.position.order for trail in progress.border.trails.values()))
         self._exporters: dict[str, Any] = {}
+        self._unseen_keys = set(self._spec.info_keys)
         self._closed = False
 
     @property
@@ -106,39 +139,49 @@ class BaseSampler:
         """A batch of `steps` steps, the same number from each slot, or of `episodes` whole episodes.
 
         Where agents are mapped to policies, a dict with a batch for each policy. A call that is interrupted or times
-        out leaves no mark: the next one gives what it would have given without it.
+        out leaves no mark: the next one gives what it would have given without it. With `lag=K`, what was published
+        takes effect K batches later.
         """
-        return self._collect(self._order(steps, episodes, deterministic), timeout)
+        return self._collect(self._quota(steps, episodes, deterministic), timeout)
 
-    def _collect(self, wanted: Order, timeout: float | None = None, ahead: int = 0) -> Any:
-        """`ahead` promises that so many more batches like this one will be asked for, which lets workers run on."""
-        self._check_open()
-        state, episodes = self._state, wanted.episodes
-        pending, rewinds = state.pending, state.rewinds
-        if pending and (_numbered(wanted, pending[0].number) != pending[0] or self._collector.coordinator.error):
-            pending, rewinds = (), True
-        pending += tuple(_numbered(wanted, next(self._numbers)) for _ in range(1 + ahead - len(pending)))
-        state = self._state = replace(state, pending=pending, rewinds=rewinds)
-        finished = self._collector.collect(pending, state.graphs, state.progress.border if rewinds else None, timeout)
-        layouts = self._collector.coordinator.layouts
-        parts = [assemble(finished.pieces, policy, bool(episodes)) for policy in range(len(layouts))]
-        border = finished.border
-        if dropped := sum(count for _, count in parts):
-            border = Border(border.trails, border.tally.plus(Tally(dropped_rows=dropped)))
-        # Vector envs run on past their last whole episode, so the next batch starts afresh.
-        progress = msgspec.structs.replace(state.progress, border=border, era=wanted.era + bool(episodes))
-        batches = self._per_policy([Batch(rows, layout) for (rows, _), layout in zip(parts, layouts, strict=True)])
-        self._state = replace(state, progress=progress, pending=pending[1:], rewinds=False)
-        return batches
+    def stream(
+        self, steps: int | None = None, *, max_lag: int | None = None, timeout: float | None = None
+    ) -> Iterator[Any]:
+        """Batches without end, each of at least `steps` steps from whichever slots are quickest.
 
-    def _order(self, steps: Any, episodes: Any, deterministic: bool) -> Order:
-        state, progress, slots = self._state, self._state.progress, self._spec.slots
-        count = episodes if steps is None else steps
-        if (steps is None) == (episodes is None) or not hasattr(count, "__index__") or count < 1:
+        Envs run on between batches, and take up what is published when the next one is asked for. Rows that are more
+        than `max_lag` versions old by then, or that belong to earlier tasks, are dropped and counted.
+        """
+        quota = self._stream_quota(steps, max_lag)
+        return (self._collect(quota, timeout) for _ in itertools.count())
+
+    @property
+    def dropped_rows(self) -> int:
+        """Made and not delivered, so far."""
+        return self._progress.border.tally.dropped_rows
+
+    def _stream_quota(self, steps: Any, max_lag: Any) -> Quota:
+        if self._pace.lag:
+            raise UsageError("A stream follows no schedule, so it takes no `lag`. Bound its staleness with `max_lag`.")
+        steps = self._spec.slots * self._pace.horizon if steps is None else steps
+        max_lag = self._pace.max_lag if max_lag is None else max_lag
+        if not (_is_count(steps, 1) and _is_count(max_lag, 0)):
+            raise UsageError("A stream's `steps` is a whole number above 0, and its `max_lag` one from 0 up.")
+        return Quota(stream=int(steps), max_lag=int(max_lag))
+
+    def _quota(self, steps: Any, episodes: Any = None, deterministic: bool = False) -> Quota:
+        slots = self._spec.slots
+        if (steps is None) == (episodes is None) or not _is_count(episodes if steps is None else steps, 1):
             raise UsageError("Call collect with either steps=N or episodes=N, where N is a whole number above 0.")
+        if steps and self._pace.stream:
+            return replace(self._stream_quota(steps, None), deterministic=bool(deterministic))
         if steps and steps % slots:
             raise UsageError(f"{steps} steps cannot be split evenly over {slots} slots. Ask for a multiple of {slots}.")
-        if steps and len(progress.tasks) > slots:
+        return Quota(int(steps or 0) // slots, int(episodes or 0), bool(deterministic))
+
+    def _terms(self, quota: Quota) -> Order:
+        state, progress, slots = self._state, self._state.progress, self._spec.slots
+        if not quota.episodes and len(progress.tasks) > slots:
             raise UsageError(
                 f"There are {len(progress.tasks)} tasks and {slots} slots, and when steps are counted each slot has "
                 "one task. Raise --envs, or collect whole episodes (--episodes-per-iteration)."
@@ -146,17 +189,50 @@ class BaseSampler:
         for graphs in state.policies.values():
             if len(graphs) not in (1, len(progress.tasks)):
                 raise UsageError(f"There are {len(graphs)} policies for {len(progress.tasks)} tasks. Give one each.")
-        return Order(
-            0,
-            progress.version,
-            state.policies,
-            state.opponents,
-            progress.tasks,
-            progress.era + bool(episodes),
-            int(steps or 0) // slots,
-            int(episodes or 0),
-            bool(deterministic),
+        return Order(0, progress.version, state.policies, state.opponents, progress.tasks, progress.era)
+
+    def _collect(self, quota: Quota, timeout: float | None = None, ahead: int = 0) -> Any:
+        """`ahead` promises that so many more batches like this one will be asked for, which lets workers run on."""
+        self._check_open()
+        state, progress, lag = self._state, self._state.progress, self._pace.lag
+        terms = progress.ahead + (self._terms(quota),) * (1 + max(lag, ahead) - len(progress.ahead))
+        # Whole episodes need a flush before them and, as vector envs run on past their last one, another after.
+        whole = bool(quota.episodes)
+        wanted = [
+            msgspec.structs.replace(one, era=one.era + 2 * (progress.whole_batches + i * whole) + whole, **vars(quota))
+            for i, one in enumerate(terms)
+        ]
+        pending, rewinds = state.pending, state.rewinds or (state.flowing and not quota.stream)
+        changed = any(_numbered(new, old.number) != old for new, old in zip(wanted, pending, strict=False))
+        if pending and (changed or self._collector.coordinator.error):
+            pending, rewinds = (), True
+        pending += tuple(_numbered(order, next(self._numbers)) for order in wanted[len(pending) :])
+        state = self._state = replace(state, pending=pending, rewinds=rewinds)
+        graphs = progress.graphs | state.graphs
+        finished = self._collector.collect(pending, graphs, progress.border if rewinds else None, timeout)
+        parts = [assemble(finished, *pair) for pair in enumerate(self._collector.coordinator.layouts)]
+        kept = terms[1 : 1 + lag]
+        progress = msgspec.structs.replace(
+            progress,
+            border=Border(
+                progress.border.trails | finished.ends,
+                progress.border.tally.plus(finished.tally).plus(Tally(sum(dropped for _, dropped in parts))),
+            ),
+            whole_batches=progress.whole_batches + whole,
+            last=terms[0],
+            ahead=kept,
+            graphs={name: graphs[name] for one in kept for name in one.graphs},
         )
+        self._state = replace(state, progress=progress, pending=pending[1:], rewinds=False, flowing=bool(quota.stream))
+        self._note_unseen_keys(batches := [batch for batch, _ in parts])
+        return self._per_policy(batches)
+
+    def _note_unseen_keys(self, batches: list[Batch]) -> None:
+        """A key may come only with an episode's last step, so judgement waits for one."""
+        self._unseen_keys = {key for key in self._unseen_keys if all(np.isnan(b[key]).all() for b in batches)}
+        if self._unseen_keys and any((batch["terminated"] | batch["truncated"]).any() for batch in batches):
+            log.warning("No step's info has held %s so far. Check --info-key", ", ".join(sorted(self._unseen_keys)))
+            self._unseen_keys = set()
 
     @property
     def _spaces(self) -> EnvSpaces:
@@ -168,6 +244,10 @@ class BaseSampler:
     @property
     def _progress(self) -> Progress:
         return self._state.progress
+
+    @property
+    def _steps(self) -> int:
+        return self._progress.border.steps(self._spec)
 
     def _go_back(self, progress: Progress) -> None:
         """Forgets all since `progress`. The next order rewinds the fleet."""
@@ -186,6 +266,8 @@ class BaseSampler:
             if policy is not None and len(names) > 1:
                 raise UsageError(f"Agents are mapped to policies, so publish a dict with keys from {names}.")
             return {} if policy is None else {names[0]: policy}
+        if any(hasattr(value, "shape") for value in policy.values()):
+            raise UsageError("That is a state_dict. Publish the module itself, whose structure workers need too.")
         for name in policy.keys() - set(names):
             raise UsageError(f"No agent is mapped to a policy {name!r}. {suggest(str(name), names)}")
         return policy
@@ -206,3 +288,7 @@ class BaseSampler:
 
 def _numbered(order: Order, number: int) -> Order:
     return msgspec.structs.replace(order, number=number)
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return hasattr(value, "__index__") and value >= least

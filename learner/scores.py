@@ -27,6 +27,8 @@ def mean(values: Any) -> float:
 
 def score(before: Scores, batch: Batch, tasks: int, fresh: bool = False) -> tuple[Scores, dict[str, Any]]:
     """With `fresh`, `mean_return` is this batch's alone."""
+    if batch._with_stale:  # an episode's return needs all its rows
+        batch = Batch(batch._with_stale, batch._layouts)
     rows, running = batch._rows, dict(before.running)
     ends = np.flatnonzero(batch["terminated"] | batch["truncated"])
     totals = sum_forward(rows, batch["reward"], 1.0, running)[ends]

@@ -2,18 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import nn
 
 from rollmq.learner.agent import Agent, Context
+from rollmq.learner.buffer import Buffer
 from rollmq.learner.checkpoint import Checkpoint, State, sha256
 from rollmq.learner.export import TORCH_GLOBALS
 from rollmq.learner.policy import Policy
-from rollmq.learner.sampler import BaseSampler
+from rollmq.learner.sampler import BaseSampler, Quota
 from rollmq.learner.scores import Scores, mean, score
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import UsageError
@@ -80,7 +82,7 @@ def build_agents(recipe: Recipe, layouts: Mapping[str, Layouts], tensors: Mappin
                 module: nn.Module = getattr(recipe.algorithm, "network", Policy)(*spaces, **network)
             elif not isinstance(module := recipe.make_policy(*spaces), nn.Module):
                 raise UsageError(f"The policy's factory must return a torch.nn.Module, not a {type(module).__name__}.")
-            agents[name] = Agent(module, one, settings, recipe.algorithm.optimiser, recipe.device)
+            agents[name] = Agent(module, one, settings, recipe.algorithm, recipe.device, len(layouts))
             if tensors:
                 _load(agents[name], name, tensors)
     return agents
@@ -96,6 +98,8 @@ def _load(agent: Agent, name: str, tensors: Mapping[str, np.ndarray]) -> None:
         agent.load_state_dict(under(f"{name}/agent/"))
     except RuntimeError as error:
         raise UsageError(f"The checkpoint does not fit this policy's network: {error}") from None
+    if agent.buffer:
+        agent.buffer.go_back(*tensors[f"{name}/buffer"].tolist())
     if agent.optimiser:
         states = {index: under(f"{name}/optimiser/{index}/") for index in range(len(agent.weights))}
         agent.optimiser.load_state_dict(
@@ -107,6 +111,8 @@ def _tensors(agents: Mapping[str, Agent]) -> dict[str, np.ndarray]:
     found: dict[str, torch.Tensor] = {}
     for name, agent in agents.items():
         found |= {f"{name}/agent/{key}": value for key, value in agent.state_dict().items()}
+        if agent.buffer:  # its entries are saved apart, as they are too many to copy at each border
+            found[f"{name}/buffer"] = torch.tensor([agent.buffer.entries, agent.buffer.rows])
         for index, weight in enumerate(agent.weights if agent.optimiser else ()):
             found |= {f"{name}/optimiser/{index}/{key}": v for key, v in agent.optimiser.state.get(weight, {}).items()}
     return {key: value.cpu().numpy().copy() for key, value in found.items()}
@@ -128,12 +134,15 @@ class Trainer:
         self._layouts = dict(zip(coordinator.spec.policy_names, coordinator.layouts, strict=True))
         self._agents = build_agents(recipe, self._layouts, checkpoint.tensors if checkpoint else {})
         self.checkpoint = checkpoint or Checkpoint(State(spaces, sampler._progress), _tensors(self._agents))
-        self._instance_size = coordinator.spec.instance_size
+        self.batches: dict[str, Batch] = {}  # the last iteration's; MAML's are those before adaptation
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return {name: agent.buffer for name, agent in self._agents.items() if agent.buffer}
 
     @property
     def steps(self) -> int:
-        trails = self.checkpoint.state.progress.border.trails
-        return sum(trail.position.step for trail in trails.values()) * self._instance_size
+        return self.checkpoint.state.progress.border.steps(self._sampler._spec)
 
     def graphs(self) -> dict[str, bytes]:
         """The checkpoint's policies. Only between iterations, or after `roll_back`."""
@@ -144,8 +153,24 @@ class Trainer:
             _load(agent, name, self.checkpoint.tensors)
         self._sampler._go_back(self.checkpoint.state.progress)
 
-    def iterate(self, tasks: tuple[Task, ...] | None, progress: float) -> tuple[Checkpoint, dict[str, Any]]:
-        """Returns the next border, which the caller makes `checkpoint` once it has recorded the metrics."""
+    def withdraw_tasks(self, ago: int) -> None:
+        """Rolls back, and takes back the tasks that were published so many iterations ago and are in no batch yet."""
+        if ago:
+            state, changed = self.checkpoint.state, msgspec.structs.replace
+            kept, spoilt = state.progress.ahead[:-ago], state.progress.ahead[-ago:]
+            base, flush = (state.progress.last, *kept)[-1], self._recipe.flush
+            kept += tuple(changed(one, tasks=base.tasks, era=base.era + i * flush) for i, one in enumerate(spoilt, 1))
+            progress = changed(state.progress, tasks=base.tasks, era=kept[-1].era, ahead=kept)
+            self.checkpoint = replace(self.checkpoint, state=changed(state, progress=progress))
+        self.roll_back()
+
+    def iterate(
+        self, tasks: tuple[Task, ...] | None, progress: float, on_trial: bool = False
+    ) -> tuple[Checkpoint, dict[str, Any]]:
+        """Returns the next border, which the caller makes `checkpoint` once it has recorded the metrics.
+
+        For tasks `on_trial` even a stream waits for every slot, so that no env can reject them afterwards.
+        """
         state, recipe, sampler = self.checkpoint.state, self._recipe, self._sampler
         opponents = self._opponents(state)
         rivals = [None, *(Graph(data, *state.spaces.policies.values()) for data in opponents)]
@@ -153,16 +178,16 @@ class Trainer:
         version = sampler.publish(policies, tasks, opponents=rivals if recipe.self_play else None)
         if recipe.flush:
             sampler.flush()
-        batches, scores, discounted, each = self._collect(), {}, {}, {}
+        batches, scores, discounted, each = self._collect(on_trial), {}, {}, {}
+        self.batches = batches
         for index, (name, agent) in enumerate(self._agents.items()):
             agent.discounted = discounted[name] = dict(state.discounted.get(name, {}))
             scores[name], each[name] = self._learn(
                 agent, batches[name], state.scores.get(name, Scores()), progress, index
             )
-        oldest = min(int(batch["version"].min(initial=version)) for batch in batches.values())
         state = State(state.spaces, sampler._progress, state.iteration + 1, scores, discounted, opponents)
-        steps = sum(trail.position.step for trail in state.progress.border.trails.values()) * self._instance_size
-        metrics = {"iteration": state.iteration, "steps": steps, "version": version, "max_lag": version - oldest}
+        metrics = {"iteration": state.iteration, "steps": sampler._steps, "version": version}
+        metrics |= self._freshness(batches, version)
         if len(each) == 1:
             return Checkpoint(state, _tensors(self._agents)), metrics | each.popitem()[1]
         return Checkpoint(state, _tensors(self._agents)), metrics | {
@@ -170,10 +195,23 @@ class Trainer:
             "policies": each,
         }
 
+    def _freshness(self, batches: Mapping[str, Batch], version: int) -> dict[str, Any]:
+        sampler = self._sampler
+        lags, slots = (np.concatenate([batch[name] for batch in batches.values()]) for name in ("version", "slot"))
+        metrics: dict[str, Any] = {
+            "max_lag": version - int(lags.min(initial=version)),
+            "mean_lag": mean(version - lags),
+        }
+        metrics["dropped_rows"] = sampler.dropped_rows
+        if sampler._pace.stream:
+            counts = np.bincount(slots, minlength=sampler._spec.slots)
+            metrics["slot_shares"] = (counts / max(len(slots), 1)).round(6).tolist()
+        return metrics
+
     def _learn(
         self, agent: Agent, batch: Batch, scores: Scores, progress: float, index: int
     ) -> tuple[Scores, dict[str, Any]]:
-        recipe, tasks = self._recipe, len(self._sampler._progress.tasks)
+        recipe, tasks, pace = self._recipe, len(self._sampler._progress.last.tasks), self._sampler._pace
         later: list[Batch] = []
         whole = not recipe.batch_steps
 
@@ -185,7 +223,8 @@ class Trainer:
         scores, metrics = score(scores, batch, tasks, fresh=whole)
         if len(batch):
             with repeatable(recipe, 1, self.checkpoint.state.iteration, index) as rng:
-                losses = recipe.algorithm.update(agent, batch, recipe.settings, Context(progress, rng, tasks, sample))
+                context = Context(progress, rng, tasks, sample, bool(pace.lag or pace.stream))
+                losses = _as_metrics(recipe.algorithm.update(agent, batch, recipe.settings, context))
                 # Afterwards, so that the update saw the observations as the workers did.
                 agent.policy.observe(batch._rows.obs)
             if later:
@@ -194,9 +233,11 @@ class Trainer:
             metrics |= losses
         return scores, metrics
 
-    def _collect(self) -> dict[str, Batch]:
+    def _collect(self, every_slot: bool = False) -> dict[str, Batch]:
         recipe = self._recipe
-        if recipe.batch_steps:
+        if recipe.batch_steps and every_slot:
+            batches = self._sampler._collect(Quota(recipe.batch_steps // self._sampler._spec.slots))
+        elif recipe.batch_steps:
             batches = self._sampler.collect(recipe.batch_steps)
         else:
             tasks = len(self._sampler._progress.tasks)
@@ -214,6 +255,16 @@ class Trainer:
         if self._recipe.self_play and state.iteration % self._recipe.self_play == 0:
             return (*state.opponents, *self.graphs().values())[-MAX_OPPONENTS:]
         return state.opponents
+
+
+def _as_metrics(figures: Any) -> dict[str, Any]:
+    try:
+        return {
+            str(name): value if type(value) is int else torch.as_tensor(value, dtype=torch.float64).item()
+            for name, value in (figures or {}).items()
+        }
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise UsageError(f"An algorithm's `update` returns a dict of single numbers, not {figures!r:.200}.") from None
 
 
 def mean_return(state: State) -> float:

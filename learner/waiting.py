@@ -13,7 +13,10 @@ class Waiting(NamedTuple):
 def waiting(coordinator: Coordinator, hints: dict[str, str], now: float) -> Waiting:
     spec, members = coordinator.spec, [member for member in coordinator.members.values() if not member.refusal]
     local = sum(member.identity.parent == coordinator.incarnation for member in members)
-    if coordinator.free and local < coordinator.rules.local_workers:
+    restarting, failing = local < coordinator.rules.local_workers, coordinator.failing
+    if failing and coordinator.free and (restarting or (members and coordinator.free <= set(failing))):
+        return Waiting(f"the env of slot {failing[0]}, which failed, to be tried again", True)
+    if coordinator.free and restarting:
         return Waiting("this run's own workers to start and import the env", True)
     if coordinator.free:
         count = len(coordinator.free) * spec.instance_size
@@ -48,7 +51,7 @@ def status(coordinator: Coordinator) -> dict[str, Any]:
     return {
         "slots": coordinator.spec.slots,
         "slots_without_worker": len(coordinator.free) * size,
-        "steps": sum(trail.position.step for trail in coordinator.ledger.border.trails.values()) * size,
+        "steps": coordinator.ledger.border.steps(coordinator.spec),
         "brokers": sorted(broker.front for broker in coordinator.brokers),
         "workers": workers,
     }

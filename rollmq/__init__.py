@@ -10,7 +10,7 @@ from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
 from rollmq.schemas.steps import Steps
 
 if TYPE_CHECKING:
-    from rollmq._loading import load
+    from rollmq._loading import load, read
     from rollmq._sampler import Sampler
     from rollmq._training import iterate, train
     from rollmq.learner.distribution import Distribution
@@ -29,6 +29,7 @@ __all__ = [
     "UsageError",
     "iterate",
     "load",
+    "read",
     "train",
 ]
 
@@ -37,9 +38,10 @@ _LAZY = {
     "Batch": "schemas.batch",
     "Distribution": "learner.distribution",
     "Policy": "learner.policy",
-    "Sampler": "_sampler",
+    "Sampler": "_dataset",
     "iterate": "_training",
     "load": "_loading",
+    "read": "_loading",
     "train": "_training",
 }
 

@@ -4,10 +4,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from rollmq._recipes import MAML_EPISODES_PER_TASK, recipe_for
 from rollmq._sampler import Sampler
 from rollmq._settings import TrainSettings, convert
 from rollmq._stored import CALLABLE
-from rollmq._training import MAML_EPISODES_PER_TASK, recipe_for
 from rollmq.learner.algorithms import maml
 from rollmq.learner.folder import read_checkpoint
 from rollmq.learner.trainer import build_agents, repeatable
@@ -21,6 +21,8 @@ def adapt(sampler: Sampler, folder: Path, stored: dict[str, Any], tasks: int, st
         raise UsageError(
             "--adapt-steps needs the run's checkpoint, and one policy that is built in or named by --policy."
         )
+    if stored["algo"] not in ("maml", "ppo", "a2c", "impala"):
+        raise UsageError("--adapt-steps follows a policy gradient, so it needs a run of MAML, PPO, A2C or IMPALA.")
     given = convert(TrainSettings, {name: value for name, value in stored.items() if name != "env"})
     recipe = recipe_for(dataclasses.replace(TrainSettings(**given), device="cpu"))
     layouts = dict(zip(sampler._spec.policy_names, sampler._collector.coordinator.layouts, strict=True))

@@ -112,7 +112,7 @@ def train(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = Fals
 
 @command(_settings.SampleSettings)
 def sample(given: dict[str, Any], env: Env, as_json: AsJson = False) -> None:
-    """Collect steps without training, and report the rate."""
+    """Collect steps without training, report the rate, and with --out keep them as Parquet."""
     with _display.progress() as show:
         summary = rollmq._import("_playing").sample(env, given, show)
     _display.summary(summary, as_json)
@@ -174,9 +174,8 @@ def tasks(
 ) -> None:
     """Change a live run's tasks, from its next iteration on."""
     new = rollmq._import("_tasks").read_tasks(file)
-    print("Waiting for an iteration with the new tasks to end", file=sys.stderr)
     iteration = rollmq._import("_fleet").send_tasks(new, folder, given)
-    print(f"The run has these {len(new)} tasks from iteration {iteration} on.")
+    print(f"The run has the new tasks from iteration {iteration} on.")
 
 
 def _ignore_interrupts() -> None:

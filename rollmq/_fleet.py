@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import secrets
 import time
 from pathlib import Path
@@ -17,6 +18,8 @@ from rollmq.schemas.messages import NewTasks, Task
 from rollmq.schemas.runs import LOCK
 from rollmq.workers.launch import Launch, env_source
 from rollmq.workers.supervisor import Supervisor
+
+log = logging.getLogger("rollmq")
 
 
 def _url(settings: Address) -> str:
@@ -81,6 +84,7 @@ def send_tasks(tasks: tuple[Task, ...], folder: Path | None, keywords: dict[str,
     message, deadline = NewTasks(secrets.token_hex(8), tasks), time.monotonic() + settings.wait
     if "iteration" not in status(folder, {"redis": settings.redis, "run": settings.run})[settings.run]:
         raise Error("That run's learner is a Sampler, whose program publishes its own tasks.")
+    log.info("Waiting for an iteration with the new tasks to end")
     with contextlib.closing(FleetEnd(url := _url(settings), settings.run)) as control:
         while time.monotonic() < deadline:
             with contextlib.suppress(RedisDown):

@@ -1,18 +1,20 @@
-"""A trained policy for use, without torch."""
+"""What a run left behind, for use without torch: its policy and its recording."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.graphs import Graph, Network
 from rollmq.schemas.heads import mask_width
 from rollmq.schemas.rows import Layouts
-from rollmq.schemas.runs import policy_file
+from rollmq.schemas.runs import RECORDING, SETTINGS, policy_file
 from rollmq.schemas.spaces import SpaceError, to_gym
-from rollmq.workers.actions import Actions
+from rollmq.workers.actions import Actions, epsilon_greedy
 from rollmq.workers.table import MASK, flat_mask
 
 
@@ -53,9 +55,11 @@ class LoadedPolicy(Graph):
             if self._actions.blocked(allowed).any():
                 raise SpaceError("the action mask allows no action")
             params = np.where(allowed, params, -np.inf)
+        if (info := self._network.info).epsilon is not None:
+            params = epsilon_greedy(params, 0.0 if deterministic else info.epsilon)
         uniforms = self._rng.uniform(1e-300, 1, params.shape)
         noise = np.zeros(params.shape) if deterministic else self._actions.noise(uniforms)
-        actions = self._actions.for_env(self._actions.sample(params, noise))
+        actions = self._actions.for_env(self._actions.sample(params, noise, info.squash))
         return self._layouts.env_action.nest(actions) if lead else self._actions.one_by_one(actions)[0]
 
 
@@ -81,3 +85,11 @@ def load(path: str | os.PathLike, policy: str | None = None, *, seed: int | None
 def load_all(path: str) -> Any:
     """As `Sampler.publish` takes them."""
     return {name: load(path, name) for name in policy_names(Path(path).expanduser())} or load(path)
+
+
+def read(path: str | os.PathLike, policy: str | None = None) -> Iterator[Batch]:
+    """The batches of a recording: its folder, one of its files, or a run's folder. `policy` names one of several."""
+    from rollmq.learner import recording  # Parquet is slow to import
+
+    folder = Path(path).expanduser()
+    return recording.read(folder / RECORDING if (folder / SETTINGS).exists() else folder, policy)

@@ -1,8 +1,11 @@
 """Running envs without training: `rollmq sample` and `rollmq eval`."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +21,13 @@ from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
 from rollmq.learner.returns import sum_forward
 from rollmq.learner.scores import Scores, mean, score
 from rollmq.schemas.batch import Batch
-from rollmq.schemas.errors import UsageError
+from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.messages import CREDIT_BYTES
 from rollmq.schemas.rows import Layouts
-from rollmq.schemas.runs import METRICS, TASKS
+from rollmq.schemas.runs import METRICS, SETTINGS, TASKS
 
 ORDERS_AHEAD = 8
+FILE_SECONDS = 5.0  # the most that a kill costs a recording
 _OF_THE_ENV = ("env_args", "max_episode_steps", "envs_per_instance", "env_concurrency", "no_replay", "step_timeout")
 
 
@@ -37,24 +41,60 @@ def sample(env: str, keywords: dict[str, Any], show: Callable[[float, dict[str, 
     policy = load_all(settings.policy) if settings.policy else None
     size, rate = settings.envs * settings.horizon, Rate()
     scores: dict[str, Scores] = {}
-    count = -(-settings.steps // size)
-    with Sampler._open(env, settings) as sampler:
+    with _recording(settings.out) as record, Sampler._open(env, settings) as sampler:
         if policy:
             sampler.publish(policy)
         row_bytes = sum(Layouts(spaces).obs.nbytes for spaces in sampler._spaces.policies.values())
-        most_ahead = min(ORDERS_AHEAD, CREDIT_BYTES // (size * row_bytes))
-        for iteration in range(1, count + 1):
+        # The policy never changes here, so orders given ahead yield the same bytes, and no worker waits.
+        most_ahead = min(ORDERS_AHEAD, CREDIT_BYTES // (size * row_bytes)) * (curriculum.steady and not settings.stream)
+        iteration = steps = 0
+        while steps < settings.steps:
+            iteration += 1
             if tasks := curriculum.tasks_for(iteration):
                 sampler.publish(tasks=tasks)
-            # The policy never changes here, so orders given ahead yield the same bytes, and no worker waits.
-            ahead = min(most_ahead, count - iteration) if curriculum.steady else 0
-            for name, batch in _batches(sampler._collect(sampler._order(size, None, False), ahead=ahead)).items():
+            ahead = min(most_ahead, (settings.steps - steps - 1) // size)
+            batches, steps = _batches(sampler._collect(sampler._quota(size), ahead=ahead)), sampler._steps
+            record(iteration, batches, sampler._progress.last.tasks)
+            for name, batch in batches.items():
                 scores[name], _ = score(scores.get(name, Scores()), batch, 0)
-            summary = {"steps": iteration * size, "steps_per_second": rate.mark(iteration * size, 0)}
+            summary = {"steps": steps, "steps_per_second": rate.mark(steps, 0)}
             summary["mean_return"] = mean([value for one in scores.values() for value in one.returns])
-            show(iteration / count, summary)
+            show(steps / settings.steps, summary)
         tally = sampler._progress.border.tally
-    return summary | {"bit_exact": not tally.inexact_restarts, "inexact_reasons": tally.reasons}
+    exact = not tally.inexact_restarts and not settings.stream
+    return summary | {"bit_exact": exact, "inexact_reasons": tally.reasons, "dropped_rows": tally.dropped_rows}
+
+
+@contextlib.contextmanager
+def _recording(out: str | None) -> Iterator[Callable[..., None]]:
+    if out is None:
+        yield lambda *_: None
+        return
+    from rollmq.learner import recording  # Parquet is slow to import
+
+    folder = Path(out).expanduser()
+    if folder.is_file() or any(folder.glob("**/*.parquet")) or (folder / SETTINGS).exists():
+        raise UsageError(f"{folder} is a file, or already holds a recording or a run. Choose another --out.")
+    recorder, written = recording.Recorder(folder), time.monotonic()
+
+    def writing(action: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            raise Error(f"Cannot write to {folder}: {error.strerror}. Make room, or choose another --out.") from None
+
+    def record(iteration: int, *batch: Any) -> None:
+        nonlocal written
+        writing(recorder.add, iteration, *batch)
+        if time.monotonic() - written >= FILE_SECONDS:
+            writing(recorder.flush, iteration)
+            written = time.monotonic()
+
+    writing(lambda: folder.mkdir(parents=True, exist_ok=True))
+    try:
+        yield record
+    finally:
+        writing(recorder.flush, sys.maxsize)
 
 
 def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[str, Any]:

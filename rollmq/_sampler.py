@@ -1,23 +1,29 @@
 """A sampler together with the local processes that it needs."""
 
 import contextlib
+import os
 import re
 import secrets
 import weakref
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
 
-from rollmq._settings import Sampling, gather
+from rollmq._settings import Paced, Sampling, gather
 from rollmq._stored import code_name
 from rollmq.brokers.connection import reach
 from rollmq.learner.collector import Collector
 from rollmq.learner.coordinator import Coordinator, Rules
 from rollmq.learner.ledger import first_border
-from rollmq.learner.sampler import BaseSampler, Progress
+from rollmq.learner.sampler import BaseSampler, Pace, Progress
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.messages import EnvSpaces
 from rollmq.workers.launch import Launch, env_source
 from rollmq.workers.processes import allowed_cpus
 from rollmq.workers.supervisor import Supervisor
+
+_ONE_PROCESS = (
+    "A Sampler stays in the process that made it, and has workers of its own. Give a DataLoader num_workers=0."
+)
 
 
 class Sampler(BaseSampler):
@@ -27,7 +33,7 @@ class Sampler(BaseSampler):
     """
 
     def __init__(self, env: Any = None, **settings: Any) -> None:
-        self._start(env, Sampling(**gather(Sampling, settings)))
+        self._start(env, Paced(**gather(Paced, settings)))
         if self._collector.coordinator.rules.local_workers:
             with self._closing_on_error():
                 _ = self._spaces  # so that a bad env is reported here
@@ -48,8 +54,8 @@ class Sampler(BaseSampler):
             raise UsageError("Name the env, or pass redis=URL to sample from a fleet that runs it.")
         workers = min(allowed_cpus() if settings.workers is None else settings.workers, len(spec.instances))
         source = env_source(env) if env is not None and workers else None
-        stack = contextlib.ExitStack()
-        self._finalizer = weakref.finalize(self, stack.close)
+        stack, self._pid = contextlib.ExitStack(), os.getpid()
+        self._finalizer = weakref.finalize(self, _close_in, self._pid, stack)
         with self._closing_on_error():
             supervisor = stack.enter_context(contextlib.closing(Supervisor())) if source else None
             self._url = settings.redis or supervisor.add_redis()  # type: ignore[union-attr]
@@ -60,7 +66,7 @@ class Sampler(BaseSampler):
             name = code_name(env) if isinstance(env, str) else "ENV"
             collector = Collector(coordinator, self._url, settings.run, name, settings.wait)
             stack.callback(collector.close)
-            super().__init__(collector, progress)
+            super().__init__(collector, progress, pace_of(settings))
             if supervisor and source:
                 collector.health = lambda: supervisor.error
                 supervisor.add_workers(Launch(source, self._url, settings.run, parent=incarnation), workers)
@@ -79,11 +85,34 @@ class Sampler(BaseSampler):
         self._closed = True
         self._finalizer()
 
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Batches of `envs * horizon` steps, as tensors, without end: `DataLoader(sampler, batch_size=None)`."""
+        if os.getpid() != self._pid:
+            raise UsageError(_ONE_PROCESS)
+        while True:
+            batches = self.collect(self._spec.slots * self._pace.horizon)
+            yield (
+                {name: b.to_torch() for name, b in batches.items()} if isinstance(batches, dict) else batches.to_torch()
+            )
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(_ONE_PROCESS)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _close_in(pid: int, stack: contextlib.ExitStack) -> None:
+    if os.getpid() == pid:  # a fork's copy owns nothing
+        stack.close()
+
+
+def pace_of(settings: Sampling) -> Pace:
+    given = {name: getattr(settings, name, None) for name in vars(Pace())}
+    return Pace(**{name: value for name, value in given.items() if value is not None})
 
 
 def _reach(url: str, settings: Sampling, supervisor: Supervisor | None) -> None:

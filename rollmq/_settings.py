@@ -19,6 +19,7 @@ from rollmq.schemas.messages import RunSpec
 Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+MAX_LAG = 64
 MAX_CONFIG_BYTES = 1 << 20
 
 
@@ -52,7 +53,6 @@ class Sampling(Fleet):
         None, "Local worker processes; 0 waits for a fleet. Default: one per CPU.", fixed=False
     )
     seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = setting(0, "Seeds the envs, the actions and the learner.")
-    lag: Whole = setting(0, "Updates by which sampling trails learning. Only 0 is supported.")
     max_episode_steps: Count | None = setting(None, "End episodes as truncated after this many steps.")
     envs_per_instance: Count = setting(1, "Slots in one vector env or batched simulator.")
     env_concurrency: Literal["none", "threads", "processes"] = setting(
@@ -72,8 +72,6 @@ class Sampling(Fleet):
     def spec(self) -> RunSpec:
         from rollmq.schemas.rows import RESERVED
 
-        if self.lag:
-            raise UsageError("Only --lag 0 is supported: every batch is sampled with the newest weights.")
         if self.envs % self.envs_per_instance:
             raise UsageError(
                 f"--envs ({self.envs}) must be a multiple of --envs-per-instance ({self.envs_per_instance})."
@@ -100,23 +98,45 @@ class Sampling(Fleet):
 
 
 @dataclass(frozen=True)
-class Iterating(Sampling):
-    steps: Count = setting(100_000, "Env steps in all, rounded up to whole iterations.", fixed=False)
+class Paced(Sampling):
     horizon: Count = setting(64, "Steps for each slot in an iteration.", "T")
+    lag: Annotated[int, Meta(ge=0, le=MAX_LAG)] = setting(
+        0, "Sample this many batches ahead of learning, repeatably.", "K"
+    )
+    stream: bool = setting(False, "Let envs run freely, and wait for none of them.")
+    max_lag: Whole | None = setting(None, "In a stream, drop rows more than K versions old. Default: 4.", "K")
+
+    def __post_init__(self) -> None:
+        if self.lag and (self.stream or self.max_lag is not None):
+            raise UsageError(
+                "--lag follows a fixed schedule, and --stream, which --max-lag bounds, follows none. Choose one."
+            )
+
+
+@dataclass(frozen=True)
+class Iterating(Paced):
+    steps: Count = setting(100_000, "Env steps in all, rounded up to whole iterations.", fixed=False)
     tasks: Any = setting(None, "A JSON list of tasks, a run's tasks.jsonl, or FILE.py:function.", "FILE")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_lag is not None and not self.stream:
+            raise UsageError("--max-lag bounds a stream. Add --stream, or use --lag for a fixed one.")
 
 
 @dataclass(frozen=True)
 class SampleSettings(Iterating):
     policy: str | None = setting(None, "The run whose policy acts. Without one, actions are random.", "DIR")
+    out: str | None = setting(None, "Write the rows to this folder, as Parquet.", "DIR")
 
 
 @dataclass(frozen=True)
 class TrainSettings(Iterating):
-    algo: Literal["ppo", "a2c", "maml"] = setting("ppo", "The algorithm.", "ppo|a2c|maml")
+    algo: Any = setting("ppo", "ppo, a2c, impala, dqn, sac, maml, or a FILE.py of your own.", "NAME")
     set: dict[str, Any] = setting({}, "One of the algorithm's settings, such as lr=3e-4.", "KEY=VALUE")
     out: str | None = setting(None, "The run's folder. Default: a new one under runs/.", "DIR", fixed=False)
     resume: bool = setting(False, "Continue the run in --out, with its stored settings.", fixed=False)
+    record: bool = setting(False, "Keep every batch, as Parquet, in the run's folder.", fixed=False)
     iterations: Count | None = setting(None, "Train this many iterations, in place of --steps.", fixed=False)
     episodes_per_iteration: Count | None = setting(None, "Make each batch this many whole episodes.")
     flush_every_iteration: bool = setting(False, "Start every batch with new episodes.")
@@ -160,15 +180,26 @@ def gather(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that were given, checked: those of the file `config`, and over them the keywords."""
     given = {name: value for name, value in keywords.items() if value is not None}
     config = given.pop("config", None)
-    result = convert(kind, _read_config(Path(config)), f"{config}: ") if config else {}
+    written = _read_config(Path(config)) if config else {}
+    # A training run's file serves the other commands too. Its `out` and `policy` mean something else to them.
+    foreign = _names(TrainSettings).keys() - _names(kind).keys() if kind is not TrainSettings else set()
+    if kind is SampleSettings and any(key.replace("-", "_") in foreign for key in written):
+        foreign |= {"out", "policy"}
+    result = convert(kind, {k: v for k, v in written.items() if k.replace("-", "_") not in foreign}, f"{config}: ")
     for name, value in convert(kind, given).items():
         result[name] = result.get(name, {}) | value if isinstance(value, dict) and name != "tasks" else value
     return result
 
 
+def _names(kind: type) -> dict[str, str]:
+    """Each field by its own name, and by its flag's."""
+    fields = dataclasses.fields(kind)
+    return {name: field.name for field in fields for name in (field.name, flag(field)[2:].replace("-", "_"))}
+
+
 def convert(kind: type, given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(kind)}
-    names = {name: name for name in fields} | {flag(f)[2:].replace("-", "_"): name for name, f in fields.items()}
+    names = _names(kind)
     result = {}
     for key, value in given.items():
         if (name := names.get(str(key).replace("-", "_"))) is None:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rollmq._settings import TrainSettings, flag, read_bytes
@@ -15,9 +16,11 @@ CALLABLE = "<callable>"
 
 
 def code_name(code: Any) -> Any:
-    """How an env, a policy or a task function is written down."""
-    if callable(code):
+    """How an env, an algorithm, a policy or a task function is written down."""
+    if callable(code) or isinstance(code, ModuleType):
         return CALLABLE
+    if isinstance(code, str) and code.endswith(".py"):
+        return str(Path(code).expanduser().absolute())
     if isinstance(code, str) and (parts := code.rpartition(":"))[0].endswith(".py"):
         return f"{Path(parts[0]).expanduser().absolute()}:{parts[2]}"
     return code
@@ -26,7 +29,8 @@ def code_name(code: Any) -> Any:
 def same_code(stored: Any, given: Any) -> bool:
     """A project may have moved, so a file counts by its name."""
     names = [
-        Path(name).name if isinstance(name, str) and ".py:" in name else name for name in (stored, code_name(given))
+        Path(name).name if isinstance(name, str) and (".py:" in name or name.endswith(".py")) else name
+        for name in (stored, code_name(given))
     ]
     return names[0] == names[1]
 
@@ -45,7 +49,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def to_store(env: Any, settings: TrainSettings, algorithm: Any) -> dict[str, Any]:
     values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    values |= {"policy": code_name(settings.policy), "tasks": code_name(settings.tasks), "set": vars(algorithm)}
+    values |= {name: code_name(values[name]) for name in ("algo", "policy", "tasks")} | {"set": vars(algorithm)}
     return json.loads(json.dumps({"env": code_name(env)} | {k: v for k, v in values.items() if k not in NOT_STORED}))
 
 

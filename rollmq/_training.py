@@ -13,25 +13,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.nn import Module
-
 from rollmq._rate import Rate
+from rollmq._recipes import recipe_for, with_preset
 from rollmq._sampler import Sampler
 from rollmq._settings import TrainSettings, convert, gather
-from rollmq._stored import CALLABLE, read_settings, refuse_changes, to_store
+from rollmq._stored import CALLABLE, read_settings, refuse_changes, same_code, to_store
 from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
 from rollmq.brokers.connection import redact
-from rollmq.learner.algorithms import algorithm
 from rollmq.learner.folder import RunFolder
-from rollmq.learner.trainer import Recipe, Trainer, check_device, mean_return, weights_sha256
+from rollmq.learner.trainer import Trainer, mean_return, weights_sha256
 from rollmq.schemas.errors import EnvError, Error, UsageError
 from rollmq.schemas.jsonable import as_tasks
 from rollmq.schemas.runs import METRICS, SETTINGS, TASKS
-from rollmq.workers.factories import find_callable
+from rollmq.workers.launch import env_source
 
 log = logging.getLogger("rollmq")
 
-MAML_EPISODES_PER_TASK = 20
 KEPT_VERDICTS = 8
 
 
@@ -43,7 +40,7 @@ class Result:
     mean_return: float  # NaN until an episode has ended
     weights_sha256: str
     out: str
-    bit_exact: bool  # false when an episode had to be cut because its env could not be replayed
+    bit_exact: bool  # false for a stream, and when an episode was cut because its env could not be replayed
     inexact_restarts: int
     inexact_reasons: tuple[str, ...]  # the first ten
     dropped_rows: int
@@ -86,33 +83,6 @@ def _close_unfinished() -> None:
             iterations.close()
 
 
-def recipe_for(settings: TrainSettings) -> Recipe:
-    module = algorithm(settings.algo)
-    chosen = module.Settings(**convert(module.Settings, settings.set, f"--set, for {settings.algo}: "))
-    maml = settings.algo == "maml"
-    if maml and (settings.tasks is None or settings.agent_policies or settings.self_play):
-        raise UsageError("--algo maml needs --tasks, and takes neither --agent-policy nor --self-play.")
-    if settings.self_play and settings.agent_policies:
-        raise UsageError("--self-play is for agents that share one policy. Leave out --agent-policy.")
-    make_policy = find_callable(settings.policy) if isinstance(settings.policy, str) else settings.policy
-    if make_policy is not None and (isinstance(make_policy, Module) or not callable(make_policy)):
-        raise UsageError("`policy` is a function or class that builds a module from the observation and action spaces.")
-    check_device(settings.device)
-    return Recipe(
-        module,
-        chosen,
-        make_policy,
-        settings.seed,
-        settings.device,
-        settings.threads,
-        0 if maml or settings.episodes_per_iteration else settings.envs * settings.horizon,
-        settings.episodes_per_iteration,
-        MAML_EPISODES_PER_TASK,
-        settings.flush_every_iteration,
-        settings.self_play,
-    )
-
-
 class Run:
     def __init__(self, env: Any, keywords: dict[str, Any]) -> None:
         given = gather(TrainSettings, keywords)
@@ -126,8 +96,12 @@ class Run:
         stored = read_settings(folder) if given.get("resume") and (folder / SETTINGS).exists() else None
         if stored:
             env, given = _with_stored(env, given, stored)
-        elif given.get("resume"):
+        else:
+            given = with_preset(env, given)
+        if given.get("resume") and not stored:
             log.warning("%s holds no run yet, so this one starts from the beginning", folder)
+        if not (env is None or isinstance(env, str)):
+            env_source(env)  # which says what is wrong with it
         if env is None and not given.get("redis"):
             raise UsageError("Name the env to train on, such as CartPole-v1.")
         self._env, self.settings = env, TrainSettings(**given)
@@ -138,7 +112,8 @@ class Run:
             refuse_changes(stored, self._to_store)
         self._curriculum = Curriculum(self.settings.tasks, self.settings.seed)
         self.out = folder if "out" in given else None
-        self._rate, self._request = Rate(), ""
+        self._rate = Rate()
+        self._request: tuple[str, int] | None = None  # of `rollmq tasks`, and its iteration, until it is answered
         self._verdicts: dict[str, dict[str, Any]] = {}
         self.saved = False
         self.on_stop: Callable[[], None] = lambda: None
@@ -151,7 +126,7 @@ class Run:
 
     def iterations(self) -> Generator[Iteration, None, None]:
         settings = self.settings
-        self.out = self.out or _new_folder(self._env, settings.algo)
+        self.out = self.out or _new_folder(self._env, self._to_store["algo"])
         with contextlib.closing(RunFolder(self.out, settings.resume)) as self._folder:
             checkpoint = self._folder.load()
             state = checkpoint.state if checkpoint else None
@@ -175,36 +150,41 @@ class Run:
     def _take_up_folder(self) -> None:
         folder, done = self._folder, self._trainer.checkpoint.state.iteration
         self._trainer.graphs()  # a policy that does not export fails here, before the folder holds a run
+        folder.take_up(done, self._trainer.buffers)
         folder.write_settings(self._to_store)
-        folder.trim(METRICS, done)
-        folder.trim(TASKS)
         if (folder.path / TASKS).exists():
             self._curriculum.take_up(read_record(folder.path / TASKS), done)
         if not done:
             self._save()
+        elif self.share_done >= 1:
+            log.warning("This run has already ended. Raise --steps or --iterations to train it further")
 
     def _loop(self) -> Generator[Iteration, None, None]:
         trainer, saved_at = self._trainer, time.monotonic()
         while self.share_done < 1:
             number = trainer.checkpoint.state.iteration + 1
-            if (request := self._collector.new_tasks) and request.request not in (self._request, *self._verdicts):
-                self._request = request.request
+            request = self._collector.new_tasks
+            if request and not self._request and request.request not in self._verdicts:
+                self._request = request.request, number
                 self.set_tasks(request.tasks)
             tasks = self._curriculum.tasks_for(number)
             try:
-                checkpoint, metrics = trainer.iterate(tasks, self.share_done)
+                checkpoint, metrics = trainer.iterate(tasks, self.share_done, number in self._curriculum.by_hand)
             except (EnvError, UsageError) as error:
                 # An env may take a task and fail later. If the tasks were not the cause, it fails again without them.
-                if number not in self._curriculum.by_hand:
+                if not (changes := self._on_trial()):
                     raise
-                self._keep_old_tasks(number, error)
+                self._keep_old_tasks(min(changes), error)
                 continue
             if tasks and number not in self._curriculum.by_hand:
                 self._folder.append(TASKS, {"iteration": number, "tasks": tasks})
             metrics["steps_per_second"] = self._rate.mark(metrics["steps"], trainer.steps)
             self._folder.append(METRICS, metrics)
+            if self.settings.record:
+                self._folder.record(number, trainer.batches, checkpoint.state.progress.last.tasks)
             trainer.checkpoint = checkpoint
-            self._answer(number, {"iteration": number})
+            if self._request and self._request[1] not in self._on_trial():
+                self._answer({"iteration": self._request[1] + self.settings.lag * (self._request[1] > 1)})
             self._collector.extra_status |= {
                 key: metrics[key] for key in ("iteration", "mean_return", "steps_per_second")
             }
@@ -218,21 +198,32 @@ class Run:
         self._folder.append(TASKS, {"iteration": number, "tasks": tasks, "by_hand": True})
         self._curriculum.by_hand[number] = tasks
 
-    def _keep_old_tasks(self, number: int, error: Error) -> None:
-        log.warning("The new tasks were rejected, and the run keeps its old ones. %s", error)
-        self._folder.append(TASKS, {"iteration": number, "tasks": None})
-        self._answer(number, {"error": str(error)})
-        del self._curriculum.by_hand[number]
-        self._trainer.roll_back()
+    def _on_trial(self) -> list[int]:
+        """The changes by hand that some env may yet reject."""
+        number, lag = self._trainer.checkpoint.state.iteration + 1, self.settings.lag
+        return [at for at in self._curriculum.by_hand if at == number or 1 < at < number <= at + lag]
 
-    def _answer(self, number: int, verdict: dict[str, Any]) -> None:
-        if number in self._curriculum.by_hand and self._request and self._request not in self._verdicts:
-            # Several are kept, because a sender repeats its request until it has seen the answer.
-            self._verdicts = dict([*self._verdicts.items(), (self._request, verdict)][-KEPT_VERDICTS:])
-            self._collector.extra_status |= {"tasks": self._verdicts}
+    def _keep_old_tasks(self, since: int, error: Error) -> None:
+        log.warning("The new tasks were rejected, and the run keeps its old ones. %s", error)
+        number = self._trainer.checkpoint.state.iteration + 1
+        for at in range(since, number + 1):
+            self._folder.append(TASKS, {"iteration": at, "tasks": None})
+            self._curriculum.by_hand.pop(at, None)
+        if self._request and self._request[1] >= since:
+            self._answer({"error": str(error)})
+        self._trainer.withdraw_tasks(number - since)
+        if since < number:  # a checkpoint since then has the rejected tasks
+            self._save()
+
+    def _answer(self, verdict: dict[str, Any]) -> None:
+        assert self._request
+        # Several are kept, because a sender repeats its request until it has seen the answer.
+        self._verdicts = dict([*self._verdicts.items(), (self._request[0], verdict)][-KEPT_VERDICTS:])
+        self._collector.extra_status |= {"tasks": self._verdicts}
+        self._request = None
 
     def _save(self) -> None:
-        self._folder.save(self._trainer.checkpoint, self._trainer.graphs())
+        self._folder.save(self._trainer.checkpoint, self._trainer.graphs(), self._trainer.buffers)
         self.saved = True
 
     def _save_after(self, cause: BaseException) -> None:
@@ -254,7 +245,7 @@ class Run:
             mean_return(checkpoint.state),
             weights_sha256(checkpoint),
             str(self.out),
-            not tally.inexact_restarts,
+            not tally.inexact_restarts and not self.settings.stream,
             tally.inexact_restarts,
             tally.reasons,
             tally.dropped_rows,
@@ -264,14 +255,14 @@ class Run:
 
 def _with_stored(env: Any, given: dict[str, Any], stored: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     merged = convert(TrainSettings, {name: value for name, value in stored.items() if name != "env"}) | given
-    if merged["algo"] == stored["algo"]:
+    if same_code(stored["algo"], merged["algo"]):
         merged["set"] = stored["set"] | {key.replace("-", "_"): value for key, value in given.get("set", {}).items()}
     else:
         merged["set"] = {}
     if "steps" in given:
         merged["iterations"] = None
     env = stored["env"] if env is None else env
-    for name, value in (("env", env), ("policy", merged["policy"]), ("tasks", merged["tasks"])):
+    for name, value in (("env", env), *((name, merged[name]) for name in ("algo", "policy", "tasks"))):
         if isinstance(value, str) and value == CALLABLE:
             raise UsageError(f"This run's {name} was a Python callable. Resume it from Python, and pass that again.")
     return env, merged
@@ -279,5 +270,5 @@ def _with_stored(env: Any, given: dict[str, Any], stored: dict[str, Any]) -> tup
 
 def _new_folder(env: Any, algo: str) -> Path:
     name = re.sub(r"[^\w-]+", "-", env.rpartition(":")[2]) if isinstance(env, str) else "run"
-    paths = (Path("runs") / f"{name}-{algo}-{number}" for number in itertools.count(1))
+    paths = (Path("runs") / f"{name}-{Path(algo).stem.strip('<>')}-{number}" for number in itertools.count(1))
     return next(path for path in paths if not path.exists())

@@ -1,5 +1,6 @@
 """What a learner receives."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.heads import mask_width
-from rollmq.schemas.rows import MASK, Layouts, Rows, nested_to_arrow, to_arrow
+from rollmq.schemas.rows import MASKS, Layouts, Rows, nested_to_arrow, to_arrow
 from rollmq.schemas.spaces import Arrays, Layout
 
 _FIRST = (
@@ -27,8 +28,11 @@ class Batch:
 
     def __init__(self, rows: Rows, layouts: Layouts) -> None:
         # A worker sends masks once it has seen one in `info`, which depends on its past. A batch must not.
-        if MASK in rows.columns and layouts.mask_leaf is None and rows.columns[MASK].all():
-            rows = replace(rows, columns={name: column for name, column in rows.columns.items() if name != MASK})
+        if layouts.mask_leaf is None and all(name in rows.columns and rows.columns[name].all() for name in MASKS):
+            rows = replace(rows, columns={name: column for name, column in rows.columns.items() if name not in MASKS})
+        self._with_stale: Rows | None = (
+            None  # in a stream, these rows with those that were too old, for scoring episodes
+        )
         self._rows = rows
         self._layouts = layouts
 
@@ -50,9 +54,12 @@ class Batch:
 
     @cached_property
     def table(self) -> pa.Table:
-        columns = map(self._column, self.keys())
+        return self._table(self.keys())
+
+    def _table(self, names: Sequence[str]) -> pa.Table:
+        columns = map(self._column, names)
         arrays = [nested_to_arrow(layout.space, iter(a)) if layout else to_arrow(a[0]) for layout, a in columns]
-        return pa.Table.from_arrays(arrays, list(self.keys()))
+        return pa.Table.from_arrays(arrays, list(names))
 
     def to_torch(self, device: Any = "cpu") -> dict[str, Any]:
         """Every column as tensors, but for the names in `agent`. On the CPU they share the batch's memory."""
@@ -72,7 +79,7 @@ class Batch:
             return self._layouts.obs, self._next_obs
         if name == "action":
             return self._layouts.action, self._rows.action
-        if name == MASK and name not in self._rows.columns and (width := mask_width(self._layouts.action)):
+        if name in MASKS and name not in self._rows.columns and (width := mask_width(self._layouts.action)):
             return None, [np.ones((len(self), width), np.bool_)]
         if name not in self._rows.columns:
             raise _UnknownColumn(f"A batch has no column {name!r}. {suggest(str(name), self.keys())}")

@@ -18,6 +18,8 @@ class GraphInfo(msgspec.Struct, frozen=True):
     spaces: Spaces
     state: int = 0  # the width of the recurrent state
     block: int = 0  # when set, a row's result depends on the batch size, so always run this many rows
+    epsilon: float | None = None  # when set, the parameters are Q-values, and this share of actions is random
+    squash: bool = False  # a Gaussian sample goes through tanh onto its Box
 
 
 def input_names(leaves: int, state: int) -> list[str]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from rollmq.schemas.spaces import Layout, Leaf
 
 
@@ -35,3 +37,11 @@ def heads(actions: Layout) -> list[Head]:
 def mask_width(actions: Layout) -> int:
     """A mask has an entry for each logit, so only Discrete and MultiDiscrete actions can have one."""
     return heads(actions)[-1].stop if all("discrete" in leaf.kind for leaf in actions.leaves) else 0
+
+
+def ranges(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which entries of a Box have a finite range; and the middle and half the length of each, or else 0 and 1."""
+    low, high = (np.array(bound, np.float64).ravel() for bound in (leaf.low, leaf.high))
+    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30) & (low < high)
+    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    return bounded, (low + high) / 2, (high - low) / 2

@@ -83,7 +83,7 @@ class Position(Struct, frozen=True, array_like=True):
 
 
 class Order(Struct, frozen=True):
-    """One batch's worth of work: `steps` for each instance, or `episodes` over all slots."""
+    """One batch's worth of work: `steps` for each instance, `episodes` over all slots, or a part of a stream."""
 
     number: int
     version: int = 0
@@ -94,6 +94,8 @@ class Order(Struct, frozen=True):
     steps: int = 0
     episodes: int = 0
     deterministic: bool = False
+    stream: int = 0  # steps, from whichever slots make them. Workers go on, on credit, until another order comes
+    max_lag: int = 0
 
     @property
     def graphs(self) -> set[str]:
@@ -104,6 +106,8 @@ class Order(Struct, frozen=True):
 
     def owed(self, slot: int, slots: int, position: Position) -> bool:
         """Whether the instance that begins at `slot` still has work to do on this order."""
+        if self.stream:
+            return True
         if position.order != self.number:
             return position.order < self.number and self.quota(slot, slots) > 0
         return any(done < self.quota(slot + index, slots) for index, done in enumerate(position.done))
@@ -166,6 +170,7 @@ class Plan(Struct, frozen=True, tag="plan"):
     first_order: int = 0  # earlier orders on a board that is out of date must not be begun
     resends: int = 0  # changes when unacknowledged parcels are to be sent again
     refusal: str = ""
+    credit: int = 0  # in a stream, the steps that it may make beyond those of the parcels `received`
 
 
 class Identity(Struct, frozen=True):

@@ -13,7 +13,7 @@ from rollmq.schemas.messages import EnvSpaces, RunSpec, Space, Spaces
 from rollmq.schemas.spaces import Arrays, Layout, layout, sampled
 
 MAX_AGENT_NAME = 100
-MASK = "action_mask"
+MASK, NEXT_MASK = MASKS = "action_mask", "next_action_mask"
 SCALARS = {
     "slot": np.dtype(np.int64),
     "episode": np.dtype(np.int64),
@@ -27,7 +27,7 @@ SCALARS = {
 }
 
 
-RESERVED = (*SCALARS, "obs", "action", "next_obs", "agent", "action_mask", "state")
+RESERVED = (*SCALARS, "obs", "action", "next_obs", "agent", *MASKS, "state", "iteration")
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     def column(name: str) -> np.ndarray:
         # A part may lack a mask, which allows every action, or a recurrent state, which starts as zeros.
         model = next(part.columns[name] for part in parts if name in part.columns)
-        blank = np.full(model.shape[1:], name == "action_mask", model.dtype)
+        blank = np.full(model.shape[1:], name in MASKS, model.dtype)
         arrays = [p.columns[name] if name in p.columns else np.tile(blank, (len(p), 1)) for p in parts]
         return np.concatenate(arrays)
 
@@ -147,7 +147,7 @@ def no_rows(layouts: Layouts, mask: int = 0, state: int = 0) -> Rows:
         columns["agent"] = np.zeros(0, np.str_)
     columns |= {key: np.zeros(0, np.float64) for key in layouts.info_keys}
     if mask:
-        columns["action_mask"] = np.zeros((0, mask), np.bool_)
+        columns |= {name: np.zeros((0, mask), np.bool_) for name in MASKS}
     if state:
         columns["state"] = np.zeros((0, state), np.float32)
     return Rows(columns, layouts.obs.empty(0), layouts.action.empty(0), np.zeros(0, np.int64), layouts.obs.empty(0))

@@ -4,6 +4,8 @@ SETTINGS = "settings.json"
 SETTINGS_FORMAT = 1  # it stands for the two JSON Lines files as well
 METRICS = "metrics.jsonl"
 TASKS = "tasks.jsonl"
+RECORDING = "recording"
+BUFFERS = "buffer"
 LOCK = ".lock"
 
 

@@ -4,7 +4,8 @@ import itertools
 import random
 from dataclasses import dataclass
 
-from rollmq._settings import Sampling
+from rollmq._sampler import pace_of
+from rollmq._settings import Paced
 from rollmq.learner.coordinator import Coordinator, Rules
 from rollmq.learner.ledger import first_border
 from rollmq.learner.sampler import BaseSampler, Progress
@@ -171,8 +172,8 @@ class MemorySampler(BaseSampler):
     """Like rollmq.Sampler, and a hundred times quicker to start. `fleet` is the handle for faults."""
 
     def __init__(self, env, workers=1, weather=None, chaos=0, **settings):
-        self.fleet = Fleet(env, Sampling(**settings), workers, weather or Weather(), chaos)
-        super().__init__(self.fleet, Progress(self.fleet.coordinator.ledger.border))
+        self.fleet = Fleet(env, Paced(**settings), workers, weather or Weather(), chaos)
+        super().__init__(self.fleet, Progress(self.fleet.coordinator.ledger.border), pace_of(self.fleet.settings))
 
     @property
     def tally(self):

@@ -34,7 +34,9 @@ def test_ctrl_c_and_sigkill_leave_nothing_behind_and_resume_exactly(cli, tag, tm
         "horizon = 8\nsteps = 1920\ncheckpoint-seconds = 0.2\n[set]\nepochs = 9\nlr = 0.01\n"
     )
     slow = ("--env-arg", "seconds=0.001")  # so that the run is still going when the signals come
-    train = cli("train", *NOTED, *slow, "--config", "settings.toml", "--set", "epochs=1", "--out", "run", "--workers", 2)
+    train = cli(
+        "train", *NOTED, *slow, "--config", "settings.toml", "--set", "epochs=1", "--out", "run", "--workers", 2
+    )
     until(lambda: len(metrics("run")) > 5)
     train.signal(signal.SIGINT)
     assert "Saved a checkpoint" in train.wait(130).err and "Traceback" not in train.err
@@ -132,7 +134,7 @@ def test_an_env_that_cannot_be_found(env, message, monkeypatch):
         ({"algo": "dqn"}, "choose from 'ppo'"),
         ({"envs": 0}, "envs cannot be 0"),
         ({"workers": 0}, "needs the --redis URL"),
-        ({"lag": 1}, "--lag 0"),
+        ({"lag": 65}, "lag cannot be 65"),
         ({"device": "cuda:99"}, "Cannot use --device cuda:99"),
         ({"env_args": {"x": object()}}, "must be JSON"),
         ({"resume": True}, "needs --out"),

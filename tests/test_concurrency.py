@@ -1,6 +1,8 @@
 """A thread or a process for each env."""
 
 import contextlib
+import ctypes
+import time
 from functools import partial
 from pathlib import Path
 
@@ -82,6 +84,24 @@ def test_a_crash_and_a_hang_cost_one_env_each_and_change_no_byte(caplog):
     assert sorted(Path("builds").read_text().split()) == ["0", "1", "1", "2", "2"]
     assert "slot 1" in caplog.text and "at step 7, died of SIGSEGV in step" in caplog.text
     assert "slot 2" in caplog.text and "at step 8, passed the deadline of 4 s" in caplog.text
+
+
+def test_a_segfault_in_a_thread_is_laid_to_its_own_slot(caplog):
+    class Late(Counter):
+        def __init__(self, slot):
+            super().__init__()
+            self.slot = slot
+
+        def step(self, action):
+            time.sleep(0 if Path("crashed").exists() else 0.02 if self.slot else 5)  # slot 0's call is the oldest
+            if self.slot and self.t and not Path("crashed").exists():
+                Path("crashed").touch()
+                ctypes.string_at(0)
+            return super().step(action)
+
+    with rollmq.Sampler(Late, envs=2, workers=1, env_concurrency="threads") as sampler:
+        sampler.collect(2 * 8)
+    assert "The env of slot 1" in caplog.text and "slot 0" not in caplog.text.partition("\n")[0]
 
 
 @BOTH

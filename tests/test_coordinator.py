@@ -114,7 +114,7 @@ def test_a_worker_stops_when_its_credit_is_spent(monkeypatch):
     sampler = MemorySampler(Counter, envs=1)
     sampler.fleet.coordinator.accept = lambda frames, now: None
     with pytest.raises(TimeoutError):
-        sampler._collect(sampler._order(100, None, False), timeout=3, ahead=50)
+        sampler._collect(sampler._quota(100), timeout=3, ahead=50)
     assert 100 <= sampler.fleet.workers["w0"].session.rollout.steps <= 200
 
 
@@ -182,7 +182,7 @@ def test_an_episode_that_is_cut_in_mid_order_is_truncated_or_dropped(whole):
     wanted = {"episodes": 1} if whole else {"steps": 200}
     settle(sampler)
     rollout = sampler.fleet.workers["w0"].session.rollout
-    run, rollout.run = rollout.run, lambda seconds: run(0)
+    run, rollout.run = rollout.run, lambda seconds, credit: run(0)
     sampler.fleet.workers["w0"].session.rollout.__class__ = type("Eager", (type(rollout),), {"cut_due": True})
     with pytest.raises(TimeoutError):
         sampler.collect(**wanted, timeout=0.05)

@@ -56,3 +56,10 @@ def test_a_key_may_not_be_a_column_of_ours():
 
 def test_a_storm_changes_no_byte():
     check_storms(partial(Counter, 0), info_keys=("step", "score"))
+
+
+def test_a_key_that_never_comes_is_pointed_out_once(caplog):
+    sampler = MemorySampler(Counter, envs=1, info_keys=["score", "scroe"])
+    for steps in (3, 3, 8):
+        sampler.collect(steps)
+    assert caplog.messages == ["No step's info has held scroe so far. Check --info-key"]

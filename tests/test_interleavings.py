@@ -82,7 +82,7 @@ def test_orders_given_ahead_yield_the_same_batches(seed):
     plain = MemorySampler("CartPole-v1", envs=4)
     eager = MemorySampler("CartPole-v1", envs=4, workers=2, weather=STORM, chaos=seed)
     for left in reversed(range(8)):
-        batch = eager._collect(eager._order(40, None, False), ahead=min(left, 3))
+        batch = eager._collect(eager._quota(40), ahead=min(left, 3))
         assert fingerprint(batch) == fingerprint(plain.collect(40))
 
 

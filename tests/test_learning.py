@@ -11,7 +11,7 @@ from torch import nn
 import rollmq
 from rollmq.learner import returns
 from rollmq.learner.agent import Agent
-from rollmq.learner.algorithms import a2c, ppo
+from rollmq.learner.algorithms import a2c, impala, ppo
 from rollmq.learner.normalise import Moments
 from rollmq.learner.scores import Scores, score
 from rollmq.learner.trainer import Recipe, Trainer
@@ -30,7 +30,7 @@ class ValueIsObs(nn.Linear):
 def test_the_target_bootstraps_from_the_final_observation_unless_it_terminated(env, steps, target):
     batch = MemorySampler(Counter, envs=1, **env).collect(steps)
     settings = ppo.Settings(gamma=0.9, normalise_obs=False, normalise_reward=False)
-    agent = Agent(ValueIsObs(1, 2), batch._layouts, settings, ppo.optimiser, "cpu")
+    agent = Agent(ValueIsObs(1, 2), batch._layouts, settings, ppo, "cpu")
     assert agent.experience(batch).target[2].item() == pytest.approx(target)
 
 
@@ -45,9 +45,37 @@ def test_advantages_match_the_formula(seed):
     for i in range(count):
         for j in range(i, i + last[i:].argmax() + 1):
             expected[i] += (0.9 * 0.8) ** (j - i) * (reward[j] + 0.9 * next_value[j] * (not terminated[j]) - value[j])
-    np.testing.assert_allclose(
-        returns.advantages(reward, value, next_value, terminated, last, gamma=0.9, lam=0.8), expected
-    )
+    target, advantage = returns.vtrace(reward, value, next_value, terminated, last, gamma=0.9, lam=0.8)
+    np.testing.assert_allclose([advantage, target - value], [expected, expected], atol=1e-12)
+
+
+def test_vtrace_on_policy_gives_the_discounted_return():
+    reward, value, end = np.array([0.0, 0, 0, 1]), np.zeros(4), np.arange(4) == 3
+    target, _ = returns.vtrace(reward, value, value, end, end, weight=np.ones(4), gamma=0.9, lam=1)
+    np.testing.assert_allclose(target, [0.729, 0.81, 0.9, 1])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_vtrace_matches_the_papers_formula(seed):
+    rng = np.random.default_rng(seed)
+    (reward, value, bootstrap), rho = rng.standard_normal((3, 40)), np.minimum(rng.lognormal(size=40), 1)
+    last = np.append(rng.random(39) < 0.15, True)
+    terminated, next_value = last & (rng.random(40) < 0.5), np.where(last, bootstrap, np.roll(value, -1))
+    discount, v = 0.9 * ~terminated, value.copy()
+    for s in range(40):
+        for t in range(s, s + last[s:].argmax() + 1):
+            v[s] += 0.9 ** (t - s) * rho[s:t].prod() * rho[t] * (reward[t] + discount[t] * next_value[t] - value[t])
+    q = reward + discount * np.where(last, bootstrap, np.roll(v, -1))
+    got = returns.vtrace(reward, value, next_value, terminated, last, weight=rho, gamma=0.9, lam=1)
+    np.testing.assert_allclose(got, [v, q - value], atol=1e-12)
+
+
+def test_rows_of_older_weights_are_weighed_by_the_workers_logp():
+    batch, module = MemorySampler(Counter, envs=1).collect(20), ValueIsObs(1, 2)  # each action had the chance 0.5
+    module.load_state_dict({"weight": torch.zeros(2, 1), "bias": torch.tensor([0.1, 0.9]).log()})
+    data = Agent(module, batch._layouts, ppo.Settings(), ppo, "cpu").experience(batch, lagged=True)
+    np.testing.assert_allclose(data.weight, np.where(batch["action"], 1, 0.2), rtol=1e-5)
+    np.testing.assert_allclose(data.logp.exp(), np.where(batch["action"], 0.9, 0.1), rtol=1e-5)
 
 
 def test_returns_run_across_batches_and_restart_after_a_flush():
@@ -75,9 +103,9 @@ def test_the_clipped_loss():
     assert ppo.clipped_loss(ratio, advantage, 0.2).item() == pytest.approx(-(1.2 + 0.5 - 1.5 - 0.8) / 4)
 
 
-def trainer(make, algorithm=ppo, make_policy=None, **settings):
+def trainer(make, algorithm=ppo, make_policy=None, sampling=None, **settings):
     recipe = Recipe(algorithm, algorithm.Settings(**settings), make_policy, batch_steps=256)
-    return Trainer(MemorySampler(make, envs=4), recipe, None)
+    return Trainer(MemorySampler(make, envs=4, **sampling or {}), recipe, None)
 
 
 def guessing(action_space, reward):
@@ -91,7 +119,9 @@ def guessing(action_space, reward):
     return counter(observe, step, action_space=action_space)
 
 
-@pytest.mark.parametrize("algorithm", [ppo, a2c])
+@pytest.mark.parametrize(
+    ("algorithm", "sampling"), [(ppo, {}), (a2c, {}), (ppo, {"lag": 2}), (impala, {"stream": True})]
+)
 @pytest.mark.parametrize(
     "make",
     [
@@ -100,13 +130,20 @@ def guessing(action_space, reward):
     ],
     ids=["discrete", "box"],
 )
-def test_algorithms_learn_a_task_with_a_known_answer(algorithm, make):
-    training = trainer(make, algorithm, lr=3e-3)
+def test_algorithms_learn_a_task_with_a_known_answer(algorithm, sampling, make):
+    training = trainer(make, algorithm, sampling=sampling, lr=3e-3)
     for _ in range(40):
         training.checkpoint, metrics = training.iterate(None, 0)
         if metrics["mean_return"] > 900:
             break
     assert metrics["mean_return"] > 900
+
+
+def test_under_a_lag_ppo_clips_around_its_own_weights():
+    training = trainer("Pendulum-v1", sampling={"lag": 1}, epochs=1, minibatch=256, lr=0.1)
+    for _ in range(3):
+        training.checkpoint, metrics = training.iterate(None, 0)
+    assert (metrics["clip_fraction"], metrics["max_lag"], metrics["mean_lag"]) == (0, 1, 1)
 
 
 def test_the_learner_sees_the_logp_that_the_worker_saw():

@@ -78,7 +78,7 @@ def test_bursts_equal_the_plain_loop_when_a_mask_appears_late(when, steps, monke
 def test_the_column_does_not_depend_on_what_a_worker_saw_before():
     sampler = MemorySampler(partial(Masked, 9, when=[1]), envs=1)
     batches = [sampler.collect(1) for _ in range(3)]
-    assert ["action_mask" in batch for batch in batches] == [False, True, False]
+    assert ["action_mask" in batch for batch in batches] == [True, True, False]  # the first has a next mask
     assert batches[2]["action_mask"].tolist() == [[True] * 3]
 
 

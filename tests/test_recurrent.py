@@ -28,7 +28,7 @@ def test_the_state_runs_on_across_cuts_and_resets_with_the_episode(kind, cell):
     sampler = MemorySampler(env, envs=2, **settings)
     policy, states, continued = network(sampler, recurrent=cell), {}, 0
     learning = ActorCriticSettings(normalise_obs=False, bptt=3)
-    agent = Agent(policy, sampler._collector.coordinator.layouts[0], learning, lambda *_: None, "cpu")
+    agent = Agent(policy, sampler._collector.coordinator.layouts[0], learning, None, "cpu")
     for _ in range(4):
         sampler.publish(policy)
         batch = sampler.collect(2 * 5)

@@ -10,30 +10,39 @@ from typing import Any
 import numpy as np
 
 from rollmq.schemas.errors import Error
-from rollmq.schemas.heads import Head, heads
+from rollmq.schemas.heads import Head, heads, ranges
 from rollmq.schemas.rows import Layouts
-from rollmq.schemas.spaces import Arrays, Leaf
+from rollmq.schemas.spaces import Arrays
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_ALMOST_ONE = 1 - 1e-7  # in float32 a squashed action can reach its bound
 
 
 def _wide(columns: np.ndarray) -> np.ndarray:
     return np.array(columns, np.float64, order="C")
 
 
-def _bounded(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which entries have a finite range; and the start and length of each such range."""
-    low, high = _wide(leaf.low).ravel(), _wide(leaf.high).ravel()
-    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30) & (low < high)
-    return bounded, np.where(bounded, low, 0), np.where(bounded, high, 1) - np.where(bounded, low, 0)
+def epsilon_greedy(values: np.ndarray, epsilon: float) -> np.ndarray:
+    """Logits, from Q-values in which a masked action has minus infinity."""
+    if np.isnan(values).any():
+        raise Error("the policy returned NaN or infinity")
+    allowed = values > -np.inf
+    chances = allowed * (epsilon / np.maximum(allowed.sum(1, keepdims=True), 1))
+    chances[np.arange(len(values)), values.argmax(1)] += 1 - epsilon
+    with np.errstate(divide="ignore"):
+        return np.log(chances).astype(np.float32)
 
 
 class Actions:
-    """With `random`, the parameters are all zero and a bounded Box is sampled uniformly."""
+    """With `random`, the parameters are all zero and a bounded Box is sampled uniformly.
+
+    `squash` is a flag for all rows, or a column with one for each.
+    """
 
     def __init__(self, layouts: Layouts) -> None:
         self._heads = heads(layouts.action)
         self._choices = [[] if head.leaf.kind in ("box", "multi_binary") else head.choices for head in self._heads]
+        self._ranges = {head.start: ranges(head.leaf) for head in self._heads if head.leaf.kind == "box"}
         self._env = layouts.env_action
         self._categorical = all(self._choices)
         first = layouts.action.leaves[0]
@@ -52,14 +61,14 @@ class Actions:
                 angle = math.tau * _wide(uniforms[..., first.stop : head.stop])
                 value = np.sqrt(-2 * np.log(u)) * np.cos(angle)
                 if random:
-                    bounded, low, length = _bounded(head.leaf)
-                    value = np.where(bounded, low + u * length, value)
+                    bounded, middle, half = self._ranges[head.start]
+                    value = np.where(bounded, middle + (2 * u - 1) * half, value)
             else:
                 value = np.log(u / (1 - u)) if head.leaf.kind == "multi_binary" else -np.log(-np.log(u))
             noise[..., first] = value
         return noise
 
-    def sample(self, params: np.ndarray, noise: np.ndarray) -> Arrays:
+    def sample(self, params: np.ndarray, noise: np.ndarray, squash: Any = False) -> Arrays:
         """Noise of zero gives the most likely action."""
         if self._one_choice:
             return [(params + noise).argmax(1)]
@@ -71,6 +80,9 @@ class Actions:
                 value = mean + np.exp(log_std) * noise[:, head.start : head.start + leaf.size]
                 if not abs(np.add.reduce(value, None)) < 3e38:  # a NaN must never reach a simulator
                     raise Error("the policy returned NaN or infinity")
+                if squash is not False:
+                    _, middle, half = self._ranges[head.start]
+                    value = np.where(squash, middle + half * np.tanh(value), value)
             elif leaf.kind == "multi_binary":
                 value = params[:, head.start : head.stop] + noise[:, head.start : head.stop] > 0
             elif leaf.kind == "discrete":
@@ -81,16 +93,20 @@ class Actions:
             result.append(value.astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape))
         return result
 
-    def logp(self, params: np.ndarray, actions: Arrays, random: bool = False) -> np.ndarray:
+    def logp(self, params: np.ndarray, actions: Arrays, random: bool = False, squash: Any = False) -> np.ndarray:
         total = np.zeros(len(params))
         for head, choices, action in zip(self._heads, self._choices, actions, strict=True):
             value = action.reshape(len(params), -1)
             if head.leaf.kind == "box":
                 mean, log_std = _gaussian(head, params)
-                terms = -0.5 * np.square((value - mean) * np.exp(-log_std)) - log_std - _HALF_LOG_TAU
+                (bounded, middle, half), stretch = self._ranges[head.start], np.zeros(())
+                if squash is not False:
+                    unit = np.clip((value - middle) / half, -_ALMOST_ONE, _ALMOST_ONE)
+                    value = np.where(squash, np.arctanh(unit), value)
+                    stretch = np.where(squash, np.log(half * (1 - np.square(unit))), 0)
+                terms = -0.5 * np.square((value - mean) * np.exp(-log_std)) - log_std - _HALF_LOG_TAU - stretch
                 if random:
-                    bounded, _, length = _bounded(head.leaf)
-                    terms = np.where(bounded, -np.log(length), terms)
+                    terms = np.where(bounded, -np.log(2 * half), terms)
                 total += terms.sum(1)
             elif head.leaf.kind == "multi_binary":
                 logits = _wide(params[:, head.start : head.stop])

@@ -1,12 +1,14 @@
 """Choosing actions for the entries that ask, with the networks of one order."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from rollmq.schemas.graphs import Network
 from rollmq.schemas.messages import Order
-from rollmq.schemas.spaces import Arrays
+from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.workers.actions import epsilon_greedy
 from rollmq.workers.noise import uniforms
 from rollmq.workers.table import Table
 
@@ -20,6 +22,8 @@ class Actor:
         self._networks = [networks[name] if name else None for name in (*own, *order.opponents)]
         self._width = max(network.info.state if network else 0 for network in self._networks)
         self.simple = len(self._networks) == 1 and not self._width
+        self._squashes = np.array([bool(network and network.info.squash) for network in self._networks])
+        self.squash = bool(self._squashes.any())
         table.widen_state(self._width)
 
     def act(self, picks: np.ndarray) -> Arrays:
@@ -28,31 +32,58 @@ class Actor:
             return table.layouts.action.empty(0)
         inputs = [column.take(picks, 0) for column in table.obs]
         meta = table.meta.take(picks)
+        mask = table.mask[picks] if table.mask.size else None
         if self.simple:
-            params = self.params(inputs)
+            params = self.params(inputs, mask)
         elif self._width:
             state = table.state[picks] = np.where(meta["t"][:, None] > 0, table.memory[meta["lane"]], 0)
-            params, table.memory[meta["lane"]] = self._by_network(meta, inputs, state)
+            params, table.memory[meta["lane"]] = self._by_network(meta, inputs, state, mask)
         else:
-            params, _ = self._by_network(meta, inputs, table.state[picks])
-        if table.mask.size:
-            params = np.where(table.mask[picks], params, np.float32(-np.inf))
+            params, _ = self._by_network(meta, inputs, table.state[picks], mask)
         noise = self._noise(meta["key"], meta["step"], self.random, self.order.deterministic)
         if self.order.opponents:  # they always sample, and one without a network does so at random
             which = self._which(meta)
             for index in np.unique(which[which >= self._own]).tolist():
                 rows, random = which == index, self._networks[index] is None
                 noise[rows] = self._noise(meta["key"][rows], meta["step"][rows], random, False)
-        chosen = actions.sample(params, noise)
-        table.params[picks] = params
-        table.note_actions(picks, chosen)
+        chosen = actions.sample(params, noise, self._squashed(picks))
+        self.note(picks, params, chosen)
         return chosen
 
-    def params(self, obs: Arrays) -> np.ndarray:
+    def note(self, picks: np.ndarray, params: np.ndarray, actions: Arrays) -> None:
+        self.table.params[picks] = params
+        self.table.note_actions(picks, actions)
+        if self.order.stream:  # by the next cut, another version may have taken over
+            self.stamp(picks)
+
+    def stamp(self, picks: np.ndarray) -> None:
+        """Gives entries the log-probability and version of their actions. It is cheaper in bulk, at a cut."""
+        table = self.table
+        if not len(picks):
+            return
+        actions = [column.take(picks, 0) for column in table.action]
+        logp = table.actions.logp(table.params.take(picks, 0), actions, self.random, self._squashed(picks))
+        if not np.isfinite(logp).all():
+            raise SpaceError("the policy returned NaN or infinity")
+        table.meta["logp"][picks] = logp
+        # A frozen opponent's rows are marked with version -1, and stay here.
+        rival = table.meta["rival"][picks] if self.order.opponents else False
+        table.meta["version"][picks] = np.where(rival, -1, self.order.version)
+
+    def params(self, obs: Arrays, mask: np.ndarray | None = None) -> np.ndarray:
         """Where the actor is `simple`."""
-        if network := self._networks[0]:
-            return network(obs)[0]
-        return np.zeros((len(obs[0]), self.table.actions.width), np.float32)
+        return self._run(self._networks[0], obs, mask)[0]
+
+    def _run(self, network: Network | None, inputs: Arrays, mask: np.ndarray | None) -> Arrays:
+        outputs = network(inputs) if network else [np.zeros((len(inputs[0]), self.table.actions.width), np.float32)]
+        if mask is not None:
+            outputs[0] = np.where(mask, outputs[0], np.float32(-np.inf))
+        if network and (epsilon := network.info.epsilon) is not None:
+            outputs[0] = epsilon_greedy(outputs[0], 0.0 if self.order.deterministic else epsilon)
+        return outputs
+
+    def _squashed(self, picks: np.ndarray) -> Any:
+        return self.squash and (self.simple or self._squashes[self._which(self.table.meta[picks]), None])
 
     def noise_ahead(self, picks: np.ndarray, turns: int) -> np.ndarray:
         meta = self.table.meta[picks]
@@ -74,13 +105,14 @@ class Actor:
             which = np.where(meta["rival"], self._own + (meta["slot"] // 2 + meta["episode"] // 2) % rivals, which)
         return which
 
-    def _by_network(self, meta: np.ndarray, obs: Arrays, state: np.ndarray) -> Arrays:
+    def _by_network(self, meta: np.ndarray, obs: Arrays, state: np.ndarray, mask: np.ndarray | None) -> Arrays:
         which = self._which(meta)
         params, next_state = np.zeros((len(meta), self.table.actions.width), np.float32), np.zeros_like(state)
         for index in np.unique(which).tolist():
-            if network := self._networks[index]:
-                rows, width = np.flatnonzero(which == index), network.info.state
-                params[rows], *memory = network([*(array[rows] for array in obs), state[rows, :width]])
-                if memory:
-                    next_state[rows, :width] = memory[0]
+            network, rows = self._networks[index], np.flatnonzero(which == index)
+            width = network.info.state if network else 0
+            inputs = [*(array[rows] for array in obs), state[rows, :width]]
+            params[rows], *memory = self._run(network, inputs, None if mask is None else mask[rows])
+            if memory:
+                next_state[rows, :width] = memory[0]
         return [params, next_state]

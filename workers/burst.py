@@ -28,7 +28,10 @@ def suits(actor: Actor, instances: Sequence[Instance]) -> bool:
     table = actor.table
     plain = table.plain[0] is not None and not table.mask.size and not table.layouts.info_keys
     return (
-        plain and actor.simple and actor.order.steps > 0 and all(type(i) is Single and not i.script for i in instances)
+        plain
+        and actor.simple
+        and not actor.order.episodes
+        and all(type(i) is Single and not i.script for i in instances)
     )
 
 
@@ -41,8 +44,13 @@ class Burst:
         self._turns = max(min(MAX_TURNS, most, *(instance.until - instance.step for instance in instances)), 1)
         self._rewards: list[float] = []  # by turn, then instance; a place in this list is a cell
         self._ends: list[tuple[int, bytes, float, int]] = []  # episodes that ended: cell, obs, reward and how
-        self._masks: list[tuple[int, Any]] = []
+        self._masks: list[tuple[int, Any]] = []  # by cell
+        self._end_masks: list[tuple[int, Any]] = []
         self.failed: list[tuple[Any, Fault]] = []
+
+    @property
+    def steps(self) -> int:
+        return len(self._rewards)
 
     def run(self, deadline: float) -> Error | None:
         """Returns the error that kept the policy from acting, if one did."""
@@ -54,7 +62,7 @@ class Burst:
         for noise in actor.noise_ahead(self._picks, self._turns):
             try:
                 params = actor.params([obs])
-                action = actions.sample(params, noise)
+                action = actions.sample(params, noise, actor.squash)
             except Error as error:
                 problem = error
                 break
@@ -79,11 +87,14 @@ class Burst:
             obs = np.frombuffer(b"".join(raw), dtype).reshape(-1, *shape)
             seen.append(obs)
             chosen.append((params, *action))
-            if self.failed or self._masks or time.monotonic() > deadline:
+            if self.failed or self._masks or self._end_masks or time.monotonic() > deadline:
                 break
         pulse.leave()
-        if seen:
-            self._write(np.concatenate(seen), *map(np.concatenate, zip(*chosen, strict=True)))
+        try:
+            if seen:
+                self._write(np.concatenate(seen), *map(np.concatenate, zip(*chosen, strict=True)))
+        except Error as error:
+            return error
         return problem
 
     def _unusual(self, result: Any) -> bytes:
@@ -98,6 +109,7 @@ class Burst:
                 raw, reward, end = leaf.cast(obs).tobytes(), as_reward(reward), end_code(terminated, truncated)
                 if end:
                     self._ends.append((cell, raw, reward, end))
+                    self._keep_mask(self._end_masks, cell, info)
                     instance.step, instance.idle = instance.step + 1, [0]
                 if end and instance.step < instance.until:
                     call = "reset"
@@ -107,8 +119,7 @@ class Burst:
                     )
                     self._pool.pulse.enter(STEP, instance.slot)
                     raw, reward = leaf.cast(obs).tobytes(), 0.0
-                if info and self._table.mask_width and info.get(MASK) is not None:
-                    self._masks.append((cell, flat_mask(info[MASK], self._table.mask_width).copy()))
+                self._keep_mask(self._masks, cell, info)
                 self._rewards.append(reward)
                 return raw
         except (Exception, SystemExit) as error:
@@ -119,6 +130,10 @@ class Burst:
         self.failed.append((instance, result._replace(**in_reset)))
         self._rewards.append(0.0)
         return leaf.empty().tobytes()
+
+    def _keep_mask(self, masks: list[tuple[int, Any]], cell: int, info: Any) -> None:
+        if info and self._table.mask_width and info.get(MASK) is not None:
+            masks.append((cell, flat_mask(info[MASK], self._table.mask_width).copy()))
 
     def _write(self, obs: np.ndarray, params: np.ndarray, *actions: np.ndarray) -> None:
         table, count, cells = self._table, len(self._instances), len(obs)
@@ -149,9 +164,8 @@ class Burst:
             table.obs[0][last] = np.frombuffer(b"".join(raw), obs.dtype).reshape(-1, *obs.shape[1:])
         for cell, mask in self._masks:
             table.set_mask(places[cell], mask)
-        acted = np.concatenate([self._picks, places[:-count]])
-        table.params[acted] = params
-        table.note_actions(acted, list(actions))
+        for cell, mask in self._end_masks:
+            table.set_mask(places[cell] - 1, mask)
         table.size = span.stop
         # After an order's last step no episode begins. Its cell stays as an entry that ends nothing and asks nothing.
         table.meta["end"][places[-count:][[bool(instance.idle) for instance in self._instances]]] = VOID
@@ -159,3 +173,4 @@ class Burst:
             self._instances, places[-count:].tolist(), step[-1].tolist(), origin[-1].tolist(), strict=True
         ):
             instance.stand_at(*where)
+        self._actor.note(np.concatenate([self._picks, places[:-count]]), params, list(actions))

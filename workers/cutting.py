@@ -8,7 +8,7 @@ import numpy as np
 
 from rollmq.schemas.messages import Extras, Fragment, Page
 from rollmq.schemas.parcels import MAX_PARCEL_BYTES
-from rollmq.schemas.rows import Rows
+from rollmq.schemas.rows import MASK, NEXT_MASK, Rows
 from rollmq.schemas.spaces import SpaceError
 from rollmq.workers.actor import Actor
 from rollmq.workers.instance import Instance
@@ -147,14 +147,15 @@ def _carries(view: Entries, count: int) -> list[bytes]:
 
 
 def cut(actors: Sequence[Actor], instances: Sequence[Instance], everyone: Sequence[Instance]) -> Cut:
-    """One fragment for each of `instances`, none of which may be inside a call."""
+    """One fragment for each of `instances`, none of which may be inside a reset."""
     views = [Entries(actor.table, instances) for actor in actors]
     starts = [instance.position.step for instance in instances]
     logged_from = [max(instance.position.step, instance.seeded) for instance in instances]
     rows, counts, actions, dropped = [], [], [], np.array([instance.dropped for instance in instances])
     for actor, view in zip(actors, views, strict=True):
         table = actor.table
-        _stamp(actor, view.acted_since(starts))
+        if not actor.order.stream:
+            actor.stamp(view.acted_since(starts))
         picks = view.acted_since(logged_from)
         lengths = view.counts(picks)
         for leaf, column in zip(table.layouts.action.leaves, table.action, strict=True):
@@ -181,19 +182,6 @@ def cut(actors: Sequence[Actor], instances: Sequence[Instance], everyone: Sequen
     return Cut(tuple(fragments), rows, tuple(Extras(a.table.mask.shape[1], a.table.state.shape[1]) for a in actors))
 
 
-def _stamp(actor: Actor, picks: np.ndarray) -> None:
-    table = actor.table
-    if not len(picks):
-        return
-    logp = table.actions.logp(table.params.take(picks, 0), [a.take(picks, 0) for a in table.action], actor.random)
-    if not np.isfinite(logp).all():
-        raise SpaceError("the policy returned NaN or infinity")
-    table.meta["logp"][picks] = logp
-    # A frozen opponent's rows are marked with version -1, and stay here.
-    rival = table.meta["rival"][picks] if actor.order.opponents else False
-    table.meta["version"][picks] = np.where(rival, -1, actor.order.version)
-
-
 def _rows(table: Table, in_lanes: np.ndarray, wanted: np.ndarray) -> Rows:
     places = np.flatnonzero(wanted)
     first, second = in_lanes[places], in_lanes[places + 1]
@@ -206,9 +194,13 @@ def _rows(table: Table, in_lanes: np.ndarray, wanted: np.ndarray) -> Rows:
     if table.layouts.multi_agent:
         columns["agent"] = np.array(list(table.agents), np.str_)[meta["agent"][first]]
     columns |= {key: table.info[second, index] for index, key in enumerate(table.layouts.info_keys)}
-    for name, column in (("action_mask", table.mask), ("state", table.state)):
+    for name, column, picks in (
+        (MASK, table.mask, first),
+        (NEXT_MASK, table.mask, second),
+        ("state", table.state, first),
+    ):
         if column.shape[1]:
-            columns[name] = column[first]
+            columns[name] = column[picks]
     next_at = np.flatnonzero(~wanted[places + 1])
     obs, action = ([array.take(first, 0) for array in arrays] for arrays in (table.obs, table.action))
     return Rows(columns, obs, action, next_at, [array.take(second[next_at], 0) for array in table.obs])

@@ -21,7 +21,7 @@ from rollmq.schemas.errors import EnvError, UsageError, suggest
 from rollmq.schemas.messages import RunSpec
 
 FORMS = "ENV is a Gymnasium id, package.module:factory or path/to/file.py:factory."
-EXTRAS = {"ale_py": "atari", "cv2": "atari", "mujoco": "mujoco"}
+EXTRAS = {"ale_py": "atari", "box2d": "box2d", "cv2": "atari", "mujoco": "mujoco"}
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,10 @@ def resolve(env: str | EnvSpec | Callable[..., Any], overrides: dict[str, Any]) 
     source, _, name = env.rpartition(":")
     if name.endswith(".py"):
         raise UsageError(f"Name the function that builds the env, as in {env}:make_env.")
-    if source and name.isidentifier() and (hasattr(_import(source), name) or name not in gymnasium.registry):
+    if source and name.isidentifier() and (hasattr(import_code(source), name) or name not in gymnasium.registry):
         return Factory(find_callable(env), overrides)
     if source:
-        _import(source)  # which registers the id
+        import_code(source)  # which registers the id
     try:
         return Factory(gymnasium.spec(name), overrides)
     except gymnasium.error.Error as error:
@@ -86,13 +86,13 @@ def find_callable(path: str) -> Callable[..., Any]:
     source, _, name = path.rpartition(":")
     if not source:
         raise UsageError(f"Write {path!r} as path/to/file.py:function or package.module:function.")
-    if not callable(found := getattr(module := _import(source), name, None)):
+    if not callable(found := getattr(module := import_code(source), name, None)):
         names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise UsageError(f"{source} has no function or class {name!r}. {suggest(name, names)}")
     return found
 
 
-def _import(source: str) -> ModuleType:
+def import_code(source: str) -> ModuleType:
     path = Path(source).expanduser()
     if source.endswith(".py") and not path.is_file():
         raise UsageError(f"There is no file {path.absolute()}. Check the path before the colon.")

@@ -1,8 +1,9 @@
 """Where envs run. A pool takes calls and gives back the results of whichever are ready."""
 
 import queue
+import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from rollmq.schemas.messages import RunSpec
@@ -85,7 +86,7 @@ class ThreadPool:
                 inbox: queue.SimpleQueue = queue.SimpleQueue()
                 host = Host(self._factory, caller.slot, self._spec)
                 self._threads[caller.slot] = (
-                    threading.Thread(target=self._serve, args=(host, inbox), daemon=True),
+                    threading.Thread(target=_named(self._serve, caller.slot), args=(host, inbox), daemon=True),
                     inbox,
                 )
                 self._threads[caller.slot][0].start()
@@ -132,3 +133,19 @@ class ThreadPool:
             thread.join()
         self._oldest = None
         self._show_oldest()
+
+
+def _named(function: Callable[..., None], slot: int) -> Callable[..., None]:
+    """Puts the slot on the thread's stack, which is all that is left after a segfault."""
+
+    def run(*arguments: Any) -> None:
+        function(*arguments)
+
+    run.__code__ = run.__code__.replace(co_name=f"thread_of_slot_{slot}")
+    return run
+
+
+def crashed_slot(dump: str) -> int | None:
+    """From faulthandler's dump of all threads."""
+    found = re.search(r"^Current thread.*\n(?: .*\n)*? .* in thread_of_slot_(\d+)$", dump, re.MULTILINE)
+    return int(found[1]) if found else None

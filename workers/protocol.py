@@ -1,5 +1,6 @@
 """The worker's side of the protocol, without I/O: messages and the time go in, reports and parcels come out."""
 
+import sys
 import zlib
 from collections import deque
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from rollmq.schemas.errors import Error
 from rollmq.schemas.graphs import Network
 from rollmq.schemas.messages import CREDIT_BYTES, Board, Downward, Identity, Order, Parcel, Plan, Report, RunSpec
 from rollmq.schemas.parcels import Frames
+from rollmq.workers.cutting import Cut
 from rollmq.workers.rollout import Rollout
 
 REPORT_SECONDS = 0.4
 CUT_SECONDS = 1.0  # a long order is delivered in parts, so that a crash costs little of it
+STREAM_CUT_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Unacknowledged:
     number: int
     frames: Frames
     size: int
+    steps: int
 
 
 class Session:
@@ -64,31 +68,68 @@ class Session:
         self.attempt += 1
         self._sent = 0
 
+    @property
+    def streaming(self) -> bool:
+        return any(order.stream for order in self.board.orders)
+
     def work(self, seconds: float, clock: Callable[[], float]) -> bool:
-        """Builds or steps for about this long. False if there was nothing to do."""
-        rollout, started = self.rollout, clock()
-        if rollout.working and rollout.order and all(o.number != rollout.order.number for o in self.board.orders):
+        """Builds or steps for about this long. False if nothing more can be done until the learner is heard."""
+        rollout, started, before = self.rollout, clock(), self.rollout.order
+        if rollout.working and before and not self._stands(before):
             rollout.abandon()
         if sum(parcel.size for parcel in self._outbox) >= CREDIT_BYTES:
             return False
-        current = (order for order in self.board.orders if order.number >= self._plan.first_order)
-        order = rollout.order if rollout.working else next(filter(rollout.owes, current), None)
-        working = order is not None and self._plan.admitted and self._load(order)
-        if order and working:
+        if order := self._next_order():
             self._cut_at = self._cut_at if rollout.working else started
-            rollout.begin(order, self._networks)
+            rollout.begin(order, self._networks, [other for other in self._orders if other.number < order.number])
         elif not rollout.building or rollout.working:
             return False
-        rollout.run(seconds)
-        if working and (rollout.cut_due or clock() - self._cut_at >= CUT_SECONDS):
+        # In a stream, rows age with each version, so those of the last one leave at once.
+        superseded = bool(order and order.stream and order is not before)
+        rollout.run(0 if superseded else seconds, self._credit)
+        spent = self._credit <= 0
+        if order and (rollout.cut_due or superseded or spent or clock() - self._cut_at >= self._cut_seconds):
             self._cut_at = clock()
-            for cut in rollout.cut():
-                self._made += 1
-                parcel = Parcel(self.board.incarnation, self.identity.name, self._made, cut.fragments, cut.extras)
-                frames = parcels.encode(parcel, cut.rows, [table.layouts for table in rollout.tables])
-                self._outbox.append(Unacknowledged(self._made, frames, sum(map(len, frames))))
-        self._busy_seconds += (clock() - started) * working
-        return True
+            self._post(rollout.cut())
+        self._busy_seconds += (clock() - started) * bool(order)
+        return rollout.building or not spent
+
+    @property
+    def _orders(self) -> list[Order]:
+        return [order for order in self.board.orders if order.number >= self._plan.first_order]
+
+    def _stands(self, order: Order) -> bool:
+        """Whether the order, or the stream that it belongs to, is still wanted."""
+        return any(other.number == order.number or (other.stream and order.stream) for other in self.board.orders)
+
+    def _next_order(self) -> Order | None:
+        rollout = self.rollout
+        under_way = rollout.order if rollout.working else None
+        wanted = under_way if under_way and not under_way.stream else next(filter(rollout.owes, self._orders), None)
+        if wanted and rollout.order and wanted.number == rollout.order.number:
+            wanted = rollout.order
+        # A stream's graph may be gone before it is fetched; a newer order is then on its way.
+        return next(
+            (order for order in (wanted, under_way) if order and self._plan.admitted and self._load(order)), None
+        )
+
+    @property
+    def _credit(self) -> int:
+        if not (self.rollout.order and self.rollout.order.stream):
+            return sys.maxsize
+        return self._plan.credit - sum(parcel.steps for parcel in self._outbox) - self.rollout.uncut_steps
+
+    @property
+    def _cut_seconds(self) -> float:
+        return STREAM_CUT_SECONDS if self.streaming else CUT_SECONDS
+
+    def _post(self, cuts: list[Cut]) -> None:
+        for cut in cuts:
+            self._made += 1
+            parcel = Parcel(self.board.incarnation, self.identity.name, self._made, cut.fragments, cut.extras)
+            frames = parcels.encode(parcel, cut.rows, [table.layouts for table in self.rollout.tables])
+            steps = sum(f.end.step - f.start for f in cut.fragments) * self.board.spec.instance_size
+            self._outbox.append(Unacknowledged(self._made, frames, sum(map(len, frames)), steps))
 
     def _load(self, order: Order) -> bool:
         networks = {}

@@ -1,5 +1,7 @@
 """The one rollout loop: send actions, take whichever envs are ready, and meet only at an order's end."""
 
+import math
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,6 +52,8 @@ class Rollout:
         self._unproven: dict[int, Lease] = {}  # leases whose history is still to be replayed
         self._active: set[Instance] = set()  # those at work on the order
         self._ready: list[Instance] = []  # of those, the ones that wait for actions
+        self._ending: list[Instance] = []  # in a stream, those whose rows are to be sent before a slow reset
+        self._in_reset: set[Instance] = set()
         self._resetting = False
         self._failed: list[tuple[Any, Fault]] = []
         self._actors: list[Actor] = []
@@ -93,17 +97,26 @@ class Rollout:
     def owes(self, order: Order) -> bool:
         return any(order.owed(i.slot, self.spec.slots, i.position) for i in self._instances.values())
 
-    def begin(self, order: Order, networks: Mapping[str, Network]) -> None:
-        """Sets to work all instances that owe this order and have not begun it."""
+    @property
+    def uncut_steps(self) -> int:
+        return sum(max(i.step - i.position.step, 0) for i in self._instances.values()) * self.spec.instance_size
+
+    def begin(self, order: Order, networks: Mapping[str, Network], earlier: Sequence[Order] = ()) -> None:
+        """Sets to work all instances that owe this order, and none of the `earlier` ones, and have not begun it."""
         if self.order is None or self.order.number != order.number:
-            assert not self._active
+            assert order.stream or not self._active
             self.order, names = order, self.spec.policy_names
             self._actors = [Actor(table, name, order, networks) for table, name in zip(self.tables, names, strict=True)]
+        if order.stream:
+            self._carry_over(order)
         joining = [
             instance
             for instance in self._instances.values()
             if not (instance.order and instance.order.number == order.number)
             and order.owed(instance.slot, self.spec.slots, instance.position)
+            and not any(other.owed(instance.slot, self.spec.slots, instance.position) for other in earlier)
+            and instance not in self._active
+            and instance.step == instance.position.step
         ]
         self._flush([instance for instance in joining if instance.position.era != order.era])
         for instance in joining:
@@ -113,34 +126,51 @@ class Rollout:
                 self._start_replay(instance, lease)
             self._advance(instance)
 
+    def _carry_over(self, order: Order) -> None:
+        """A stream's instances take up new weights in mid-flight. For a new era they stop, and join after a cut."""
+        for instance in self._active:
+            if instance.order and instance.order.era == order.era:
+                instance.order = order
+            elif not instance.script:
+                instance.until = instance.step
+        self._active.difference_update([i for i in self._ready if i.step >= i.until and not i.script])
+        self._ready[:] = [instance for instance in self._ready if instance in self._active]
+
     def abandon(self) -> None:
         """The order was withdrawn or finished elsewhere, so these instances' leases are void."""
         self.drop([instance.slot for instance in self._active])
 
-    def run(self, seconds: float) -> None:
-        """Works until the order is done here, a cut is due, an env has been built or the time is up."""
-        until = time.monotonic() + seconds
+    def run(self, seconds: float, credit: int = sys.maxsize) -> None:
+        """Works until the order is done here, a cut is due, an env has been built, or time or credit is spent."""
+        until, size = time.monotonic() + seconds, self.spec.instance_size
         room = CUT_BYTES // max((table.entry_bytes for table in self.tables), default=1)
         while self._active or self._building:
             building = len(self._building)
-            if self._can_burst():
-                self._burst(until, room - self.tables[0].size)
-            elif self._ready:
+            if credit > 0 and self._can_burst():
+                turns = math.ceil(credit / size / len(self._ready))
+                credit -= self._burst(until, min(room - self.tables[0].size, turns * len(self._ready)))
+            elif credit > 0 and self._ready:
+                credit -= len(self._ready) * size
                 self._act()
-            self._take(wait := max(until - time.monotonic(), 0.0))
+            self._take(wait := max(until - time.monotonic(), 0.0) if credit > 0 or building else 0.0)
             if self._resetting:  # a reset that is done at once lets its instance keep in step with the others
                 self._take(0.0)
-            if not wait or building or sum([table.size for table in self.tables]) >= room:
+            if not wait or building or self._ending or sum([table.size for table in self.tables]) >= room:
                 break
         self._check_numbers()
 
     @property
     def cut_due(self) -> bool:
+        if self.order and self.order.stream and (self._ending or len(self._active) < len(self._instances)):
+            return True
         return not self._active or sum(table.size * table.entry_bytes for table in self.tables) >= CUT_BYTES // 2
 
     def cut(self) -> list[Cut]:
         """Fragments of all the instances that have stepped and are not inside a call."""
         ready, everyone = set(self._ready), list(self._instances.values())
+        if self.order and self.order.stream:
+            # Slow envs are nearly always inside a step. Its row follows later, and only recurrent state runs ahead.
+            ready.update(i for i in self._active if not i.script and i not in self._in_reset)
         settled = sorted((i for i in everyone if i in ready or i not in self._active), key=_SLOT)
         if replaying := [instance for instance in settled if instance.script]:
             cutting.prune(self.tables, replaying, everyone)
@@ -155,6 +185,8 @@ class Rollout:
                 self._failed += [(instance, fault(error, "step")) for instance in part]
         self._checked = [0] * len(self.tables)
         self._settle_failures()
+        while self._ending:
+            self._advance(self._ending.pop())
         return cuts
 
     def _act(self) -> None:
@@ -175,18 +207,20 @@ class Rollout:
         together = isinstance(self._pool, InlinePool) and 0 < len(self._ready) == len(self._active)
         return together and not self._building and burst.suits(self._actors[0], self._ready)
 
-    def _burst(self, until: float, room: int) -> None:
+    def _burst(self, until: float, room: int) -> int:
+        """Returns the steps that it made."""
         assert isinstance(self._pool, InlinePool)
         ready, self._ready = self._ready, []
         turns = burst.Burst(self._actors[0], ready, self._pool, room)
         if error := turns.run(until):
             self._cannot_act(ready, error)
-            return
+            return turns.steps
         self._failed += turns.failed
         self._check_numbers()
         for instance in ready:
             if instance in self._active:
                 self._advance(instance)
+        return turns.steps
 
     def _cannot_act(self, ready: list[Instance], error: Error) -> None:
         self._ready += ready
@@ -210,7 +244,11 @@ class Rollout:
                     elif call == BUILD:
                         self._adopt(caller, result)
                     else:
-                        caller.stepped(result) if call == STEP else caller.was_reset(result)
+                        if call == STEP:
+                            caller.stepped(result)
+                        else:
+                            self._in_reset.discard(caller)
+                            caller.was_reset(result)
                         (ready if caller.step < caller.until and not caller.idle else later).append(caller)
                 except Exception as error:  # whatever an env returns, it must not end the worker
                     self._failed.append((caller, fault(error, CALLS[call])))
@@ -236,12 +274,20 @@ class Rollout:
                 self._ready.append(instance)
         elif instance.step >= instance.until:
             self._active.remove(instance)
+        elif instance.idle and self._resets_aside and instance.step > instance.position.step:
+            self._ending.append(instance)
         elif instance.idle:
             self._reset(instance, instance.next_reset())
         else:
             self._ready.append(instance)
 
+    @property
+    def _resets_aside(self) -> bool:
+        """Whether versions may pass during a reset while the others go on."""
+        return bool(self.order and self.order.stream) and not isinstance(self._pool, InlinePool)
+
     def _reset(self, instance: Instance, reset: Reset) -> None:
+        self._in_reset.add(instance)
         self._pool.submit(RESET, [(instance, instance.apply(reset))])
         self._resetting = True
 
@@ -286,14 +332,14 @@ class Rollout:
             self._send(going, chosen)
 
     def _end_replay(self, instance: Instance, difference: str) -> None:
-        assert self.order
+        assert instance.order
         if difference:
             self._remove_entries([instance])
             instance.break_off()
             instance.broken = f"its env is not deterministic (on replay, {difference})"
         self._checked = [0] * len(self.tables)
         instance.script = None
-        instance.begin(self.order)
+        instance.begin(instance.order)
         self._advance(instance)
 
     def _flush(self, instances: list[Instance]) -> None:
@@ -342,7 +388,9 @@ class Rollout:
         for instance in gone:
             instance.forget()
             self._active.discard(instance)
+            self._in_reset.discard(instance)
             del self.built[instance.token]
         if gone:
-            self._ready[:] = [instance for instance in self._ready if instance in self._active]
+            for waiting in (self._ready, self._ending):
+                waiting[:] = [instance for instance in waiting if instance in self._active]
             self._remove_entries(gone)

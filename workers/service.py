@@ -26,6 +26,7 @@ from rollmq.workers.rollout import Rollout
 log = logging.getLogger("rollmq")
 
 LISTEN_SECONDS = 0.1  # while it steps
+STREAM_LISTEN_SECONDS = 0.02
 STOP_SECONDS = 2.0  # how long an env call may go on after SIGTERM
 
 
@@ -92,14 +93,15 @@ class Service:
 
     def _turn(self) -> None:
         session = self._worker.session
-        worked = session is not None and session.work(LISTEN_SECONDS, time.monotonic)
+        stint = STREAM_LISTEN_SECONDS if session and session.streaming else LISTEN_SECONDS
+        worked = session is not None and session.work(stint, time.monotonic)
         if session and (broker := session.broker):
             self._sender.aim(broker, session.attempt)
             session.send(self._sender.send)
         try:
             if session and (report := session.report(time.monotonic())):
                 self._control.report(report)
-            if not worked or time.monotonic() - self._listened >= LISTEN_SECONDS:
+            if not worked or time.monotonic() - self._listened >= stint:
                 self._listen(0 if worked else 0.2)
             self._trouble = ""
         except RedisDown as error:

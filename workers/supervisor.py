@@ -26,6 +26,7 @@ from rollmq.schemas.errors import EnvError, Error
 from rollmq.schemas.messages import Busy, Death
 from rollmq.workers import pulse
 from rollmq.workers.launch import DONE, FATAL, Launch, revive
+from rollmq.workers.pools import crashed_slot
 from rollmq.workers.processes import ending, feed, kill_family, new_tag, python, spawn
 
 log = logging.getLogger("rollmq")
@@ -169,6 +170,8 @@ class Supervisor:
                 self._children.remove(child)
                 return
             slot, call, _ = child.pulse.read()
+            if status is not None and (culprit := crashed_slot(words)) not in (None, slot):
+                slot, call = culprit or 0, "its thread"  # the pulse shows only the oldest call of all threads
             joined = child.pulse.timeout > 0
             # A signal from outside finds a worker in some env by chance.
             outside = status is not None and -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)

@@ -1,9 +1,9 @@
-"""An algorithm is a module with a `Settings` dataclass, an `optimiser`, an `update` and perhaps its own `network`."""
+"""An algorithm is a module with a `Settings` dataclass and an `update`. docs/algorithms.md has the optional parts."""
 
 import importlib
 from typing import Any
 
-NAMES = ("ppo", "a2c", "maml")
+NAMES = ("ppo", "a2c", "impala", "dqn", "sac", "maml")
 
 
 def algorithm(name: str) -> Any:

@@ -22,9 +22,9 @@ def optimiser(weights: list[Tensor], settings: Settings) -> torch.optim.Optimize
 
 
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
-    data, rate = agent.experience(batch), agent.set_rate(context.progress)
+    data, rate = agent.experience(batch, context.lagged), agent.set_rate(context.progress)
     rows, logp, entropy, value = agent.evaluate(data, np.arange(len(data.starts)))
-    policy_loss = -(logp * standardised(data.advantage[rows])).mean()
+    policy_loss = -(logp * data.weight[rows] * standardised(data.advantage[rows])).mean()
     value_loss = torch.nn.functional.mse_loss(value, data.target[rows])
     entropy = entropy.mean()
     norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)

@@ -16,6 +16,7 @@ from rollmq.learner.distribution import Distribution
 from rollmq.learner.policy import Policy
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.heads import heads, ranges
 from rollmq.schemas.rows import Rows
 
 Weights = dict[str, Tensor]
@@ -57,13 +58,31 @@ class _NoCritic(nn.Module):
         return features.new_zeros(len(features), 1), state
 
 
+class _InUnits(Policy):
+    """A fixed inner rate only suits a fixed scale, so a bounded Box is steered in halves of its range."""
+
+    def __init__(self, *spaces: Any, **options: Any) -> None:
+        super().__init__(*spaces, **options)
+        self.add_module("critic", _NoCritic())  # the baseline is fitted to each task
+        width = Distribution.width(self._action)
+        scale, shift = np.ones(width, np.float32), np.zeros(width, np.float32)
+        for head in heads(self._action):
+            if head.leaf.kind == "box":
+                _, middle, half = ranges(head.leaf)
+                scale[head.start : head.start + len(half)] = half
+                shift[head.start : head.stop] = np.concatenate([middle, np.log(half)])
+        self.register_buffer("scale", torch.from_numpy(scale), persistent=False)
+        self.register_buffer("shift", torch.from_numpy(shift), persistent=False)
+
+    def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
+        params, value = super().forward(obs)
+        return params * self.get_buffer("scale") + self.get_buffer("shift"), value
+
+
 def network(*spaces: Any, **options: Any) -> Policy:
-    """The baseline is fitted to each task, so a critic would only cost time."""
     if options["recurrent"]:
         raise UsageError("MAML adapts policies that are not recurrent. Leave out --set recurrent.")
-    policy = Policy(*spaces, **options)
-    policy.add_module("critic", _NoCritic())
-    return policy
+    return _InUnits(*spaces, **options)
 
 
 def optimiser(weights: list[Tensor], settings: Settings) -> None:
@@ -210,7 +229,7 @@ def _advantages(rows: Rows, settings: Settings) -> np.ndarray:
     gram = features.T @ features
     ridge = (1e-5 + 1e-12 * gram.trace()) * torch.eye(len(gram))
     value = (features @ torch.linalg.solve(gram + ridge, features.T @ target)).numpy()
-    advantage = returns.advantages(
+    _, advantage = returns.vtrace(
         reward, value, np.roll(value, -1), last, last, gamma=settings.gamma, lam=settings.gae_lambda
     )
     return standardised(torch.from_numpy(advantage)).float().numpy()

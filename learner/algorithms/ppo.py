@@ -1,4 +1,8 @@
-"""Proximal policy optimisation with the clipped objective (Schulman et al. 2017)."""
+"""Proximal policy optimisation with the clipped objective (Schulman et al. 2017).
+
+Under a lag the ratio is clipped around the weights that the update starts from, and the workers' `logp` weighs each
+row and corrects the targets by V-trace. Clipping around the workers' weights would pull the policy back to them.
+"""
 
 from dataclasses import dataclass
 
@@ -16,22 +20,21 @@ class Settings(ActorCriticSettings):
     clip: Positive = 0.2
 
 
-def optimiser(weights: list[Tensor], settings: Settings) -> torch.optim.Optimizer:
-    return torch.optim.Adam(weights, settings.lr, eps=1e-5, fused=True)
-
-
 def clipped_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
 
 
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
-    data, rate, records = agent.experience(batch), agent.set_rate(context.progress), []
+    data, rate, records = agent.experience(batch, context.lagged), agent.set_rate(context.progress), []
     for epoch in range(1, settings.epochs + 1):
         for sequences in agent.minibatches(data, settings.minibatch, context.rng):
             rows, logp, entropy, value = agent.evaluate(data, sequences)
             log_ratio = logp - data.logp[rows]
             ratio = log_ratio.exp()
-            policy_loss = clipped_loss(ratio, standardised(data.advantage[rows]), settings.clip)
+            advantage = standardised(data.advantage[rows])
+            policy_loss = clipped_loss(
+                ratio, advantage * data.weight[rows] if context.lagged else advantage, settings.clip
+            )
             value_loss = torch.nn.functional.mse_loss(value, data.target[rows])
             entropy = entropy.mean()
             norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)

@@ -1,0 +1,19 @@
+"""Writing a file so that a kill or a full disk leaves the old one or the new one."""
+
+import os
+from pathlib import Path
+
+
+def replace_file(target: Path, data: bytes | memoryview, backup: Path | None = None) -> None:
+    partial = target.with_name(f".{target.name}.partial")  # hidden, so that Parquet readers skip it
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if backup and target.exists():
+            target.replace(backup)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,143 @@
+"""Whole runs with a lag, a stream, a buffer, a preset or an algorithm of one's own."""
+
+import dataclasses
+import json
+import signal
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, children, metrics, until
+from memory import fingerprint
+
+import rollmq
+from rollmq import _recipes
+from rollmq._settings import TrainSettings
+from rollmq.learner import offpolicy
+
+TINY = {"hidden": [8], "warmup": 40, "buffer": 100, "minibatch": 8, "updates_per_step": 0.2}
+ECHO = f"{ROOT}/tests/envs_tasks.py:Echo"
+
+
+def timeless(out):
+    return [line | {"steps_per_second": 0} for line in metrics(out)]
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("CartPole-v1", {"algo": "impala", "lag": 2}),
+        ("CartPole-v1", {"algo": "dqn", "set": TINY | {"target_every": 5}}),
+        ("Pendulum-v1", {"algo": "sac", "lag": 1, "set": TINY}),
+    ],
+    ids=["impala", "dqn", "sac"],
+)
+def test_a_run_that_is_interrupted_in_mid_update_resumes_exactly(env, settings, monkeypatch):
+    settings = settings | {"envs": 4, "horizon": 8, "steps": 320, "record": True}
+    unbroken, updates = rollmq.train(env, workers=1, out="unbroken", **settings), []
+    algorithm = _recipes.algorithm(settings["algo"])
+
+    def interrupted(*arguments, update=algorithm.update):
+        updates.append(update(*arguments))
+        if len(updates) == 6:
+            raise KeyboardInterrupt
+        return updates[-1]
+
+    monkeypatch.setattr(algorithm, "update", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        rollmq.train(env, workers=2, out="run", **settings)
+    assert len(metrics("run")) == len(list(rollmq.read("run"))) == 5
+    assert rollmq.train(out="run", resume=True, workers=1).weights_sha256 == unbroken.weights_sha256
+    assert timeless("run") == timeless("unbroken") and metrics("run")[-1]["max_lag"] == settings.get("lag", 0)
+    assert list(map(fingerprint, rollmq.read("run"))) == list(map(fingerprint, rollmq.read("unbroken")))
+
+
+def test_a_lagging_run_with_a_buffer_survives_the_kill_of_a_worker_and_of_the_learner(cli):
+    train = ["train", "CartPole-v1", "--algo", "dqn", "--lag", 1, "--envs", 4, "--horizon", 8, "--steps", 4800]
+    train += ["--record", "--checkpoint-seconds", 0.2, *(f"--set={k}={json.dumps(v)}" for k, v in TINY.items())]
+    running = cli(*train, "--workers", 2, "--out", "run")
+    until(lambda: len(metrics("run")) > 20)
+    children(running.pid, "rollmq.workers")[0].kill()
+    until(lambda: len(metrics("run")) > 50)
+    running.signal(signal.SIGKILL)
+    running.wait(-signal.SIGKILL)
+    hashes = {cli(*train, "--resume", "--out", out, "--json").summary()["weights_sha256"] for out in ("run", "calm")}
+    assert len(hashes) == 1 and len(list(Path("run/buffer/default").iterdir())) < 6
+    assert list(map(fingerprint, rollmq.read("run"))) == list(map(fingerprint, rollmq.read("calm")))
+
+
+def test_a_stream_reports_its_lag_drops_and_shares_and_resumes():
+    settings = {"envs": 4, "horizon": 16, "workers": 2, "stream": True, "max_lag": 2, "record": True}
+    rollmq.train("CartPole-v1", steps=640, out="run", **settings)
+    result = rollmq.train(out="run", resume=True, steps=1280)
+    lines, batches = metrics("run"), list(rollmq.read("run"))
+    assert 1 <= max(line["max_lag"] for line in lines) <= 2 and not result.bit_exact
+    assert result.steps == sum(map(len, batches)) + lines[-1]["dropped_rows"] >= 1280
+    for line, batch in zip(lines, batches, strict=True):
+        assert line["slot_shares"] == pytest.approx([(batch["slot"] == slot).mean() for slot in range(4)], abs=1e-5)
+        assert line["mean_lag"] == pytest.approx((line["version"] - batch["version"]).mean())
+
+
+@pytest.mark.parametrize("mode", [{"lag": 2}, {"lag": 1, "flush_every_iteration": True}, {"stream": True}])
+def test_a_run_that_samples_ahead_keeps_its_tasks_when_new_ones_are_rejected(mode, caplog):
+    settings = {"envs": 2, "horizon": 15, "workers": 1, "tasks": [{"goal": 1}], "iterations": 12, "record": True} | mode
+    changes = {2: [{"goal": 5}, {"goal": -1}], 7: [{"goal": 3}]}
+    for iteration in rollmq.iterate(ECHO, out="run", **settings):
+        if tasks := changes.pop(iteration.metrics["iteration"], None):
+            iteration.set_tasks(tasks)
+    goals = [set(batch["reward"]) for batch in rollmq.read("run")]
+    old = 7 + mode.get("lag", 0)
+    assert "keeps its old ones" in caplog.text and goals[old - 1 :] == [{1}] + [{3}] * (12 - old)
+    if "lag" in mode:
+        rollmq.train(ECHO, out="again", **settings | {"tasks": "run/tasks.jsonl"})
+        assert list(map(fingerprint, rollmq.read("run"))) == list(map(fingerprint, rollmq.read("again")))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"stream": True, "lag": 1}, "Choose one"),
+        ({"max_lag": 1}, "Add --stream"),
+        ({"stream": True, "episodes_per_iteration": 4}, "wait for the slowest"),
+        ({"algo": "maml", "tasks": [{}], "lag": 1}, "Leave out --lag"),
+        ({"algo": "dqn", "set": {"buffer": 10}}, "above the buffer's size"),
+        ({"algo": "sac"}, "SAC needs continuous actions"),
+        ({"algo": "imapla"}, "Did you mean.*impala"),
+        ({"algo": "json.tool"}, "needs a dataclass `Settings`"),
+    ],
+)
+def test_what_makes_no_sense_is_refused_and_leaves_nothing(settings, message):
+    with pytest.raises(rollmq.UsageError, match=message):
+        rollmq.train("CartPole-v1", out="run", workers=1, **settings)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("algo", "env"), [(algo, env) for algo, envs in _recipes.presets().items() for env in envs])
+def test_a_preset_is_valid_and_yields_to_the_user(algo, env):
+    preset = _recipes.presets()[algo][env]
+    given = _recipes.with_preset(env, {"algo": algo, "envs": 3, "set": {"max-grad-norm": 7}})
+    recipe = _recipes.recipe_for(TrainSettings(**given))
+    assert (recipe.batch_steps, recipe.settings.max_grad_norm) == (3 * preset.get("horizon", 64), 7)
+    assert recipe.settings.lr == preset["set"]["lr"] and given["steps"] == preset["steps"]
+    assert isinstance(recipe.settings, offpolicy.ReplaySettings) == (algo in ("dqn", "sac"))
+
+
+def test_an_algorithm_of_ones_own_gets_settings_checkpoints_and_metrics():
+    class Own:
+        @dataclasses.dataclass
+        class Settings:
+            lr: float = 0.1
+            pull: float = 1.0
+
+        @staticmethod
+        def update(agent, batch, settings, context):
+            params, _ = agent.policy(batch.to_torch(agent.device)["obs"])
+            agent.descend(loss := settings.pull * (params[:, 0] - params[:, 1]).mean())
+            return {"loss": loss, "pull": settings.pull}
+
+    settings = {"algo": Own, "envs": 2, "horizon": 8, "workers": 1, "set": {"pull": 2, "hidden": [4]}}
+    unbroken = rollmq.train("CartPole-v1", out="unbroken", iterations=6, **settings)
+    rollmq.train("CartPole-v1", out="run", iterations=3, **settings)
+    with pytest.raises(rollmq.UsageError, match="algo was a Python callable"):
+        rollmq.train(out="run", resume=True)
+    assert rollmq.train(out="run", resume=True, iterations=6, algo=Own).weights_sha256 == unbroken.weights_sha256
+    assert metrics("run")[-1]["pull"] == 2 and metrics("run")[-1]["loss"] < -1 and rollmq.load("run").act([0] * 4) == 1
