@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
@@ -50,6 +51,11 @@ def until(condition, what, seconds=120):
             sys.exit(f"Waited {seconds} s for {what}")
         time.sleep(0.01)
     return value
+
+
+def spread(values, digits=2):
+    picks = {"median": statistics.median, "min": min, "max": max}
+    return {name: round(pick(values), digits) for name, pick in picks.items()}
 
 
 def finish(name, figures, targets):

@@ -8,20 +8,20 @@ import argparse
 import functools
 import multiprocessing
 import os
-import statistics
 import subprocess
 import tempfile
 import time
 
 import gymnasium
 import psutil
-from common import CHEAP, ENV, EPOCHS, HORIZON, MINIBATCH, PPO, SLOTS, WORKERS, children, command, finish, last_json
+from common import CHEAP, ENV, EPOCHS, HORIZON, MINIBATCH, PPO, SLOTS, WORKERS, children, command, finish, last_json, spread
 
 BATCH = SLOTS * HORIZON
 
 
 def rate(iteration, seconds):
-    iteration()
+    for _ in range(3):  # under a lag, the first batches of a turn were sampled during the pause before it
+        iteration()
     started, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - started) < seconds:
         iteration()
@@ -75,12 +75,6 @@ def seconds_for_help():
     return time.perf_counter() - started
 
 
-def spread(values, digits=2):
-    return {
-        name: round(pick(values), digits) for name, pick in (("median", statistics.median), ("min", min), ("max", max))
-    }
-
-
 def main():
     import rollmq
 
@@ -96,14 +90,17 @@ def main():
         )
         sample = command("sample", ENV, *CHEAP, "--policy", f"{folder}/policy", "--steps", int(seconds * 1e5), "--json")
         settings = {"envs": SLOTS, "horizon": HORIZON, "set": {"epochs": EPOCHS, "minibatch": MINIBATCH}}
-        training = rollmq.iterate(ENV, workers=WORKERS, steps=10**9, out=f"{folder}/run", **settings)
+        strict, lagging = (
+            rollmq.iterate(ENV, workers=WORKERS, steps=10**9, lag=lag, out=f"{folder}/{lag}", **settings) for lag in (0, 1)
+        )
         turns = {
             "sb3 sampling": lambda: rate(their_sampling, seconds),
             "rollmq sample": lambda: last_json(sample)["steps_per_second"],
             "limit": lambda: sum(pool.map(bare_share, [seconds] * WORKERS, chunksize=1)),
             "Sampler.collect": lambda: rate(lambda: sampler.collect(BATCH), seconds),
+            "rollmq train": lambda: rate(lambda: next(strict), seconds),
             "sb3 training": lambda: rate(their_training, seconds),
-            "rollmq train": lambda: rate(lambda: next(training), seconds),
+            "rollmq train --lag 1": lambda: rate(lambda: next(lagging), seconds),
         }
         with rollmq.Sampler(ENV, envs=SLOTS, workers=WORKERS) as sampler:
             sampler.publish(rollmq.load(f"{folder}/policy"))
@@ -114,17 +111,18 @@ def main():
             megabytes = (
                 max(psutil.Process(w.pid).memory_info().rss for w in children(os.getpid(), "rollmq.workers")) / 1e6
             )
-        training.close()
+        strict.close()
+        lagging.close()
     pairs = [(ours, other) for ours in ("rollmq sample", "Sampler.collect") for other in ("sb3 sampling", "limit")]
-    ratios = {
-        f"{a} / {b}": spread([r[a] / r[b] for r in rounds]) for a, b in (*pairs, ("rollmq train", "sb3 training"))
-    }
+    pairs += [(ours, "sb3 training") for ours in ("rollmq train", "rollmq train --lag 1")]
+    ratios = {f"{a} / {b}": spread([r[a] / r[b] for r in rounds]) for a, b in pairs}
     help_seconds = spread([seconds_for_help() for _ in range(9)])
     figures = {"steps_per_second": {name: spread([r[name] for r in rounds], None) for name in turns}, "ratios": ratios}
     targets = {
         "sampling at least 2x Stable-Baselines3": ratios["rollmq sample / sb3 sampling"]["median"] >= 2,
         "sampling at least 60% of the limit": ratios["rollmq sample / limit"]["median"] >= 0.6,
         "training at least 1.3x Stable-Baselines3": ratios["rollmq train / sb3 training"]["median"] >= 1.3,
+        "--lag 1 at least 1.8x Stable-Baselines3": ratios["rollmq train --lag 1 / sb3 training"]["median"] >= 1.8,
         "a worker under 150 MB": megabytes < 150,
         "--help under 0.5 s": help_seconds["median"] < 0.5,
     }
