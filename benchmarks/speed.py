@@ -14,7 +14,21 @@ import time
 
 import gymnasium
 import psutil
-from common import CHEAP, ENV, EPOCHS, HORIZON, MINIBATCH, PPO, SLOTS, WORKERS, children, command, finish, last_json, spread
+from common import (
+    CHEAP,
+    ENV,
+    EPOCHS,
+    HORIZON,
+    MINIBATCH,
+    PPO,
+    SLOTS,
+    WORKERS,
+    children,
+    command,
+    finish,
+    last_json,
+    spread,
+)
 
 BATCH = SLOTS * HORIZON
 
@@ -88,10 +102,11 @@ def main():
         last_json(
             command("train", ENV, *CHEAP, *PPO, "--steps", 1, "--set", "lr=0", "--out", f"{folder}/policy", "--json")
         )
-        sample = command("sample", ENV, *CHEAP, "--policy", f"{folder}/policy", "--steps", int(seconds * 1e5), "--json")
+        sample = command("sample", ENV, *CHEAP, "--policy", f"{folder}/policy", "--steps", int(seconds * 2e5), "--json")
         settings = {"envs": SLOTS, "horizon": HORIZON, "set": {"epochs": EPOCHS, "minibatch": MINIBATCH}}
         strict, lagging = (
-            rollmq.iterate(ENV, workers=WORKERS, steps=10**9, lag=lag, out=f"{folder}/{lag}", **settings) for lag in (0, 1)
+            rollmq.iterate(ENV, workers=WORKERS, steps=10**9, lag=lag, out=f"{folder}/{lag}", **settings)
+            for lag in (0, 1)
         )
         turns = {
             "sb3 sampling": lambda: rate(their_sampling, seconds),

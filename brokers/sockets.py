@@ -13,6 +13,7 @@ def open_socket(context: zmq.Context, kind: int) -> zmq.Socket:
     socket = context.socket(kind)
     socket.linger = 0
     socket.hwm = QUEUE_MESSAGES
+    socket.copy_threshold = 1 << 20  # below this, a copy costs less than waking the thread that frees a lent buffer
     # TCP's keepalive, because ZMTP heartbeats lose data on a full queue.
     socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 10, 5
     return socket

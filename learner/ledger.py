@@ -19,7 +19,7 @@ MAX_ALL_LOGS_BYTES = 128 << 20  # so that one plan can carry them all
 MAX_REASONS = 10
 
 
-class Trail(Struct, frozen=True):
+class Trail(Struct, frozen=True, gc=False):
     """An instance's position, and the log from which another env can be brought there."""
 
     position: Position = Position()
@@ -175,7 +175,8 @@ class Ledger:
             if not entry.order.owed(slot, self._spec.slots, end):
                 entry.owing.remove(slot)
                 entry.ends[slot] = trail
-                self._close_finished()
+                if not entry.owing:
+                    self._close_finished()
 
     def steps(self, fragment: Fragment) -> int:
         return (fragment.end.step - fragment.start) * self._spec.instance_size

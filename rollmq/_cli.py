@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import inspect
 import json
 import signal
@@ -99,6 +100,7 @@ def train(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = Fals
     """Train a policy. ENV may be left out with --resume."""
     run = rollmq._import("_training").Run(env, given)
     run.on_stop = _ignore_interrupts
+    gc.freeze()
     try:
         with _display.progress() as show, contextlib.closing(run.iterations()) as iterations:
             for iteration in iterations:
@@ -113,8 +115,10 @@ def train(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = Fals
 @command(_settings.SampleSettings)
 def sample(given: dict[str, Any], env: Env, as_json: AsJson = False) -> None:
     """Collect steps without training, report the rate, and with --out keep them as Parquet."""
+    playing = rollmq._import("_playing")
+    gc.freeze()  # what has been imported stays, so collections need not walk it
     with _display.progress() as show:
-        summary = rollmq._import("_playing").sample(env, given, show)
+        summary = playing.sample(env, given, show)
     _display.summary(summary, as_json)
 
 

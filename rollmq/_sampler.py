@@ -69,7 +69,9 @@ class Sampler(BaseSampler):
             super().__init__(collector, progress, pace_of(settings))
             if supervisor and source:
                 collector.health = lambda: supervisor.error
-                supervisor.add_workers(Launch(source, self._url, settings.run, parent=incarnation), workers)
+                overlaps = bool(self._pace.lag or self._pace.stream)
+                launch = Launch(source, self._url, settings.run, parent=incarnation, yields=overlaps)
+                supervisor.add_workers(launch, workers)
                 supervisor.add_broker(self._url, settings.run)
 
     @contextlib.contextmanager

@@ -50,7 +50,7 @@ class Network:
         self._inputs = [(name, -1 if name == "state" else int(name.removeprefix("obs_"))) for name in names]
         self._outputs = [node.name for node in self._session.get_outputs()]
         # The Python wrapper repeats the runtime's own checks, which for a small network is a third of the time.
-        self._run = self._session._sess.run
+        self._run, self._options = self._session._sess.run, onnxruntime.RunOptions()
 
     def __call__(self, inputs: Arrays) -> Arrays:
         """From the leaves of the observation, and the state if there is one, to the parameters and the next state."""
@@ -64,7 +64,7 @@ class Network:
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            return self._run(self._outputs, {name: inputs[index] for name, index in self._inputs}, None)
+            return self._run(self._outputs, {name: inputs[index] for name, index in self._inputs}, self._options)
         except Exception as error:
             raise Error(f"the policy failed in ONNX Runtime: {error}") from None
 

@@ -66,7 +66,7 @@ class RunSpec(Struct, frozen=True):
         return sorted(set(self.agent_policies.values())) or [SHARED]
 
 
-class Position(Struct, frozen=True, array_like=True):
+class Position(Struct, frozen=True, array_like=True, gc=False):
     """Where an instance stands in its history. The tuples have an entry for each of its slots, or none at first."""
 
     step: Count = 0  # calls of the env's `step`
@@ -110,6 +110,8 @@ class Order(Struct, frozen=True):
             return True
         if position.order != self.number:
             return position.order < self.number and self.quota(slot, slots) > 0
+        if self.steps:
+            return min(position.done, default=self.steps) < self.steps
         return any(done < self.quota(slot + index, slots) for index, done in enumerate(position.done))
 
     def task_index(self, slot: int, slots: int, done: int) -> int:
@@ -119,7 +121,7 @@ class Order(Struct, frozen=True):
         return (slot + done * slots if self.episodes else slot) % (len(self.tasks) or 1)
 
 
-class Reset(Struct, frozen=True, array_like=True):
+class Reset(Struct, frozen=True, array_like=True, gc=False):
     """One call of the env's `reset`, for some of an instance's slots."""
 
     step: Count
@@ -129,7 +131,7 @@ class Reset(Struct, frozen=True, array_like=True):
     tasks: tuple[Task | None, ...]
 
 
-class Page(Struct, frozen=True, array_like=True):
+class Page(Struct, frozen=True, array_like=True, gc=False):
     """What it takes to repeat one fragment, from its seeded reset if it has one. Only workers read it."""
 
     resets: tuple[Reset, ...]
@@ -241,7 +243,7 @@ class NewTasks(Struct, frozen=True, tag="tasks"):
     tasks: tuple[Task, ...]
 
 
-class Fragment(Struct, frozen=True, array_like=True):
+class Fragment(Struct, frozen=True, array_like=True, gc=False):
     """The steps of one instance from `start` up to `end.step`, all of one order."""
 
     slot: Count

@@ -44,7 +44,7 @@ def decode_rows(parcel: Parcel, frames: Frames, layouts: Sequence[Layouts]) -> l
             (next_at,), next_obs = map(from_arrow, ends.columns)
         except (pa.ArrowException, OSError, EOFError, ValueError, struct.error) as error:
             raise ProtocolError(f"malformed Arrow frame: {error}") from None
-        columns = {name: column for name, (column,) in zip(schemas[0].names, plain, strict=False)}
+        columns = {name: column for name, (column,) in zip(schemas[0][0].names, plain, strict=False)}
         result.append(Rows(columns, obs, action, next_at, next_obs))
         _check(result[-1], policy, parcel, index)
     return result
@@ -64,8 +64,10 @@ def _records(rows: Rows, layouts: Layouts) -> tuple[pa.RecordBatch, pa.RecordBat
 
 
 @lru_cache(maxsize=64)
-def _schemas(layouts: Layouts, extras: Extras) -> list[pa.Schema]:
-    return [record.schema for record in _records(no_rows(layouts, extras.mask, extras.state), layouts)]
+def _schemas(layouts: Layouts, extras: Extras) -> list[tuple[pa.Schema, bytes]]:
+    """Each with the bytes that this pyarrow writes for it, which are quicker to compare than to parse."""
+    records = _records(no_rows(layouts, extras.mask, extras.state), layouts)
+    return [(record.schema, record.schema.serialize().to_pybytes()) for record in records]
 
 
 def _write(record: pa.RecordBatch) -> memoryview:
@@ -75,9 +77,11 @@ def _write(record: pa.RecordBatch) -> memoryview:
     return memoryview(sink.getvalue())
 
 
-def _read(frame: bytes | memoryview, schema: pa.Schema) -> pa.RecordBatch:
-    source = pa.BufferReader(frame)
-    if not (found := pa.ipc.read_schema(pa.ipc.read_message(source))).equals(schema):
+def _read(frame: bytes | memoryview, expected: tuple[pa.Schema, bytes]) -> pa.RecordBatch:
+    source, (schema, usual) = pa.BufferReader(frame), expected
+    if bytes(frame[: len(usual)]) == usual:
+        source.seek(len(usual))
+    elif not (found := pa.ipc.read_schema(pa.ipc.read_message(source))).equals(schema):
         raise ProtocolError(f"the fragments' Arrow schema is not the run's: {found.to_string()!r:.400}")
     message = pa.ipc.read_message(source)
     if message.metadata_version != pa.MetadataVersion.V5 or _compressed(message.metadata.to_pybytes()):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -164,9 +164,14 @@ def to_arrow(array: np.ndarray) -> pa.Array:
     values = pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(data)])
     if array.ndim == 1:
         return values
-    tensor = pa.fixed_shape_tensor(values.type, array.shape[1:])
+    tensor = _tensor_type(array.dtype, array.shape[1:])
     lists = pa.Array.from_buffers(tensor.storage_type, len(array), [None], children=[values])
     return pa.ExtensionArray.from_storage(tensor, lists)
+
+
+@cache
+def _tensor_type(dtype: np.dtype, shape: tuple[int, ...]) -> pa.DataType:
+    return pa.fixed_shape_tensor(pa.from_numpy_dtype(dtype), shape)
 
 
 def nested_to_arrow(space: Space, arrays: Iterator[np.ndarray]) -> pa.Array:
@@ -193,4 +198,9 @@ def from_arrow(array: pa.Array) -> Arrays:
     data = array.buffers()[1] or b""
     if pa.types.is_boolean(array.type):
         return [np.unpackbits(np.frombuffer(data, np.uint8), count=len(array), bitorder="little").view(np.bool_)]
-    return [np.frombuffer(data, array.type.to_pandas_dtype(), len(array))]
+    return [np.frombuffer(data, _dtype(array.type), len(array))]
+
+
+@cache
+def _dtype(kind: pa.DataType) -> np.dtype:
+    return np.dtype(kind.to_pandas_dtype())

@@ -48,6 +48,8 @@ class Leaf:
         return bool(((values < self.low) | (values > self.high)).any())
 
     def cast(self, value: Any, *lead: int) -> np.ndarray:
+        if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == lead + self.shape:
+            return value
         try:
             array = np.asarray(value)
         except (ValueError, TypeError, RuntimeError) as error:

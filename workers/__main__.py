@@ -1,6 +1,7 @@
 """The entry point of a worker process, which a supervisor starts."""
 
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ import msgspec
 
 from rollmq.schemas.errors import Error
 from rollmq.workers.launch import DONE, FATAL, Launch, last_words
+from rollmq.workers.processes import yield_cpu
 from rollmq.workers.service import Service
 
 
@@ -21,7 +23,11 @@ def main() -> int:
     faulthandler.enable(launch.words_fd)
     faulthandler.register(signal.SIGUSR1, launch.words_fd)
     try:
-        return DONE if Service(launch).serve() else 0
+        service = Service(launch)
+        if launch.yields:
+            yield_cpu()
+        gc.freeze()  # what has been imported stays, so collections need not walk it
+        return DONE if service.serve() else 0
     except Error as error:
         os.write(launch.words_fd, last_words(error))
         return FATAL

@@ -5,6 +5,7 @@ float64 copy: NumPy may choose other kernels for other strides.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -132,6 +133,9 @@ class Actions:
                 values = np.minimum(np.maximum(whole, leaf.low), leaf.high)
             result.append(values.astype(leaf.dtype))
         return result
+
+    def each_for_env(self, actions: Arrays) -> Iterable[Any]:
+        return actions[0].flat if self._one_choice else self.one_by_one(self.for_env(actions))
 
     def one_by_one(self, actions: Arrays) -> list[Any]:
         """A value of the action space for each row."""

@@ -1,6 +1,6 @@
 """Choosing actions for the entries that ask, with the networks of one order."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,14 @@ class Actor:
     def params(self, obs: Arrays, mask: np.ndarray | None = None) -> np.ndarray:
         """Where the actor is `simple`."""
         return self._run(self._networks[0], obs, mask)[0]
+
+    @property
+    def forward(self) -> Callable[[Arrays], Arrays]:
+        """The same without a mask, by the shortest way."""
+        network = self._networks[0]
+        if network and not network.info.block and network.info.epsilon is None:
+            return network.run
+        return lambda obs: [self.params(obs)]
 
     def _run(self, network: Network | None, inputs: Arrays, mask: np.ndarray | None) -> Arrays:
         outputs = network(inputs) if network else [np.zeros((len(inputs[0]), self.table.actions.width), np.float32)]

@@ -12,6 +12,9 @@ from rollmq.schemas.messages import SHARED, EnvSpaces, RunSpec, Spaces, Task
 from rollmq.schemas.spaces import SpaceError, describe
 from rollmq.workers.table import MASK, TERMINATED, TRUNCATED
 
+# Made once, as these are tested at every step.
+_NUMBERS, _SEQUENCES = (float, int, np.floating), (tuple, list)
+
 
 class Facts(msgspec.Struct, frozen=True):
     kind: str
@@ -89,7 +92,7 @@ def end_code(terminated: Any, truncated: Any) -> int:
 
 
 def as_reward(value: Any) -> float:
-    if not isinstance(value, float | int | np.floating):
+    if not isinstance(value, _NUMBERS):
         array = np.asarray(value)
         if array.size != 1 or array.dtype.kind not in "biuf":
             raise SpaceError(f"the reward must be a single number, but it is {value!r:.80}")
@@ -100,12 +103,12 @@ def as_reward(value: Any) -> float:
 
 
 def reset_parts(result: Any) -> tuple:
-    if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict | None):
+    if not isinstance(result, tuple) or len(result) != 2 or not (result[1] is None or isinstance(result[1], dict)):
         raise SpaceError("`reset` must return (observation, info), as in Gymnasium")
     return result
 
 
 def step_parts(result: Any) -> Sequence:
-    if not isinstance(result, tuple | list) or len(result) != 5:
+    if not isinstance(result, _SEQUENCES) or len(result) != 5:
         raise SpaceError("`step` must return (observation, reward, terminated, truncated, info), as in Gymnasium")
     return result

@@ -59,16 +59,17 @@ class Burst:
         slots = [instance.slot for instance in self._instances]
         steps = [self._pool.hosts[slot].calls[STEP] for slot in slots]
         obs, seen, chosen, problem = table.obs[0][self._picks], [], [], None
+        forward = actor.forward
         for noise in actor.noise_ahead(self._picks, self._turns):
             try:
-                params = actor.params([obs])
+                params = forward([obs])[0]
                 action = actions.sample(params, noise, actor.squash)
             except Error as error:
                 problem = error
                 break
-            raw = []
+            raw: list[bytes] = []
             pulse.enter(STEP, slots[0])
-            for cells[SLOT], step, one in zip(slots, steps, actions.one_by_one(actions.for_env(action)), strict=True):
+            for cells[SLOT], step, one in zip(slots, steps, actions.each_for_env(action), strict=True):
                 result = None
                 try:
                     result = step(one)
@@ -109,7 +110,8 @@ class Burst:
                 raw, reward, end = leaf.cast(obs).tobytes(), as_reward(reward), end_code(terminated, truncated)
                 if end:
                     self._ends.append((cell, raw, reward, end))
-                    self._keep_mask(self._end_masks, cell, info)
+                    if info:
+                        self._keep_mask(self._end_masks, cell, info)
                     instance.step, instance.idle = instance.step + 1, [0]
                 if end and instance.step < instance.until:
                     call = "reset"
@@ -119,7 +121,8 @@ class Burst:
                     )
                     self._pool.pulse.enter(STEP, instance.slot)
                     raw, reward = leaf.cast(obs).tobytes(), 0.0
-                self._keep_mask(self._masks, cell, info)
+                if info:
+                    self._keep_mask(self._masks, cell, info)
                 self._rewards.append(reward)
                 return raw
         except (Exception, SystemExit) as error:
@@ -132,7 +135,7 @@ class Burst:
         return leaf.empty().tobytes()
 
     def _keep_mask(self, masks: list[tuple[int, Any]], cell: int, info: Any) -> None:
-        if info and self._table.mask_width and info.get(MASK) is not None:
+        if self._table.mask_width and info.get(MASK) is not None:
             masks.append((cell, flat_mask(info[MASK], self._table.mask_width).copy()))
 
     def _write(self, obs: np.ndarray, params: np.ndarray, *actions: np.ndarray) -> None:

@@ -85,8 +85,8 @@ class Instance:
         # For the message, should the env reject it.
         indices = {int(self.tasks[sub]) for sub in reset.subs} if reset.tasks[0] is not None else ()
         self.reset_task = max(indices) if len(indices) == 1 and not self.script else None
-        for sub, episode in zip(reset.subs, reset.episodes, strict=True):
-            self.episodes[sub] = episode
+        for index, sub in enumerate(reset.subs):
+            self.episodes[sub] = reset.episodes[index]
         seeds = None
         if reset.seeded:
             self.seeded, self.checksums = self.step, [0] * sum(len(table.obs) + 1 for table in self.tables)

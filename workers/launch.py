@@ -50,6 +50,7 @@ class Launch(msgspec.Struct, frozen=True):
     max_slots: int | None = None
     parent: str = ""  # the incarnation of a local run, which is the only one that this worker serves
     wait: float = float("inf")
+    yields: bool = False  # it runs beside the learner's update, which must not be slowed
     name: str = ""
     pulse_fd: int = -1
     words_fd: int = -1

@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 TAG = "ROLLMQ_FAMILY"
+NICENESS = 5
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -35,6 +36,13 @@ def spawn(command: Sequence[str], tag: str, **options: Any) -> subprocess.Popen:
     # What envs print goes to stderr, because stdout's last line is the summary.
     options = {"stdin": subprocess.PIPE, "stdout": 2} | options
     return subprocess.Popen(command, env=environment, start_new_session=True, **options)
+
+
+def yield_cpu() -> None:
+    """Lowers this process's priority. Linux may share the CPU out among sessions first, so its session's too."""
+    os.nice(NICENESS)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/autogroup").write_text(str(NICENESS))
 
 
 def feed(process: subprocess.Popen, data: bytes) -> None:
