@@ -16,6 +16,7 @@ ENV, SLOTS, HORIZON, WORKERS = "CartPole-v1", 64, 64, 2
 EPOCHS, MINIBATCH = 4, 1024
 CHEAP = ["--envs", SLOTS, "--horizon", HORIZON, "--workers", WORKERS]
 PPO = ["--set", f"epochs={EPOCHS}", "--set", f"minibatch={MINIBATCH}"]
+_CPU_AT_START = psutil.cpu_times()
 
 
 def command(*arguments):
@@ -58,9 +59,16 @@ def spread(values, digits=2):
     return {name: round(pick(values), digits) for name, pick in picks.items()}
 
 
+def stolen_share():
+    """Of the CPU's time so far, what a hypervisor gave to others. It slows most whatever has to wait for a peer."""
+    now = psutil.cpu_times()
+    return round((now.steal - _CPU_AT_START.steal) / (sum(now) - sum(_CPU_AT_START)), 3)
+
+
 def finish(name, figures, targets):
     """Prints and records the figures. `targets` maps each target's wording to whether it was met."""
-    record = {"machine": f"{os.cpu_count()} {platform.machine()} cores", **figures, "targets": targets}
+    record = {"machine": f"{os.cpu_count()} {platform.machine()} cores", "stolen": stolen_share()}
+    record |= {**figures, "targets": targets}
     path = Path(__file__).parent / "results" / f"{name}.json"
     path.parent.mkdir(exist_ok=True)
     path.write_text(text := json.dumps(record, indent=1) + "\n")

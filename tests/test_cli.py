@@ -131,7 +131,7 @@ def test_an_env_that_cannot_be_found(env, message, monkeypatch):
         ({"set": {"epoch": 5}}, "Did you mean 'epochs'"),
         ({"lr": 0.1}, "--set lr="),
         ({"set": {"gamma": 2}}, "gamma cannot be 2"),
-        ({"algo": "dqn"}, "choose from 'ppo'"),
+        ({"algo": "dqqn"}, "Did you mean 'dqn'"),
         ({"envs": 0}, "envs cannot be 0"),
         ({"workers": 0}, "needs the --redis URL"),
         ({"lag": 65}, "lag cannot be 65"),

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollmq.schemas.graphs import Network
 from rollmq.schemas.messages import Order
-from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.schemas.spaces import Arrays
 from rollmq.workers.actions import epsilon_greedy
 from rollmq.workers.noise import uniforms
 from rollmq.workers.table import Table
@@ -53,18 +53,16 @@ class Actor:
     def note(self, picks: np.ndarray, params: np.ndarray, actions: Arrays) -> None:
         self.table.params[picks] = params
         self.table.note_actions(picks, actions)
-        if self.order.stream:  # by the next cut, another version may have taken over
-            self.stamp(picks)
+        self.table.unstamped[picks] = True
 
-    def stamp(self, picks: np.ndarray) -> None:
-        """Gives entries the log-probability and version of their actions. It is cheaper in bulk, at a cut."""
+    def stamp(self) -> None:
+        """Gives entries the log-probability and version of their actions, which is cheaper in bulk."""
         table = self.table
-        if not len(picks):
+        if not len(picks := np.flatnonzero(table.unstamped)):
             return
+        table.unstamped[picks] = False
         actions = [column.take(picks, 0) for column in table.action]
         logp = table.actions.logp(table.params.take(picks, 0), actions, self.random, self._squashed(picks))
-        if not np.isfinite(logp).all():
-            raise SpaceError("the policy returned NaN or infinity")
         table.meta["logp"][picks] = logp
         # A frozen opponent's rows are marked with version -1, and stay here.
         rival = table.meta["rival"][picks] if self.order.opponents else False

@@ -149,18 +149,18 @@ def _carries(view: Entries, count: int) -> list[bytes]:
 def cut(actors: Sequence[Actor], instances: Sequence[Instance], everyone: Sequence[Instance]) -> Cut:
     """One fragment for each of `instances`, none of which may be inside a reset."""
     views = [Entries(actor.table, instances) for actor in actors]
-    starts = [instance.position.step for instance in instances]
     logged_from = [max(instance.position.step, instance.seeded) for instance in instances]
     rows, counts, actions, dropped = [], [], [], np.array([instance.dropped for instance in instances])
     for actor, view in zip(actors, views, strict=True):
         table = actor.table
-        if not actor.order.stream:
-            actor.stamp(view.acted_since(starts))
+        actor.stamp()
         picks = view.acted_since(logged_from)
         lengths = view.counts(picks)
         for leaf, column in zip(table.layouts.action.leaves, table.action, strict=True):
             actions.append(view.split(column[picks].astype(log_dtype(leaf)), lengths))
         ours = view.closed & (table.meta["version"][view.in_lanes] >= 0)
+        if not np.isfinite(table.meta["logp"][view.acted_since([i.position.step for i in instances])]).all():
+            raise SpaceError("the policy returned NaN or infinity")
         wanted = ours & (table.meta["task"][view.in_lanes] >= 0)
         rows.append(_rows(table, view.in_lanes, wanted))
         counts.append(view.counts(view.in_lanes[wanted]))

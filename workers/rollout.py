@@ -105,6 +105,8 @@ class Rollout:
         """Sets to work all instances that owe this order, and none of the `earlier` ones, and have not begun it."""
         if self.order is None or self.order.number != order.number:
             assert order.stream or not self._active
+            for actor in self._actors:  # a stream has rows of the last order that are not cut yet
+                actor.stamp()
             self.order, names = order, self.spec.policy_names
             self._actors = [Actor(table, name, order, networks) for table, name in zip(self.tables, names, strict=True)]
         if order.stream:

@@ -51,6 +51,7 @@ class Table:
         self.obs = layouts.obs.empty(0)
         self.action = layouts.action.empty(0)
         self.params = np.zeros((0, self.actions.width), np.float32)
+        self.unstamped = np.zeros(0, np.bool_)  # it has an action, but no log-probability or version yet
         self.info = np.zeros((0, len(layouts.info_keys)))
         self.mask_width, self._mask_leaf = mask_width(layouts.action), layouts.mask_leaf
         # Where masks come from `info`, it is widened when the first is seen.
@@ -155,11 +156,12 @@ class Table:
         return np.cumsum(kept) - 1
 
     def _columns(self) -> Arrays:
-        return [self.meta, self.params, self.info, self.mask, self.state, *self.obs, *self.action]
+        return [self.meta, self.params, self.unstamped, self.info, self.mask, self.state, *self.obs, *self.action]
 
     def _blank(self, start: int, stop: int) -> None:
         self.info[start:stop] = np.nan
         self.mask[start:stop] = True
+        self.unstamped[start:stop] = False
 
     def reserve(self, count: int) -> None:
         if self.size + count <= len(self.meta):
@@ -168,7 +170,7 @@ class Table:
         grown: list[Any] = [np.zeros((self._capacity, *column.shape[1:]), column.dtype) for column in self._columns()]
         for new, old in zip(grown, self._columns(), strict=True):
             new[: self.size] = old[: self.size]
-        self.meta, self.params, self.info, self.mask, self.state, *leaves = grown
+        self.meta, self.params, self.unstamped, self.info, self.mask, self.state, *leaves = grown
         self.obs, self.action = leaves[: len(self.obs)], leaves[len(self.obs) :]
         self._raw = self.meta.view(np.uint8).data
         self.words = self.meta.view(np.uint64).reshape(self._capacity, -1)  # quicker to copy than records
