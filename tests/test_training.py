@@ -129,7 +129,7 @@ def test_a_damaged_checkpoint_leaves_the_previous_one(unbroken, damage, caplog):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(unbroken):
-    partial = Path("run") / (folder.CURRENT + ".partial")
+    partial = Path("run") / f".{folder.CURRENT}.partial"
     with pytest.raises(rollmq.Error, match=f"{os.strerror(errno.ENOSPC)}.*continue with --resume"):
         for iteration in rollmq.iterate(ENV, workers=1, out="run", checkpoint_seconds=0, **SMALL):
             if iteration.metrics["iteration"] == 3:
