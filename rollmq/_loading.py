@@ -10,12 +10,11 @@ import numpy as np
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.graphs import Graph, Network
-from rollmq.schemas.heads import mask_width
 from rollmq.schemas.rows import Layouts
 from rollmq.schemas.runs import RECORDING, SETTINGS, policy_file
-from rollmq.schemas.spaces import SpaceError, to_gym
-from rollmq.workers.actions import Actions, epsilon_greedy
-from rollmq.workers.table import MASK, flat_mask
+from rollmq.schemas.spaces import to_gym
+from rollmq.schemas.values import read_value
+from rollmq.workers.choosing import Chooser
 
 
 class LoadedPolicy(Graph):
@@ -25,8 +24,7 @@ class LoadedPolicy(Graph):
         self._network = Network(data)
         super().__init__(data, self._network.info.spaces)
         self._layouts = Layouts(self._spaces)
-        self._actions = Actions(self._layouts)
-        self._rng = np.random.default_rng(seed)
+        self._chooser = Chooser(self._layouts, self._network, np.random.default_rng(seed))
         self._state: np.ndarray | None = None
         self.observation_space, self.action_space = to_gym(self._spaces.observation), to_gym(self._spaces.action)
 
@@ -36,31 +34,16 @@ class LoadedPolicy(Graph):
 
     def act(self, obs: Any, *, deterministic: bool = True, mask: Any = None) -> Any:
         """The action for one observation, or the actions for a batch of them, within the space's bounds."""
-        layout = self._layouts.obs
+        layout, chooser = self._layouts.obs, self._chooser
         shape = np.shape(layout.pick(obs)[0])
         lead = shape[:1] if len(shape) == len(layout.leaves[0].shape) + 1 else ()
-        leaves = [array if lead else array[None] for array in layout.flatten(obs, *lead)]
-        count, width = len(leaves[0]), self._network.info.state
-        for leaf, array in zip(layout.leaves, leaves, strict=True):
-            if not np.isfinite(array).all():
-                raise SpaceError(f"{leaf.name} holds NaN or infinity")
-            if mask is None and leaf.path == (MASK,) and mask_width(self._layouts.action):
-                mask = array if lead else array[0]
-        if width and (self._state is None or len(self._state) != count):
-            self._state = np.zeros((count, width), np.float32)
-        params, *state = self._network([*leaves, self._state])  # type: ignore[list-item]
-        self._state = state[0] if state else None
-        if mask is not None:
-            allowed = flat_mask(mask, mask_width(self._layouts.action), *lead).reshape(count, -1)
-            if self._actions.blocked(allowed).any():
-                raise SpaceError("the action mask allows no action")
-            params = np.where(allowed, params, -np.inf)
-        if (info := self._network.info).epsilon is not None:
-            params = epsilon_greedy(params, 0.0 if deterministic else info.epsilon)
-        uniforms = self._rng.uniform(1e-300, 1, params.shape)
-        noise = np.zeros(params.shape) if deterministic else self._actions.noise(uniforms)
-        actions = self._actions.for_env(self._actions.sample(params, noise, info.squash))
-        return self._layouts.env_action.nest(actions) if lead else self._actions.one_by_one(actions)[0]
+        leaves = read_value(layout, obs, *lead)
+        allowed = chooser.mask(leaves, mask, *lead)
+        leaves = leaves if lead else [array[None] for array in leaves]
+        kept = self._state is not None and len(self._state) == len(leaves[0])
+        _, samples, self._state = chooser.choose(leaves, allowed, self._state if kept else None, deterministic)
+        actions = chooser.actions.for_env(samples)
+        return self._layouts.env_action.nest(actions) if lead else chooser.actions.one_by_one(actions)[0]
 
 
 def policy_names(folder: Path) -> list[str]:
