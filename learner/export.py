@@ -42,7 +42,8 @@ class _Flattened(nn.Module):
 
 @dataclass(frozen=True)
 class _Template:
-    model: onnx.ModelProto | None  # None where swapping was seen to fail, so that each publish traces anew
+    # Bytes, because a protobuf message never frees what is overwritten in it.
+    model: bytes | None  # None where swapping was seen to fail, so that each publish traces anew
     block: int
     held: list[Any]  # the objects whose ids are in the fingerprint
 
@@ -68,7 +69,7 @@ class Exporter:
                 del self._templates[next(iter(self._templates))]
             self._templates[fingerprint] = self._study(policy, held)
         template = self._templates[fingerprint]
-        model = self._trace(self._copy(policy)) if template.model is None else template.model
+        model = self._trace(self._copy(policy)) if template.model is None else onnx.load_from_string(template.model)
         self._describe(model, policy, template.block)
         return model.SerializeToString() if template.model is None else _filled(model, weights)
 
@@ -93,7 +94,7 @@ class Exporter:
         block = next(block for block in (0, BLOCK, 1) if block == 1 or _rows_are_independent(network, inputs, block))
         _perturb(trial, rng)
         swappable = _agrees(Network(_filled(model, _weights(trial.policy))), trial, inputs)
-        return _Template(model if swappable else None, block, held)
+        return _Template(model.SerializeToString() if swappable else None, block, held)
 
     def _probe(self, policy: nn.Module, rng: np.random.Generator) -> Arrays:
         inputs = []

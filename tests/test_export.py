@@ -1,4 +1,5 @@
 import numpy as np
+import psutil
 import pytest
 import torch
 from envs import NESTED
@@ -144,3 +145,11 @@ def test_the_quick_tanh_is_tanh():
     assert "Sigmoid" in type(ours.grad_fn).__name__
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)), atol=1e-6, rtol=0)
+
+
+def test_publishing_again_and_again_keeps_no_copies_of_the_weights():
+    policy, publish, process = rollmq.Policy(BOX, CHOICE, hidden=(512, 512)), exporter(), psutil.Process()
+    size, before = len(publish(policy)), process.memory_info().rss
+    for _ in range(200):
+        publish(policy)
+    assert process.memory_info().rss - before < 50 * size
