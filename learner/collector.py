@@ -198,6 +198,6 @@ class Collector:
                 log.warning("%s", notice)
 
     def _status(self) -> dict[str, Any]:
-        awaited = self.coordinator.ledger.awaited or self._waiting.stuck
+        awaited = self.coordinator.ledger.awaited or self.coordinator.ledger.missing_steps or self._waiting.stuck
         waits = self._waiting.what if awaited else ""
         return status(self.coordinator) | {"version": self._version, "waiting_for": waits} | self.extra_status

@@ -12,6 +12,7 @@ from rollmq.learner.strikes import Strikes, strike
 from rollmq.schemas import parcels
 from rollmq.schemas.errors import EnvError, Error, ProtocolError
 from rollmq.schemas.messages import (
+    BLOCK,
     CREDIT_BYTES,
     Board,
     Broker,
@@ -20,9 +21,11 @@ from rollmq.schemas.messages import (
     Downward,
     EnvSpaces,
     Failure,
+    Lease,
     Order,
     Parcel,
     Plan,
+    Position,
     Report,
     RunSpec,
 )
@@ -43,6 +46,7 @@ class Rules:
     local_workers: int = 0
     worker_timeout: float = 10.0
     replay: bool = True
+    external: bool = False
 
 
 class Coordinator:
@@ -82,6 +86,8 @@ class Coordinator:
             self._strikes.clear()
             for slot, member in list(self._holders.items()):
                 self._grant(slot, member)
+            for member in self.gateways:
+                self._grant_block(member)
         self._assign(rebalance=True)
         self._steady = not self.ledger.stream or self.ledger.stream.era == order.era
         self.ledger.issue(order)
@@ -131,13 +137,15 @@ class Coordinator:
         if not member.admitted or not any(member.tokens.get(f.slot) == f.token for f in parcel.fragments):
             return
         rows = parcels.decode_rows(parcel, frames, self.layouts)
-        starts, steps = [0] * len(rows), sum(map(self.ledger.steps, parcel.fragments))
-        member.credit, self._step_bytes = max(member.credit - steps, 0), sum(map(len, frames)) / max(steps, 1)
+        starts, steps = [0] * len(rows), sum(map(self.spec.steps_in, parcel.fragments))
+        member.credit = max(member.credit - steps, 0)
+        if steps:
+            member.stepped, self._step_bytes = self._now, sum(map(len, frames)) / steps
         for fragment in parcel.fragments:
             stops = [start + count for start, count in zip(starts, fragment.rows, strict=True)]
             if member.tokens.get(fragment.slot) == fragment.token:  # the fence
                 self.ledger.add(fragment, Piece(fragment.slot, rows, starts, stops))
-                member.steps += self.ledger.steps(fragment)
+                member.steps += self.spec.steps_in(fragment)
                 member.built.setdefault(fragment.token, math.inf)
                 self._fruitless_deaths = 0
                 if fragment.broken:
@@ -171,7 +179,12 @@ class Coordinator:
     def _welcome(self, report: Report) -> Member:
         member = self.members[report.worker.name] = Member(report.worker, self._now, report)
         ours, theirs = self.rules.env_id, report.worker.env_id
-        if ours and theirs and ours != theirs:
+        if member.identity.ports and not self.rules.external:
+            self._refuse(member, "it is a gateway, and the run was started without --external")
+        elif member.identity.ports:
+            self._grant_block(member)
+            self._board_at = -math.inf
+        elif ours and theirs and ours != theirs:
             self._refuse(member, f"its env is {theirs} and the run's is {ours}, so their spaces and rows would differ")
         elif self._cap(member) < 1:
             self._refuse(member, f"its --max-slots is below the {self.spec.instance_size} slots of one env object")
@@ -188,7 +201,7 @@ class Coordinator:
             self._refuse(member, str(error))
             return
         if self.spaces is None:
-            self.layouts, self.spaces = layouts, spaces
+            self.layouts, self.spaces, self._board_at = layouts, spaces, -math.inf
         if spaces == self.spaces:
             member.admitted = member.stale = self._unbalanced = True
         else:
@@ -198,8 +211,7 @@ class Coordinator:
     def _refuse(self, member: Member, reason: str) -> None:
         member.refusal, member.stale = reason, True
         self.notices.append(f"Refused worker {member.label}: {reason}")
-        for slot in list(member.tokens):
-            self._release(slot)
+        self._release_all(member)
 
     def _bury(self, death: Death) -> None:
         if death.worker not in self._gone:
@@ -245,17 +257,18 @@ class Coordinator:
             self.notices.append(f"{what}. It is built again")
 
     def _moving(self, member: Member) -> str:
+        if member.identity.ports:
+            return "it was a gateway, so the rows that it had not sent are lost"
         return f"its {len(member.tokens) * self.spec.instance_size} slots are rebuilt"
 
     def _remove(self, member: Member) -> None:
-        for slot in list(member.tokens):
-            self._release(slot)
+        self._release_all(member)
         del self.members[member.identity.name]
 
     # Leases.
 
     def _local(self, member: Member) -> bool:
-        return member.identity.parent == self.incarnation
+        return member.identity.parent == self.incarnation and not member.identity.ports
 
     def _cap(self, member: Member) -> float:
         limit = member.identity.max_slots
@@ -267,6 +280,21 @@ class Coordinator:
             member.unconfirmed.pop(slot, None)
             member.stale = True
         self.free.add(slot)
+
+    def _release_all(self, member: Member) -> None:
+        for slot in member.tokens.keys() & self._holders.keys():
+            self._release(slot)
+        member.tokens, member.unconfirmed = {}, {}
+
+    @property
+    def gateways(self) -> list[Member]:
+        return [member for member in self.members.values() if member.identity.ports and not member.refusal]
+
+    def _grant_block(self, member: Member) -> None:
+        taken = {slot for other in self.gateways if other is not member for slot in other.tokens}
+        slot, token = next(n for n in itertools.count(BLOCK, BLOCK) if n not in taken), next(self._counter)
+        member.tokens, member.unconfirmed = {slot: token}, {slot: (Lease(slot, token, Position()), token)}
+        member.built, member.stale = {}, True
 
     def _grant(self, slot: int, member: Member) -> None:
         self._release(slot)
@@ -294,7 +322,8 @@ class Coordinator:
             return
         # A stranger must not set the spaces of a run that has workers of its own.
         anybody = self.spaces is not None or not self.rules.local_workers
-        able = {name: m for name, m in self.members.items() if not m.refusal and (anybody or self._local(m))}
+        workers = {name: m for name, m in self.members.items() if not m.refusal and not m.identity.ports}
+        able = {name: member for name, member in workers.items() if anybody or self._local(member)}
         caps = {name: self._cap(member) for name, member in able.items()}
         free = [slot for slot in self.free if slot not in self._strikes or self._strikes[slot].wait_until <= self._now]
         for slot, name in placement.place(free, {name: len(m.tokens) for name, m in able.items()}, caps).items():
@@ -342,18 +371,19 @@ class Coordinator:
         outgoing: list[Downward] = [self._plan(member) for member in self.members.values() if member.stale]
         if now - self._board_at >= BOARD_SECONDS:
             self._board_at, brokers = now, tuple(sorted(broker.front for broker in self.brokers))
-            outgoing.append(
-                Board(self.incarnation, next(self._counter), self.spec, brokers, self.ledger.orders, self.closed)
-            )
+            spaces = None if all(member.admitted for member in self.gateways) else self.spaces
+            revision, orders = next(self._counter), self.ledger.orders
+            outgoing.append(Board(self.incarnation, revision, self.spec, brokers, orders, self.closed, spaces))
         return outgoing
 
     def _give_credit(self, order: Order) -> None:
         """One batch ahead hides the update. More would only age, and where tasks keep changing all would be lost."""
-        ahead = (
-            min(order.stream, int(credit.MAX_AHEAD_BYTES / self._step_bytes)) if order.max_lag and self._steady else 0
-        )
-        members, ledger = self.members.values(), self.ledger
-        credit.share_out(members, order.stream, ledger.missing_steps, ahead - ledger.backlog_steps)
+        most, ledger = int(credit.MAX_AHEAD_BYTES / self._step_bytes), self.ledger
+        ahead = min(order.stream, most) if order.max_lag and self._steady else 0
+        workers = [member for member in self.members.values() if not member.identity.ports]
+        credit.share_out(workers, order.stream, ledger.missing_steps, ahead - ledger.backlog_steps)
+        room = 0 if self.spec.pause else min(most, credit.MAX_OUTSIDE_STEPS) - ledger.backlog_steps
+        credit.open_to(self.gateways, ledger.missing_steps, room)
 
     def _plan(self, member: Member) -> Plan:
         member.stale, member.unacknowledged_bytes = False, 0
@@ -370,4 +400,5 @@ class Coordinator:
             member.resends,
             member.refusal,
             member.credit,
+            self._last_order * self.spec.pause,
         )

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from rollmq.learner.member import Member
 
 MAX_AHEAD_BYTES = 256 << 20
+MAX_OUTSIDE_STEPS = 1 << 16
 
 
 def share_out(members: Collection[Member], batch: int, missing: int, spare: int) -> None:
@@ -19,3 +20,12 @@ def share_out(members: Collection[Member], batch: int, missing: int, spare: int)
             credit = min(part, max(member.credit + room, missing))
             if credit > member.credit:
                 member.credit, member.stale, room = credit, True, room - (credit - member.credit)
+
+
+def open_to(gateways: Collection[Member], missing: int, room: int) -> None:
+    """Outside simulators cannot be slowed, so their rows are taken while there is `room`: returns need them all."""
+    for member in gateways:
+        credit = max(missing, room // len(gateways))
+        # Where there is room, a rough figure spares a plan for each parcel.
+        if not (credit // 2 <= member.credit <= 2 * credit if credit > missing else member.credit == credit):
+            member.credit, member.stale = credit, True

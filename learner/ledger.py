@@ -35,6 +35,8 @@ class Tally(Struct, frozen=True):
     late_rewards: int = 0
     inexact_restarts: int = 0
     reasons: tuple[str, ...] = ()
+    expired_episodes: int = 0
+    outside_steps: int = 0  # no trail counts these
 
     def plus(self, other: "Tally") -> "Tally":
         return Tally(
@@ -42,6 +44,8 @@ class Tally(Struct, frozen=True):
             self.late_rewards + other.late_rewards,
             self.inexact_restarts + other.inexact_restarts,
             (self.reasons + other.reasons)[:MAX_REASONS],
+            self.expired_episodes + other.expired_episodes,
+            self.outside_steps + other.outside_steps,
         )
 
 
@@ -52,7 +56,8 @@ class Border(Struct, frozen=True):
     tally: Tally = Tally()
 
     def steps(self, spec: RunSpec) -> int:
-        return sum(trail.position.step for trail in self.trails.values()) * spec.instance_size
+        own = sum(trail.position.step for trail in self.trails.values())
+        return own * spec.instance_size + self.tally.outside_steps
 
 
 def first_border(spec: RunSpec) -> Border:
@@ -80,7 +85,7 @@ class Piece(NamedTuple):
 class _Arrival(NamedTuple):
     fragment: Fragment
     piece: Piece
-    trail: Trail  # after it
+    trail: Trail | None  # after it; a gateway has none
 
 
 @dataclass(frozen=True)
@@ -104,7 +109,7 @@ class _Open:
 class Ledger:
     def __init__(self, spec: RunSpec, border: Border, replay: bool) -> None:
         self._spec, self._replay = spec, replay
-        self._log_bytes = min(MAX_LOG_BYTES, MAX_ALL_LOGS_BYTES // len(spec.instances))
+        self._log_bytes = min(MAX_LOG_BYTES, MAX_ALL_LOGS_BYTES // max(len(spec.instances), 1))
         self._open: dict[int, _Open] = {}
         self.finished: list[Finished] = []
         self.stream: Order | None = None  # the last order, if it is a stream's: it stands even when its batch is full
@@ -157,6 +162,12 @@ class Ledger:
 
     def add(self, fragment: Fragment, piece: Piece) -> None:
         slot, end = fragment.slot, fragment.end
+        if fragment.outside:
+            if end.step - fragment.start != piece.size:
+                raise ProtocolError("a gateway's fragment does not have a row for each step")
+            if self.stream:
+                self._queue(_Arrival(fragment, piece, None))
+            return
         trail = self.trails[slot]
         entry = next((entry for entry in self._open.values() if slot in entry.owing), None)
         ordered = self.stream or (entry and end.order == entry.order.number)
@@ -166,9 +177,7 @@ class Ledger:
             raise ProtocolError(f"a fragment of slot {slot} is for an instance of another size")
         self.trails[slot] = trail = self._extend(trail, fragment)
         if self.stream:
-            self._backlog.append(_Arrival(fragment, piece, trail))
-            self.backlog_steps += self.steps(fragment)
-            self._drain()
+            self._queue(_Arrival(fragment, piece, trail))
         elif entry:
             entry.pieces.append(piece)
             _count(entry, fragment)
@@ -178,16 +187,19 @@ class Ledger:
                 if not entry.owing:
                     self._close_finished()
 
-    def steps(self, fragment: Fragment) -> int:
-        return (fragment.end.step - fragment.start) * self._spec.instance_size
+    def _queue(self, arrival: _Arrival) -> None:
+        self._backlog.append(arrival)
+        self.backlog_steps += self._spec.steps_in(arrival.fragment)
+        self._drain()
 
     def _drain(self) -> None:
         """Fills a stream's batch with whole fragments, oldest first, so that its border lies between fragments."""
         while self._backlog and self._open:
             (entry,), (fragment, piece, trail) = self._open.values(), self._backlog.popleft()
-            order, steps = entry.order, self.steps(fragment)
+            order, steps = entry.order, self._spec.steps_in(fragment)
             self.backlog_steps -= steps
-            entry.ends[fragment.slot] = trail
+            if trail:
+                entry.ends[fragment.slot] = trail
             _count(entry, fragment)
             if fragment.end.era != order.era:
                 entry.tally = entry.tally.plus(Tally(dropped_rows=piece.size))
@@ -223,6 +235,7 @@ class Ledger:
 
 
 def _count(entry: _Open, fragment: Fragment) -> None:
-    if fragment.dropped or fragment.late_rewards or fragment.broken:
+    if fragment.dropped or fragment.late_rewards or fragment.broken or fragment.outside:
         reasons = (f"slot {fragment.slot} at step {fragment.start}: {fragment.broken}",) if fragment.broken else ()
-        entry.tally = entry.tally.plus(Tally(fragment.dropped, fragment.late_rewards, len(reasons), reasons))
+        outside = fragment.expired, (fragment.end.step - fragment.start) * fragment.outside
+        entry.tally = entry.tally.plus(Tally(fragment.dropped, fragment.late_rewards, len(reasons), reasons, *outside))

@@ -20,6 +20,7 @@ class Member:
     admitted: bool = False
     refusal: str = ""
     steps: int = 0
+    stepped: float = -math.inf
     credit: int = 0  # the steps of a stream that it may still send
     busy: Busy | None = None
 

@@ -66,17 +66,18 @@ class _State:
 class Pace:
     """How sampling keeps time with learning."""
 
-    horizon: int = 64
     lag: int = 0
     stream: bool = False
     max_lag: int = DEFAULT_MAX_LAG
+    batch_steps: int = 0  # of a batch whose size is not given
+    external: bool = False
 
 
 class BaseSampler:
     def __init__(self, collector: Collector, progress: Progress, pace: Pace) -> None:
         self._collector, self._spec, self._pace = collector, collector.coordinator.spec, pace
         self._state = _State(progress)
-        self._numbers = itertools.count(1 + max(trail.position.order for trail in progress.border.trails.values()))
+        self._numbers = itertools.count(1 + max((t.position.order for t in progress.border.trails.values()), default=0))
         self._exporters: dict[str, Any] = {}
         self._unseen_keys = set(self._spec.info_keys)
         self._closed = False
@@ -115,6 +116,8 @@ class BaseSampler:
             if not policies[name]:
                 raise UsageError("The list of policies is empty. Give one policy, or one for each task.")
         if opponents is not None:
+            if self._pace.external:
+                raise UsageError("Outside simulators have no frozen opponents. Leave out `opponents`.")
             if not isinstance(opponents, list | tuple) or not self._spaces.multi_agent or self._spec.agent_policies:
                 raise UsageError("Opponents are a list, for a PettingZoo env whose agents share one policy.")
             rivals = tuple("" if one is None else add(self._spec.policy_names[0], one) for one in opponents)
@@ -163,8 +166,8 @@ class BaseSampler:
     def _stream_quota(self, steps: Any, max_lag: Any) -> Quota:
         if self._pace.lag:
             raise UsageError("A stream follows no schedule, so it takes no `lag`. Bound its staleness with `max_lag`.")
-        steps = self._spec.slots * self._pace.horizon if steps is None else steps
-        max_lag = self._pace.max_lag if max_lag is None else max_lag
+        steps = self._pace.batch_steps if steps is None else steps
+        max_lag = self._pace.max_lag if max_lag is None or self._spec.pause else max_lag
         if not (_is_count(steps, 1) and _is_count(max_lag, 0)):
             raise UsageError("A stream's `steps` is a whole number above 0, and its `max_lag` one from 0 up.")
         return Quota(stream=int(steps), max_lag=int(max_lag))
@@ -173,6 +176,8 @@ class BaseSampler:
         slots = self._spec.slots
         if (steps is None) == (episodes is None) or not _is_count(episodes if steps is None else steps, 1):
             raise UsageError("Call collect with either steps=N or episodes=N, where N is a whole number above 0.")
+        if episodes and self._pace.external:
+            raise UsageError("Outside simulators cannot be given a quota of episodes. Collect steps.")
         if steps and self._pace.stream:
             return replace(self._stream_quota(steps, None), deterministic=bool(deterministic))
         if steps and steps % slots:
@@ -181,7 +186,7 @@ class BaseSampler:
 
     def _terms(self, quota: Quota) -> Order:
         state, progress, slots = self._state, self._state.progress, self._spec.slots
-        if not quota.episodes and len(progress.tasks) > slots:
+        if not quota.episodes and len(progress.tasks) > slots > 0:
             raise UsageError(
                 f"There are {len(progress.tasks)} tasks and {slots} slots, and when steps are counted each slot has "
                 "one task. Raise --envs, or collect whole episodes (--episodes-per-iteration)."

@@ -204,7 +204,7 @@ class Trainer:
         }
         metrics["dropped_rows"] = sampler.dropped_rows
         if sampler._pace.stream:
-            counts = np.bincount(slots, minlength=sampler._spec.slots)
+            counts = np.bincount(slots[slots < sampler._spec.slots], minlength=sampler._spec.slots)
             metrics["slot_shares"] = (counts / max(len(slots), 1)).round(6).tolist()
         return metrics
 
@@ -235,7 +235,7 @@ class Trainer:
 
     def _collect(self, every_slot: bool = False) -> dict[str, Batch]:
         recipe = self._recipe
-        if recipe.batch_steps and every_slot:
+        if recipe.batch_steps and every_slot and not self._sampler._pace.external:
             batches = self._sampler._collect(Quota(recipe.batch_steps // self._sampler._spec.slots))
         elif recipe.batch_steps:
             batches = self._sampler.collect(recipe.batch_steps)

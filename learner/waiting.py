@@ -12,7 +12,7 @@ class Waiting(NamedTuple):
 
 def waiting(coordinator: Coordinator, hints: dict[str, str], now: float) -> Waiting:
     spec, members = coordinator.spec, [member for member in coordinator.members.values() if not member.refusal]
-    local = sum(member.identity.parent == coordinator.incarnation for member in members)
+    local = sum(member.identity.parent == coordinator.incarnation and not member.identity.ports for member in members)
     restarting, failing = local < coordinator.rules.local_workers, coordinator.failing
     if failing and coordinator.free and (restarting or (members and coordinator.free <= set(failing))):
         return Waiting(f"the env of slot {failing[0]}, which failed, to be tried again", True)
@@ -34,6 +34,11 @@ def waiting(coordinator: Coordinator, hints: dict[str, str], now: float) -> Wait
         assert slow.busy
         where = f"slot {slow.busy.slot} on {slow.identity.host}"
         return Waiting(f"the env of {where}, which is in {slow.busy.call} ({slow.busy.seconds:.0f} s so far)")
+    if not spec.slots:
+        if not (gateways := coordinator.gateways):
+            return Waiting("this run's gateway to start", True)
+        ports = ", ".join(port for member in gateways for port in member.identity.ports)
+        return Waiting(f"steps from outside simulators, at {ports}", all(now - one.stepped > 2 for one in gateways))
     awaited = sorted(coordinator.ledger.awaited)
     if not awaited:
         return Waiting("the envs to be built")
@@ -46,7 +51,7 @@ def status(coordinator: Coordinator) -> dict[str, Any]:
     workers = [
         {"name": name, "host": m.identity.host, "pid": m.identity.pid, "slots": len(m.tokens) * size, "steps": m.steps}
         for name, m in sorted(coordinator.members.items())
-        if not m.refusal
+        if not m.refusal and not m.identity.ports
     ]
     return {
         "slots": coordinator.spec.slots,
@@ -54,4 +59,8 @@ def status(coordinator: Coordinator) -> dict[str, Any]:
         "steps": coordinator.ledger.border.steps(coordinator.spec),
         "brokers": sorted(broker.front for broker in coordinator.brokers),
         "workers": workers,
+        "gateways": [
+            {"host": m.identity.host, "pid": m.identity.pid, "ports": m.identity.ports, "steps": m.steps}
+            for m in coordinator.gateways
+        ],
     }

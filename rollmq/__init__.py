@@ -10,6 +10,8 @@ from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
 from rollmq.schemas.steps import Steps
 
 if TYPE_CHECKING:
+    from rollmq._async_client import AsyncClient
+    from rollmq._client import Client
     from rollmq._loading import load, read
     from rollmq._sampler import Sampler
     from rollmq._training import iterate, train
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
     from rollmq.schemas.batch import Batch
 
 __all__ = [
+    "AsyncClient",
     "Batch",
+    "Client",
     "Distribution",
     "EnvError",
     "Error",
@@ -35,7 +39,9 @@ __all__ = [
 
 # Imported on first use, so that workers never load torch and `rollmq --help` is quick.
 _LAZY = {
+    "AsyncClient": "_async_client",
     "Batch": "schemas.batch",
+    "Client": "_client",
     "Distribution": "learner.distribution",
     "Policy": "learner.policy",
     "Sampler": "_dataset",
@@ -60,6 +66,6 @@ def _import(module: str) -> Any:
     try:
         return importlib.import_module(f"rollmq.{module}")
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "onnx", "safetensors"):
+        if error.name not in ("torch", "onnx", "safetensors", "fastapi", "uvicorn", "starlette", "pydantic"):
             raise
         raise Error(f"This needs {error.name}, which the slim install leaves out. Install all of rollmq.") from None

@@ -27,6 +27,7 @@ app = typer.Typer(
 ENV_HELP = "A Gymnasium id, package.module:factory or path/to/file.py:factory."
 Env = Annotated[str, typer.Argument(metavar="ENV", help=ENV_HELP)]
 OptionalEnv = Annotated[str | None, typer.Argument(metavar="[ENV]", help=ENV_HELP)]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The run's folder.")]
 LiveFolder = Annotated[Path | None, typer.Argument(metavar="[DIR]", help="The run's folder, in place of --redis.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, on the last line.")]
 
@@ -43,7 +44,7 @@ def command(kind: type, name: str | None = None, only: tuple[str, ...] = ()) -> 
 
         config = Annotated[str | None, typer.Option("--config", metavar="FILE.toml", help="Settings; flags win.")]
         own = list(inspect.signature(function).parameters.values())[1:]
-        options = [*map(_option, fields), _keyword("config", config, None)]
+        options = [*(_option(field, len(fields) > 10) for field in fields), _keyword("config", config, None)]
         run.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *options)}
         app.command(name or function.__name__, help=function.__doc__)(run)
@@ -56,6 +57,8 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 
 
 def _panel(field: dataclasses.Field) -> str | None:
+    if field.name in ("external", "spaces_from", "batch_steps", "listen", "rllink", "insecure", "episode_timeout"):
+        return "Outside simulators"
     if field.name in ("redis", "run", "wait", "no_replay", "reseed_steps") or field.name.endswith("_timeout"):
         return "Fleet and recovery"
     return None
@@ -65,11 +68,13 @@ def _repeats(field: dataclasses.Field) -> bool:
     return field.default in ((), dataclasses.MISSING)
 
 
-def _option(field: dataclasses.Field) -> inspect.Parameter:
+def _option(field: dataclasses.Field, panels: bool) -> inspect.Parameter:
     shown = not _repeats(field) and field.default is not None and field.type is not bool
     help = field.metadata["help"] + (f" Default: {field.default}." if shown else "")
     metavar = None if field.type is bool else field.metadata["metavar"]
-    option = typer.Option(_settings.flag(field), metavar=metavar, help=help, rich_help_panel=_panel(field))
+    option = typer.Option(
+        _settings.flag(field), metavar=metavar, help=help, rich_help_panel=_panel(field) if panels else None
+    )
     if field.type is bool:
         return _keyword(field.name, Annotated[bool, option], False)
     return _keyword(field.name, Annotated[list[str] | None if _repeats(field) else str | None, option], None)
@@ -97,7 +102,7 @@ def _value(text: str) -> Any:
 
 @command(_settings.TrainSettings)
 def train(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = False) -> None:
-    """Train a policy. ENV may be left out with --resume."""
+    """Train a policy. ENV may be left out with --resume or --spaces-from."""
     run = rollmq._import("_training").Run(env, given)
     run.on_stop = _ignore_interrupts
     gc.freeze()
@@ -113,7 +118,7 @@ def train(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = Fals
 
 
 @command(_settings.SampleSettings)
-def sample(given: dict[str, Any], env: Env, as_json: AsJson = False) -> None:
+def sample(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = False) -> None:
     """Collect steps without training, report the rate, and with --out keep them as Parquet."""
     playing = rollmq._import("_playing")
     gc.freeze()  # what has been imported stays, so collections need not walk it
@@ -125,7 +130,7 @@ def sample(given: dict[str, Any], env: Env, as_json: AsJson = False) -> None:
 @command(_settings.EvalSettings, "eval")
 def evaluate(
     given: dict[str, Any],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The run's folder.")],
+    folder: Folder,
     env: OptionalEnv = None,
     as_json: AsJson = False,
 ) -> None:
@@ -155,6 +160,28 @@ def check(given: dict[str, Any], env: Env, as_json: AsJson = False) -> None:
 def worker(given: dict[str, Any], env: Env) -> None:
     """Step envs for a run, and for later runs of the same name."""
     rollmq._import("_fleet").run_workers(env, given)
+
+
+@command(_settings.GatewaySettings)
+def gateway(given: dict[str, Any]) -> None:
+    """Give a run that has --external a further place for simulators to connect."""
+    rollmq._import("_fleet").run_gateway(given)
+
+
+@command(_settings.ServeSettings)
+def serve(given: dict[str, Any], folder: Folder) -> None:
+    """Put a run's policy behind an HTTP JSON API."""
+    rollmq._import("_serving").serve(folder, given)
+
+
+@app.command()
+def export(
+    folder: Folder,
+    out: Annotated[Path | None, typer.Option(metavar="FILE.onnx", help="Where to write it.")] = None,
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="Which, in a run that has several.")] = None,
+) -> None:
+    """Write one ONNX file that maps raw observations to actions."""
+    print(rollmq._import("_exporting").export(folder, out, policy))
 
 
 @command(_settings.BrokerSettings)

@@ -66,7 +66,7 @@ def summary(values: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(msgspec.json.encode(values).decode())
         return
-    rare = ("inexact_restarts", "inexact_reasons", "dropped_rows", "late_rewards")
+    rare = ("inexact_restarts", "inexact_reasons", "dropped_rows", "late_rewards", "expired_episodes")
     for key, value in values.items():
         if value or key not in rare:
             print(f"{key:<25}" + (f"\n{'':<25}".join(value) if key == "inexact_reasons" else _number(value)))
@@ -80,5 +80,10 @@ def statuses(runs: dict[str, Any]) -> None:
         print(f"  slots: {run['slots']}, of which {run['slots_without_worker']} have no worker")
         for worker in run["workers"]:
             print("  worker {name}: host {host}, pid {pid}, {slots} slots, {steps:,} steps".format(**worker))
+        for gateway in run.get("gateways", ()):
+            print(
+                f"  gateway at {', '.join(gateway['ports'])}: "
+                + "host {host}, pid {pid}, {steps:,} steps".format(**gateway)
+            )
         if run["waiting_for"]:
             print(f"  waiting for {run['waiting_for']}")

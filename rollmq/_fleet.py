@@ -1,4 +1,4 @@
-"""The commands that join or look at a run from outside: `worker`, `broker`, `status` and `tasks`."""
+"""The commands that join or look at a run from outside: `worker`, `gateway`, `broker`, `status` and `tasks`."""
 
 import contextlib
 import json
@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rollmq._settings import Address, BrokerSettings, Fleet, WorkerSettings, gather
+from rollmq._outside import open_doors
+from rollmq._settings import Address, BrokerSettings, Fleet, GatewaySettings, WorkerSettings, gather
 from rollmq.brokers import broker
 from rollmq.brokers.connection import RedisDown, reach, redact
 from rollmq.brokers.control import FleetEnd, statuses
@@ -32,10 +33,20 @@ def run_workers(env: str, keywords: dict[str, Any]) -> None:
     settings = WorkerSettings(**gather(WorkerSettings, keywords))
     source = env_source(env, as_json(settings.env_args, "--env-arg"))
     reach(url := _url(settings), settings.connect_timeout)
+    _keep_running(Launch(source, url, settings.run, settings.max_slots, wait=settings.wait), settings.procs)
+
+
+def run_gateway(keywords: dict[str, Any]) -> None:
+    settings = GatewaySettings(**gather(GatewaySettings, keywords))
+    with contextlib.ExitStack() as stack:
+        url, doors = _url(settings), open_doors(settings, stack)
+        reach(url, settings.connect_timeout)
+        _keep_running(Launch(None, url, settings.run, wait=settings.wait, doors=doors), 1)
+
+
+def _keep_running(launch: Launch, count: int) -> None:
     with contextlib.closing(Supervisor()) as supervisor:
-        supervisor.add_workers(
-            Launch(source, url, settings.run, settings.max_slots, wait=settings.wait), settings.procs
-        )
+        supervisor.add_workers(launch, count)
         while supervisor.alive:
             time.sleep(0.1)
         if supervisor.error:

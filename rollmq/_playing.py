@@ -15,7 +15,7 @@ import rollmq
 from rollmq._loading import load, load_all
 from rollmq._rate import Rate
 from rollmq._sampler import Sampler
-from rollmq._settings import EvalSettings, SampleSettings, convert, gather
+from rollmq._settings import EvalSettings, SampleSettings, convert, gather, with_mode
 from rollmq._stored import CALLABLE, read_settings, same_code
 from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
 from rollmq.learner.returns import sum_forward
@@ -35,18 +35,19 @@ def _batches(collected: Any) -> dict[str, Batch]:
     return collected if isinstance(collected, dict) else {"": collected}
 
 
-def sample(env: str, keywords: dict[str, Any], show: Callable[[float, dict[str, Any]], None]) -> dict[str, Any]:
-    settings = SampleSettings(**gather(SampleSettings, keywords))
+def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dict[str, Any]], None]) -> dict[str, Any]:
+    settings = SampleSettings(**with_mode(gather(SampleSettings, keywords)))
     curriculum = Curriculum(resolve_tasks(settings.tasks), settings.seed)
     policy = load_all(settings.policy) if settings.policy else None
-    size, rate = settings.envs * settings.horizon, Rate()
+    size, rate = settings.steps_per_batch, Rate()
+    streams = settings.stream or settings.external
     scores: dict[str, Scores] = {}
     with _recording(settings.out) as record, Sampler._open(env, settings) as sampler:
         if policy:
             sampler.publish(policy)
         row_bytes = sum(Layouts(spaces).obs.nbytes for spaces in sampler._spaces.policies.values())
         # The policy never changes here, so orders given ahead yield the same bytes, and no worker waits.
-        most_ahead = min(ORDERS_AHEAD, CREDIT_BYTES // (size * row_bytes)) * (curriculum.steady and not settings.stream)
+        most_ahead = min(ORDERS_AHEAD, CREDIT_BYTES // (size * row_bytes)) * (curriculum.steady and not streams)
         iteration = steps = 0
         while steps < settings.steps:
             iteration += 1
@@ -61,7 +62,7 @@ def sample(env: str, keywords: dict[str, Any], show: Callable[[float, dict[str, 
             summary["mean_return"] = mean([value for one in scores.values() for value in one.returns])
             show(steps / settings.steps, summary)
         tally = sampler._progress.border.tally
-    exact = not tally.inexact_restarts and not settings.stream
+    exact = not tally.inexact_restarts and not streams
     return summary | {"bit_exact": exact, "inexact_reasons": tally.reasons, "dropped_rows": tally.dropped_rows}
 
 
@@ -99,6 +100,8 @@ def _recording(out: str | None) -> Iterator[Callable[..., None]]:
 
 def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[str, Any]:
     stored, given = read_settings(folder), gather(EvalSettings, keywords)
+    if isinstance(model := stored.get("spaces_from"), str) and not model.lower().endswith(".json"):
+        stored["env"] = model
     if env is None and stored["env"] in (CALLABLE, None):
         raise UsageError(f"The run does not know its env's name. Add it: rollmq eval {folder} path/to/file.py:factory")
     same_env = env is None or stored["env"] in (CALLABLE, None) or same_code(stored["env"], env)

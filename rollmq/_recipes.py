@@ -61,6 +61,13 @@ def recipe_for(settings: TrainSettings) -> Recipe:
     maml = settings.algo == "maml"
     if maml and (settings.tasks is None or settings.agent_policies or settings.self_play):
         raise UsageError("--algo maml needs --tasks, and takes neither --agent-policy nor --self-play.")
+    if settings.external and (
+        maml or settings.episodes_per_iteration or settings.self_play or settings.flush_every_iteration
+    ):
+        raise UsageError(
+            "Outside simulators begin and end their own episodes, so --external takes none of --algo maml, "
+            "--episodes-per-iteration, --flush-every-iteration and --self-play."
+        )
     if maml and (settings.lag or settings.stream):
         raise UsageError("MAML samples with the weights that it has just adapted. Leave out --lag and --stream.")
     if settings.stream and settings.episodes_per_iteration:
@@ -80,7 +87,7 @@ def recipe_for(settings: TrainSettings) -> Recipe:
         settings.seed,
         settings.device,
         settings.threads,
-        0 if maml or settings.episodes_per_iteration else settings.envs * settings.horizon,
+        0 if maml or settings.episodes_per_iteration else settings.steps_per_batch,
         settings.episodes_per_iteration,
         MAML_EPISODES_PER_TASK,
         settings.flush_every_iteration,

@@ -8,15 +8,17 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
-from rollmq._settings import Paced, Sampling, gather
+from rollmq._outside import open_doors, spaces_source
+from rollmq._settings import Paced, Sampling, gather, with_mode
 from rollmq._stored import code_name
 from rollmq.brokers.connection import reach
 from rollmq.learner.collector import Collector
 from rollmq.learner.coordinator import Coordinator, Rules
 from rollmq.learner.ledger import first_border
-from rollmq.learner.sampler import BaseSampler, Pace, Progress
+from rollmq.learner.sampler import DEFAULT_MAX_LAG, BaseSampler, Pace, Progress
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.messages import EnvSpaces
+from rollmq.schemas.spaces import show
 from rollmq.workers.launch import Launch, env_source
 from rollmq.workers.processes import allowed_cpus
 from rollmq.workers.supervisor import Supervisor
@@ -33,8 +35,8 @@ class Sampler(BaseSampler):
     """
 
     def __init__(self, env: Any = None, **settings: Any) -> None:
-        self._start(env, Paced(**gather(Paced, settings)))
-        if self._collector.coordinator.rules.local_workers:
+        self._start(env, Paced(**with_mode(gather(Paced, settings))))
+        if self._collector.coordinator.rules.local_workers or not self._spec.slots:
             with self._closing_on_error():
                 _ = self._spaces  # so that a bad env is reported here
 
@@ -50,29 +52,46 @@ class Sampler(BaseSampler):
         self, env: Any, settings: Sampling, progress: Progress | None = None, spaces: EnvSpaces | None = None
     ) -> None:
         spec, incarnation = settings.spec(), secrets.token_hex(8)
-        if env is None and (settings.workers or not settings.redis):
-            raise UsageError("Name the env, or pass redis=URL to sample from a fleet that runs it.")
+        outside = settings if isinstance(settings, Paced) and settings.external else None
+        check_env(env, settings)
         workers = min(allowed_cpus() if settings.workers is None else settings.workers, len(spec.instances))
         source = env_source(env) if env is not None and workers else None
         stack, self._pid = contextlib.ExitStack(), os.getpid()
         self._finalizer = weakref.finalize(self, _close_in, self._pid, stack)
         with self._closing_on_error():
-            supervisor = stack.enter_context(contextlib.closing(Supervisor())) if source else None
+            if outside:
+                model, stated = spaces_source(outside.spaces_from, spec)
+                if spaces and stated and spaces != stated:
+                    raise UsageError(f"--spaces-from has {show(stated)}, but the run has {show(spaces)}.")
+                self._doors = open_doors(outside, stack, stated)
+            supervisor = stack.enter_context(contextlib.closing(Supervisor())) if source or outside else None
             self._url = settings.redis or supervisor.add_redis()  # type: ignore[union-attr]
             _reach(self._url, settings, supervisor)
             progress = progress or Progress(first_border(spec))
-            rules = Rules(_env_id(env), workers if source else 0, settings.worker_timeout, not settings.no_replay)
+            local = workers if source else 0
+            rules = Rules(_env_id(env), local, settings.worker_timeout, not settings.no_replay, bool(outside))
             coordinator = Coordinator(incarnation, spec, rules, progress.border, spaces)
             name = code_name(env) if isinstance(env, str) else "ENV"
             collector = Collector(coordinator, self._url, settings.run, name, settings.wait)
             stack.callback(collector.close)
             super().__init__(collector, progress, pace_of(settings))
-            if supervisor and source:
+            if supervisor:
                 collector.health = lambda: supervisor.error
                 overlaps = bool(self._pace.lag or self._pace.stream)
-                launch = Launch(source, self._url, settings.run, parent=incarnation, yields=overlaps)
-                supervisor.add_workers(launch, workers)
+                supervisor.add_workers(
+                    Launch(source, self._url, settings.run, parent=incarnation, yields=overlaps), local
+                )
+                if outside:
+                    launch = Launch(model, self._url, settings.run, parent=incarnation, doors=self._doors)
+                    supervisor.add_workers(launch, 1)
                 supervisor.add_broker(self._url, settings.run)
+
+    @property
+    def address(self) -> str:
+        """Where clients connect: `listen`, or without it `rllink`, with the port that was chosen for 0."""
+        if not self._pace.external:
+            raise UsageError("Only a Sampler with external=True has an address.")
+        return self._doors.ports[0]
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Any:
@@ -92,7 +111,7 @@ class Sampler(BaseSampler):
         if os.getpid() != self._pid:
             raise UsageError(_ONE_PROCESS)
         while True:
-            batches = self.collect(self._spec.slots * self._pace.horizon)
+            batches = self.collect(self._pace.batch_steps)
             yield (
                 {name: b.to_torch() for name, b in batches.items()} if isinstance(batches, dict) else batches.to_torch()
             )
@@ -112,9 +131,25 @@ def _close_in(pid: int, stack: contextlib.ExitStack) -> None:
         stack.close()
 
 
+def check_env(env: Any, settings: Sampling) -> None:
+    if getattr(settings, "spaces_from", None) is not None:
+        if env is not None:
+            raise UsageError(
+                "The spaces are ENV's, whose workers run beside the clients. Leave out one of it and --spaces-from."
+            )
+    elif env is None and (settings.workers or not settings.redis):
+        if getattr(settings, "external", False):
+            raise UsageError("Say what outside simulators observe and do, with --spaces-from ENV or FILE.json.")
+        raise UsageError("Name the env, such as CartPole-v1, or the --redis URL of a fleet that runs it.")
+
+
 def pace_of(settings: Sampling) -> Pace:
-    given = {name: getattr(settings, name, None) for name in vars(Pace())}
-    return Pace(**{name: value for name, value in given.items() if value is not None})
+    if not isinstance(settings, Paced):
+        return Pace()
+    max_lag = 0 if settings.spec().pause else DEFAULT_MAX_LAG if settings.max_lag is None else settings.max_lag
+    return Pace(
+        settings.lag, settings.stream or settings.external, max_lag, settings.steps_per_batch, settings.external
+    )
 
 
 def _reach(url: str, settings: Sampling, supervisor: Supervisor | None) -> None:

@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.jsonable import as_json
-from rollmq.schemas.messages import RunSpec
+from rollmq.schemas.messages import DEFAULT_ADDRESS, RunSpec
 
 Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0)]
@@ -98,15 +98,42 @@ class Sampling(Fleet):
 
 
 @dataclass(frozen=True)
-class Paced(Sampling):
+class Ports:
+    listen: str | None = setting(None, f"Where clients connect. Default: {DEFAULT_ADDRESS}.", "HOST:PORT", fixed=False)
+    rllink: str | None = setting(None, "A port for RLlink's clients.", "HOST:PORT", fixed=False)
+    insecure: bool = setting(False, "Let --rllink, which has no token, face the network.", fixed=False)
+
+
+@dataclass(frozen=True)
+class Paced(Ports, Sampling):
     horizon: Count = setting(64, "Steps for each slot in an iteration.", "T")
     lag: Annotated[int, Meta(ge=0, le=MAX_LAG)] = setting(
         0, "Sample this many batches ahead of learning, repeatably.", "K"
     )
     stream: bool = setting(False, "Let envs run freely, and wait for none of them.")
     max_lag: Whole | None = setting(None, "In a stream, drop rows more than K versions old. Default: 4.", "K")
+    external: bool = setting(False, "Take steps from simulators that connect as clients.")
+    spaces_from: Any = setting(None, "Their spaces, where the run has no ENV.", "ENV|FILE.json", fixed=False)
+    batch_steps: Count | None = setting(None, "Steps in an iteration, over all clients. Default: envs * horizon.")
+    episode_timeout: Seconds = setting(
+        300.0, "The silence after which a client's episode expires.", "SECONDS", fixed=False
+    )
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.batch_steps or self.envs * self.horizon
+
+    def spec(self) -> RunSpec:
+        spec = super().spec()
+        slots, pause = 0 if self.spaces_from is not None else spec.slots, self.external and not self.stream
+        return msgspec.structs.replace(spec, slots=slots, pause=pause, episode_timeout=self.episode_timeout)
 
     def __post_init__(self) -> None:
+        for name in ("listen", "rllink", "insecure", "spaces_from", "batch_steps"):
+            if getattr(self, name) and not self.external:
+                raise UsageError(f"--{name.replace('_', '-')} is for outside simulators. Add --external.")
+        if self.external and self.lag:
+            raise UsageError("Outside simulators follow no schedule. Leave out --lag, or pause them with --lag 0.")
         if self.lag and (self.stream or self.max_lag is not None):
             raise UsageError(
                 "--lag follows a fixed schedule, and --stream, which --max-lag bounds, follows none. Choose one."
@@ -122,6 +149,8 @@ class Iterating(Paced):
         super().__post_init__()
         if self.max_lag is not None and not self.stream:
             raise UsageError("--max-lag bounds a stream. Add --stream, or use --lag for a fixed one.")
+        if self.rllink and self.tasks is not None:
+            raise UsageError("RLlink has no message for tasks. Leave out --tasks, or use --listen and rollmq.Client.")
 
 
 @dataclass(frozen=True)
@@ -172,6 +201,23 @@ class BrokerSettings(Address):
     )
 
 
+@dataclass(frozen=True)
+class GatewaySettings(Ports, Address):
+    wait: Seconds = setting(300.0, "How long to wait for a learner.", "SECONDS")
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    listen: str = setting("127.0.0.1:8000", "Where to serve.", "HOST:PORT")
+    follow: bool = setting(False, "Take up each new policy that a live run saves.")
+    seed: Whole | None = setting(None, "Seeds sampled actions.")
+
+
+def with_mode(given: dict[str, Any]) -> dict[str, Any]:
+    """Outside simulators stream, unless --lag 0 is asked for."""
+    return {"stream": True} | given if given.get("external") and "lag" not in given else given
+
+
 def flag(field: dataclasses.Field) -> str:
     return "--" + (field.metadata.get("flag") or field.name.replace("_", "-"))
 
@@ -183,6 +229,8 @@ def gather(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
     written = _read_config(Path(config)) if config else {}
     # A training run's file serves the other commands too. Its `out` and `policy` mean something else to them.
     foreign = _names(TrainSettings).keys() - _names(kind).keys() if kind is not TrainSettings else set()
+    if kind is ServeSettings:
+        written = {key: value for key, value in written.items() if key != "listen" or "external" not in written}
     if kind is SampleSettings and any(key.replace("-", "_") in foreign for key in written):
         foreign |= {"out", "policy"}
     result = convert(kind, {k: v for k, v in written.items() if k.replace("-", "_") not in foreign}, f"{config}: ")

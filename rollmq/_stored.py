@@ -11,7 +11,7 @@ from rollmq._settings import TrainSettings, flag, read_bytes
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.runs import SETTINGS, SETTINGS_FORMAT
 
-NOT_STORED = ("redis", "workers", "out", "resume")  # the URL may hold a password
+NOT_STORED = ("redis", "workers", "out", "resume", "insecure")  # the URL may hold a password
 CALLABLE = "<callable>"
 
 
@@ -19,7 +19,7 @@ def code_name(code: Any) -> Any:
     """How an env, an algorithm, a policy or a task function is written down."""
     if callable(code) or isinstance(code, ModuleType):
         return CALLABLE
-    if isinstance(code, str) and code.endswith(".py"):
+    if isinstance(code, str) and code.lower().endswith((".py", ".json")):
         return str(Path(code).expanduser().absolute())
     if isinstance(code, str) and (parts := code.rpartition(":"))[0].endswith(".py"):
         return f"{Path(parts[0]).expanduser().absolute()}:{parts[2]}"
@@ -49,7 +49,9 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 def to_store(env: Any, settings: TrainSettings, algorithm: Any) -> dict[str, Any]:
     values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    values |= {name: code_name(values[name]) for name in ("algo", "policy", "tasks")} | {"set": vars(algorithm)}
+    values |= {name: code_name(values[name]) for name in ("algo", "policy", "tasks", "spaces_from")} | {
+        "set": vars(algorithm)
+    }
     return json.loads(json.dumps({"env": code_name(env)} | {k: v for k, v in values.items() if k not in NOT_STORED}))
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from rollmq._rate import Rate
 from rollmq._recipes import recipe_for, with_preset
-from rollmq._sampler import Sampler
-from rollmq._settings import TrainSettings, convert, gather
+from rollmq._sampler import Sampler, check_env
+from rollmq._settings import TrainSettings, convert, gather, with_mode
 from rollmq._stored import CALLABLE, read_settings, refuse_changes, same_code, to_store
 from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
 from rollmq.brokers.connection import redact
@@ -45,6 +45,7 @@ class Result:
     inexact_reasons: tuple[str, ...]  # the first ten
     dropped_rows: int
     late_rewards: int
+    expired_episodes: int  # of outside simulators
 
 
 @dataclass(frozen=True)
@@ -97,14 +98,13 @@ class Run:
         if stored:
             env, given = _with_stored(env, given, stored)
         else:
-            given = with_preset(env, given)
+            given = with_mode(with_preset(env, given))
         if given.get("resume") and not stored:
             log.warning("%s holds no run yet, so this one starts from the beginning", folder)
         if not (env is None or isinstance(env, str)):
             env_source(env)  # which says what is wrong with it
-        if env is None and not given.get("redis"):
-            raise UsageError("Name the env to train on, such as CartPole-v1.")
         self._env, self.settings = env, TrainSettings(**given)
+        check_env(env, self.settings)
         self.settings = dataclasses.replace(self.settings, env_args=self.settings.spec().env_args)
         self._recipe = recipe_for(self.settings)
         self._to_store = to_store(env, self.settings, self._recipe.settings)
@@ -245,11 +245,12 @@ class Run:
             mean_return(checkpoint.state),
             weights_sha256(checkpoint),
             str(self.out),
-            not tally.inexact_restarts and not self.settings.stream,
+            not tally.inexact_restarts and not (self.settings.stream or self.settings.external),
             tally.inexact_restarts,
             tally.reasons,
             tally.dropped_rows,
             tally.late_rewards,
+            tally.expired_episodes,
         )
 
 
@@ -262,7 +263,10 @@ def _with_stored(env: Any, given: dict[str, Any], stored: dict[str, Any]) -> tup
     if "steps" in given:
         merged["iterations"] = None
     env = stored["env"] if env is None else env
-    for name, value in (("env", env), *((name, merged[name]) for name in ("algo", "policy", "tasks"))):
+    for name, value in (
+        ("env", env),
+        *((name, merged.get(name)) for name in ("algo", "policy", "tasks", "spaces_from")),
+    ):
         if isinstance(value, str) and value == CALLABLE:
             raise UsageError(f"This run's {name} was a Python callable. Resume it from Python, and pass that again.")
     return env, merged

@@ -29,6 +29,10 @@ class EnvError(Error):
         self.task = task
 
 
+class SpaceError(Error):
+    """A space is not supported, or a value does not fit its space."""
+
+
 class ProtocolError(Error):
     """A peer sent something that the wire format forbids."""
 

@@ -37,7 +37,7 @@ class Network:
     """A graph, loaded into ONNX Runtime on one thread."""
 
     def __init__(self, graph: bytes) -> None:
-        options = onnxruntime.SessionOptions()
+        self.data, options = graph, onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
         try:

@@ -3,18 +3,22 @@
 Each holds its sender's whole state, not a change to it, so one that is lost, repeated or late does no harm.
 """
 
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from rollmq.schemas.errors import ProtocolError, VersionMismatch
+from rollmq.schemas.errors import ProtocolError, SpaceError, VersionMismatch
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 256 << 20
 CREDIT_BYTES = 64 << 20  # a worker stops stepping while this much is unacknowledged
 
+DEFAULT_ADDRESS = "127.0.0.1:7878"  # of a gateway
 SHARED = "default"
+MAX_AGENT_NAME = 100
+BLOCK = 1 << 20  # a run's own slots lie in the first block, and each gateway is leased another whole
 
 Task = dict[str, Any]
 Count = Annotated[int, Meta(ge=0)]
@@ -55,6 +59,8 @@ class RunSpec(Struct, frozen=True):
     concurrency: Literal["none", "threads", "processes"] = "none"
     info_keys: tuple[str, ...] = ()
     agent_policies: dict[str, str] = {}  # a pattern of agent names: the policy of those that match
+    pause: bool = False  # outside simulators wait for each new version
+    episode_timeout: float = 300.0  # the silence after which theirs are given up
 
     @property
     def instances(self) -> range:
@@ -64,6 +70,23 @@ class RunSpec(Struct, frozen=True):
     @property
     def policy_names(self) -> list[str]:
         return sorted(set(self.agent_policies.values())) or [SHARED]
+
+    def policy_of(self, agent: str, multi_agent: bool = True) -> int:
+        """Its place in `policy_names`. An env that has no agents has one without a name."""
+        if not isinstance(agent, str) or len(agent) > MAX_AGENT_NAME or not agent.isprintable():
+            raise SpaceError(
+                f"the name of agent {agent!r:.40} must be text, and not have over {MAX_AGENT_NAME} characters"
+            )
+        if agent and not multi_agent:
+            raise SpaceError(f'this run has no agents, so leave out {agent!r}, or give its spaces "multi_agent": true')
+        mapping = self.agent_policies or {"*": SHARED}
+        policy = mapping.get(agent) or next((mapping[key] for key in mapping if fnmatchcase(agent, key)), None)
+        if policy is None:
+            raise SpaceError(f"agent {agent!r} has no policy. Add --agent-policy {agent}=POLICY")
+        return self.policy_names.index(policy)
+
+    def steps_in(self, fragment: "Fragment") -> int:
+        return (fragment.end.step - fragment.start) * (1 if fragment.outside else self.instance_size)
 
 
 class Position(Struct, frozen=True, array_like=True, gc=False):
@@ -157,6 +180,7 @@ class Board(Struct, frozen=True, tag="board"):
     brokers: tuple[str, ...]
     orders: tuple[Order, ...]  # those still open
     closed: bool = False
+    spaces: EnvSpaces | None = None  # for gateways, while one waits for them
 
 
 class Plan(Struct, frozen=True, tag="plan"):
@@ -173,6 +197,7 @@ class Plan(Struct, frozen=True, tag="plan"):
     resends: int = 0  # changes when unacknowledged parcels are to be sent again
     refusal: str = ""
     credit: int = 0  # in a stream, the steps that it may make beyond those of the parcels `received`
+    credit_from: int = 0  # the order that it must have before it spends that
 
 
 class Identity(Struct, frozen=True):
@@ -182,6 +207,7 @@ class Identity(Struct, frozen=True):
     env_id: str = ""  # compared, never imported; empty for a factory
     max_slots: Count | None = None
     parent: str = ""  # the incarnation that started this worker, if one did
+    ports: tuple[str, ...] = ()  # a gateway's
 
 
 class Failure(Struct, frozen=True):
@@ -255,6 +281,12 @@ class Fragment(Struct, frozen=True, array_like=True, gc=False):
     dropped: Count = 0  # rows that a flush left open, or that lay beyond a quota of episodes
     late_rewards: Count = 0  # rewards for agents that had left
     broken: str = ""  # why it does not continue the instance's history exactly
+    expired: Count = 0  # outside episodes that were abandoned
+
+    @property
+    def outside(self) -> bool:
+        """A gateway's. It has no history to continue, and each of its rows is a step."""
+        return self.slot >= BLOCK
 
 
 class Extras(Struct, frozen=True, array_like=True):

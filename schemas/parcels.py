@@ -10,7 +10,7 @@ import pyarrow as pa
 from rollmq.schemas import messages
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.heads import mask_width
-from rollmq.schemas.messages import Extras, Parcel
+from rollmq.schemas.messages import BLOCK, Extras, Parcel
 from rollmq.schemas.rows import Layouts, Rows, breaks, from_arrow, nested_to_arrow, no_rows, to_arrow
 
 MAX_PARCEL_BYTES = 64 << 20
@@ -108,7 +108,9 @@ def _check(rows: Rows, layouts: Layouts, parcel: Parcel, policy: int) -> None:
     counts = [fragment.rows[policy] for fragment in parcel.fragments]
     if sum(counts) != len(rows):
         raise ProtocolError(f"a parcel names {sum(counts)} rows and carries {len(rows)}")
-    spans = np.array([(f.slot, f.slot + len(f.end.episodes)) for f in parcel.fragments]).reshape(-1, 2)
+    spans = np.array(
+        [(f.slot, f.slot + (BLOCK if f.outside else len(f.end.episodes))) for f in parcel.fragments]
+    ).reshape(-1, 2)
     first, stop = np.repeat(spans, counts, axis=0).T
     if ((rows.columns["slot"] < first) | (rows.columns["slot"] >= stop)).any():
         raise ProtocolError("a row's slot is not its fragment's")

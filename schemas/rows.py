@@ -9,12 +9,11 @@ import pyarrow as pa
 
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.heads import mask_width
-from rollmq.schemas.messages import EnvSpaces, RunSpec, Space, Spaces
+from rollmq.schemas.messages import MAX_AGENT_NAME, EnvSpaces, RunSpec, Space, Spaces
 from rollmq.schemas.spaces import Arrays, Layout, layout, sampled
 
-MAX_AGENT_NAME = 100
 MASK, NEXT_MASK = MASKS = "action_mask", "next_action_mask"
-SCALARS = {
+SCALARS: dict[str, np.dtype] = {
     "slot": np.dtype(np.int64),
     "episode": np.dtype(np.int64),
     "t": np.dtype(np.int64),

@@ -9,17 +9,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
-from rollmq.schemas.errors import Error, ProtocolError
+from rollmq.schemas.errors import ProtocolError, SpaceError
 from rollmq.schemas.messages import EnvSpaces, Space
 
 MAX_DEPTH = 16
 MAX_VALUE_BYTES = 16 << 20  # so that a row with its next observation fits a parcel
 
 Arrays = list[np.ndarray]
-
-
-class SpaceError(Error):
-    """A space is not supported, or a value does not fit its space."""
 
 
 @dataclass(frozen=True, eq=False)

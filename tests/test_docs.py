@@ -26,7 +26,7 @@ def shortened(code, ports):
     code = re.sub(r"--steps \d+", "--steps 2048", re.sub(r"steps=\d+_000", "steps=2048", code))
     code = re.sub(r"--iterations \d+", "--iterations 1", code)
     code = re.sub(r"\./run train \S+", r"\g<0> --steps 2048", ELSEWHERE.sub("", code)).replace("./run ", "rollmq ")
-    return re.sub(r"\b(6379|5555)\b", lambda port: ports[port[0]], code)
+    return re.sub(r"\b(6379|5555|7878)\b", lambda port: ports[port[0]], code)
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def shell(monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, shell):
-    ports, program = {"6379": str(free_port()), "5555": str(free_port())}, ""
+    ports, program = {port: str(free_port()) for port in ("6379", "5555", "7878")}, ""
     for language, code in blocks(page):
         if language == "toml":
             Path(code.split()[1]).write_text(code)  # its first line is a comment that names it

@@ -8,6 +8,7 @@ import cloudpickle
 import msgspec
 
 from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
+from rollmq.schemas.messages import EnvSpaces
 
 FATAL = 3  # the exit status of a worker that would fail again; its last words say why
 DONE = 4  # and of one that has no more work to wait for
@@ -43,14 +44,23 @@ def env_source(env: str | Callable[..., Any], overrides: dict[str, Any] | None =
         ) from None
 
 
+class Doors(msgspec.Struct, frozen=True):
+    """What makes a worker a gateway. Its parent holds the ports, so they stay open across a restart."""
+
+    fds: tuple[int, int]  # of the native port and of RLlink's; -1 for one that is closed
+    ports: tuple[str, ...]
+    spaces: EnvSpaces | None = None  # without them, those of the launch's env, or else the run's
+
+
 class Launch(msgspec.Struct, frozen=True):
-    env: EnvSource
+    env: EnvSource | None
     redis: str
     run: str
     max_slots: int | None = None
     parent: str = ""  # the incarnation of a local run, which is the only one that this worker serves
     wait: float = float("inf")
     yields: bool = False  # it runs beside the learner's update, which must not be slowed
+    doors: Doors | None = None
     name: str = ""
     pulse_fd: int = -1
     words_fd: int = -1

@@ -5,6 +5,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
 
 from rollmq.schemas import parcels
 from rollmq.schemas.errors import Error
@@ -13,6 +14,11 @@ from rollmq.schemas.messages import CREDIT_BYTES, Board, Downward, Identity, Ord
 from rollmq.schemas.parcels import Frames
 from rollmq.workers.cutting import Cut
 from rollmq.workers.rollout import Rollout
+
+if TYPE_CHECKING:
+    from rollmq.workers.gateway.outlet import Outlet
+
+Source: TypeAlias = "Rollout | Outlet"
 
 REPORT_SECONDS = 0.4
 CUT_SECONDS = 1.0  # a long order is delivered in parts, so that a crash costs little of it
@@ -30,9 +36,7 @@ class Unacknowledged:
 class Session:
     """A worker's dealings with one incarnation of the learner."""
 
-    def __init__(
-        self, identity: Identity, board: Board, rollout: Rollout, fetch: Callable[[str], bytes | None]
-    ) -> None:
+    def __init__(self, identity: Identity, board: Board, rollout: Source, fetch: Callable[[str], bytes | None]) -> None:
         self.identity, self.board, self.rollout, self._fetch = identity, board, rollout, fetch
         self._plan = Plan(board.incarnation, identity.name, 0, {}, (), 0, admitted=False)
         self._tokens: dict[int, int] = {}
@@ -117,6 +121,8 @@ class Session:
     def _credit(self) -> int:
         if not (self.rollout.order and self.rollout.order.stream):
             return sys.maxsize
+        if self.rollout.order.number < self._plan.credit_from:
+            return 0
         return self._plan.credit - sum(parcel.steps for parcel in self._outbox) - self.rollout.uncut_steps
 
     @property
@@ -127,8 +133,8 @@ class Session:
         for cut in cuts:
             self._made += 1
             parcel = Parcel(self.board.incarnation, self.identity.name, self._made, cut.fragments, cut.extras)
-            frames = parcels.encode(parcel, cut.rows, [table.layouts for table in self.rollout.tables])
-            steps = sum(f.end.step - f.start for f in cut.fragments) * self.board.spec.instance_size
+            frames = parcels.encode(parcel, cut.rows, self.rollout.layouts)
+            steps = sum(map(self.board.spec.steps_in, cut.fragments))
             self._outbox.append(Unacknowledged(self._made, frames, sum(map(len, frames)), steps))
 
     def _load(self, order: Order) -> bool:
@@ -177,7 +183,7 @@ class Session:
             dict(rollout.built),
             tuple(rollout.failures.values()),
             None if plan.admitted else rollout.spaces,
-            not rollout.facts or rollout.facts.replayable,
+            rollout.replayable,
             self._busy_seconds / max(rollout.steps, 1),
             leaving,
         )
@@ -187,7 +193,7 @@ class Worker:
     """Follows whichever learner holds the run, and starts afresh with each."""
 
     def __init__(
-        self, identity: Identity, rollouts: Callable[[RunSpec], Rollout], fetch: Callable[[str], bytes | None]
+        self, identity: Identity, rollouts: Callable[[RunSpec], Source], fetch: Callable[[str], bytes | None]
     ) -> None:
         self._identity, self._rollouts, self._fetch = identity, rollouts, fetch
         self.session: Session | None = None

@@ -13,7 +13,7 @@ import numpy as np
 from rollmq.schemas.errors import Error
 from rollmq.schemas.graphs import Network
 from rollmq.schemas.messages import EnvSpaces, Failure, Lease, Order, Reset, RunSpec
-from rollmq.schemas.rows import policy_layouts
+from rollmq.schemas.rows import Layouts, policy_layouts
 from rollmq.schemas.spaces import Arrays, SpaceError
 from rollmq.workers import burst, cutting
 from rollmq.workers.actor import Actor
@@ -64,6 +64,14 @@ class Rollout:
     @property
     def spaces(self) -> EnvSpaces | None:
         return self.facts.spaces if self.facts else None
+
+    @property
+    def layouts(self) -> list[Layouts]:
+        return [table.layouts for table in self.tables]
+
+    @property
+    def replayable(self) -> bool:
+        return not self.facts or self.facts.replayable
 
     @property
     def busy(self) -> bool:

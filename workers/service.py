@@ -18,7 +18,7 @@ from rollmq.workers.factories import resolve
 from rollmq.workers.launch import Launch
 from rollmq.workers.pools import InlinePool, Pool, ThreadPool
 from rollmq.workers.processes import new_tag
-from rollmq.workers.protocol import Worker
+from rollmq.workers.protocol import Source, Worker
 from rollmq.workers.pulse import Pulse
 from rollmq.workers.remote import ProcessPool
 from rollmq.workers.rollout import Rollout
@@ -38,10 +38,15 @@ class Service:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._parent = launch, os.getppid()
         self._pulse = Pulse(launch.pulse_fd)
-        self._factory = resolve(launch.env.load(), launch.env.overrides)
+        self._factory = resolve(launch.env.load(), launch.env.overrides) if launch.env else None
         self._control, self._sender = FleetEnd(launch.redis, launch.run), Sender()
-        host, env_id = socket.gethostname(), self._factory.env_id
-        identity = Identity(launch.name, host, os.getpid(), env_id, launch.max_slots, launch.parent)
+        self._outlet, ports = None, launch.doors.ports if launch.doors else ()
+        if launch.doors:
+            from rollmq.workers.gateway.outlet import Outlet  # other workers have no use for asyncio
+
+            self._outlet = Outlet(launch.doors, self._factory)
+        host, env_id = socket.gethostname(), self._factory.env_id if self._factory else ""
+        identity = Identity(launch.name, host, os.getpid(), env_id, launch.max_slots, launch.parent, ports)
         self._worker = Worker(identity, self._rollout, self._fetch)
         self._watch = Watch(time.monotonic())
         self._heard = self._listened = self._told = 0.0
@@ -76,14 +81,17 @@ class Service:
             signal.signal(signal.SIGALRM, _stop_now)
             signal.alarm(int(STOP_SECONDS))
 
-    def _rollout(self, spec: RunSpec) -> Rollout:
+    def _rollout(self, spec: RunSpec) -> Source:
         log.info("Worker %s joins run %r", self._launch.name, self._launch.run)
+        self._pulse.timeout = spec.step_timeout
+        if self._outlet:
+            return self._outlet.join(spec)
+        assert self._launch.env and self._factory
         pool: Pool
         if spec.concurrency == "processes":
             pool = ProcessPool(self._launch.env, spec, self._pulse, new_tag("envs"))
         else:
             pool = (ThreadPool if spec.concurrency == "threads" else InlinePool)(self._factory, spec, self._pulse)
-        self._pulse.timeout = spec.step_timeout
         return Rollout(spec, pool)
 
     def _fetch(self, name: str) -> bytes | None:
@@ -125,6 +133,8 @@ class Service:
                     self._leave()
                     continue
             self._worker.receive(message)
+            if self._outlet and isinstance(message, Board):
+                self._outlet.spaces = self._outlet.spaces or message.spaces
 
     def _patient(self) -> bool:
         now = self._watch.advance(time.monotonic())

@@ -71,7 +71,7 @@ class Child:
 
 class WorkerChild(Child):
     def __init__(self, family: str, launch: Launch) -> None:
-        super().__init__("worker", family, python("rollmq.workers"))
+        super().__init__("gateway" if launch.doors else "worker", family, python("rollmq.workers"))
         self._launch, self.local = launch, bool(launch.parent)  # a local run's learner tells of deaths itself
 
     def _prepare(self) -> tuple[bytes, dict[str, Any]]:
@@ -82,7 +82,8 @@ class WorkerChild(Child):
         self.reading, self.since, self.vouched = self.pulse.read(), self.started, self.started
         fds = self._shared.fileno(), self._words.fileno()
         launch = msgspec.structs.replace(self._launch, name=self.name, pulse_fd=fds[0], words_fd=fds[1])
-        return msgspec.msgpack.encode(launch), {"pass_fds": fds}
+        doors = [fd for fd in (launch.doors.fds if launch.doors else ()) if fd >= 0]
+        return msgspec.msgpack.encode(launch), {"pass_fds": (*fds, *doors)}
 
     def unchanged_for(self, now: float) -> float:
         if (reading := self.pulse.read()) != self.reading:
@@ -119,7 +120,7 @@ class Supervisor:
         self._children.append(Child("broker", self.family, python("rollmq.brokers"), arguments))
 
     def add_workers(self, launch: Launch, count: int) -> None:
-        self._control = FleetEnd(launch.redis, launch.run, timeout=1.0)
+        self._control = self._control or FleetEnd(launch.redis, launch.run, timeout=1.0)
         self._children += [WorkerChild(self.family, launch) for _ in range(count)]
 
     @property

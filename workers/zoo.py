@@ -3,11 +3,9 @@
 import contextlib
 import copy
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
-from rollmq.schemas.messages import SHARED, EnvSpaces, RunSpec, Spaces, Task
-from rollmq.schemas.rows import MAX_AGENT_NAME
+from rollmq.schemas.messages import EnvSpaces, RunSpec, Spaces, Task
 from rollmq.schemas.spaces import SpaceError
 from rollmq.workers.adapters import Facts, as_reward, attribute, describe_both, end_code, reset_with, wanted
 from rollmq.workers.table import MASK, TRUNCATED
@@ -40,13 +38,8 @@ class ZooAdapter:
         self.facts = Facts("agents", spaces, bool(attribute(env, "replayable", True)), agents=tuple(self._known))
 
     def _meet(self, agent: Any) -> int:
-        name, mapping = str(agent), self._spec.agent_policies or {"*": SHARED}
-        if name not in self._known:
-            if len(name) > MAX_AGENT_NAME:
-                raise SpaceError(f"the name of agent {name:.40}... has over {MAX_AGENT_NAME} characters")
-            policy = mapping.get(name) or next((mapping[key] for key in mapping if fnmatchcase(name, key)), None)
-            if policy is None:
-                raise SpaceError(f"agent {name!r} has no policy. Add --agent-policy {name}=POLICY")
+        if (name := str(agent)) not in self._known:
+            policy = self._spec.policy_names[self._spec.policy_of(name)]
             spaces = describe_both(self._env.observation_space(agent), self._env.action_space(agent), f"{name}'s ")
             if self._spaces.setdefault(policy, spaces) != spaces:
                 raise SpaceError(

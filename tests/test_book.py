@@ -1,0 +1,269 @@
+"""From outside simulators' events to rows, without sockets."""
+
+import contextlib
+import gc
+import json
+import random
+import tracemalloc
+
+import gymnasium.spaces as gym
+import numpy as np
+import pytest
+from outsiders import PAIR
+
+from rollmq.schemas import events
+from rollmq.schemas.batch import Batch
+from rollmq.schemas.errors import Error
+from rollmq.schemas.events import Act, End, Reward, Start
+from rollmq.schemas.messages import EnvSpaces, Order, RunSpec, Spaces
+from rollmq.schemas.spacefile import read_spaces, write_spaces
+from rollmq.schemas.spaces import describe, to_gym
+from rollmq.workers.gateway import book as books
+from rollmq.workers.gateway import tray
+from rollmq.workers.gateway.book import Book
+from rollmq.workers.gateway.rllink import Link
+
+
+def new_book(multi_agent=False, **order):
+    return Book(RunSpec(0), read_spaces(PAIR | {"multi_agent": multi_agent}), Order(1, 1, stream=64, **order), {})
+
+
+def enter(book, *happenings):
+    results = []
+    for event in happenings:
+        results.append(book.enter("c", event, asks := []))
+        book.answer(asks)
+    return results
+
+
+def taken(book):
+    return Batch(tray.as_columns(book.tray.take()[0], book.layouts[0], 0), book.layouts[0])
+
+
+def test_a_row_has_its_action_all_its_rewards_and_the_next_observation():
+    book = new_book()
+    results = enter(book, Start("e"), Act("e", [0, 0]), Reward("e", 1), Reward("e", 2), Act("e", [1, 1], action=2))
+    enter(book, Reward("e", 5), End("e", obs=[2, 2], truncated=True))
+    batch = taken(book)
+    assert batch["action"].tolist() == [results[1].action, 2]
+    assert batch["reward"].tolist() == [3, 5] and batch["next_obs"].tolist() == [[1, 1], [2, 2]]
+    assert batch["truncated"].tolist() == [False, True] and not batch["terminated"].any()
+    np.testing.assert_allclose(batch["logp"], np.log(1 / 3), rtol=1e-6)
+
+
+def test_episodes_without_actions_or_without_training_make_no_rows():
+    book = new_book()
+    enter(book, Start("e"), Reward("e", 0), End("e", obs=[0, 0]))
+    enter(book, Start("e", training=False), Act("e", [0, 0]), Act("e", [0, 0]), End("e"))
+    assert not book.tray.rows and not book.tray.counts.total()
+
+
+def test_the_loser_of_a_turn_based_game_gets_its_reward_and_its_end():
+    book = new_book(True)
+    enter(book, Start("e"), Act("e", [0, 0], "A"), Act("e", [1, 1], "B"), Reward("e", 1, "B"), Reward("e", -1, "A"))
+    enter(book, End("e"))
+    batch = taken(book)
+    assert batch["agent"].tolist() == ["A", "B"] and batch["reward"].tolist() == [-1, 1] and batch["terminated"].all()
+
+
+def test_a_name_that_is_used_again_starts_a_new_trajectory():
+    book = new_book(True)
+    enter(book, Start("e"), Act("e", [0, 0], "A"), End("e", "A", [1, 1]), Act("e", [2, 2], "A"), Act("e", [3, 3], "A"))
+    batch = taken(book)
+    assert batch["t"].tolist() == [0, 0] and batch["terminated"].tolist() == [True, False]
+    assert batch["next_obs"][:, 0].tolist() == [1, 3]
+
+
+def test_a_late_reward_is_added_while_the_row_is_ours_and_counted_after():
+    book = new_book(True)
+    enter(book, Start("e"), Act("e", [0, 0], "A"), End("e", "A"))
+    assert not len(taken(book))
+    enter(book, Reward("e", 7, "A"))
+    book.advance(books.LINGER_SECONDS)
+    assert taken(book)["reward"].tolist() == [7]
+    enter(book, Reward("e", 1, "A"), End("e"))
+    assert book.tray.counts["late"] == 1 and not book.tray.rows
+
+
+def test_new_tasks_make_running_episodes_stale_and_their_rows_are_counted():
+    book = new_book(tasks=({"a": 1}, {"a": 2}))
+    assert [r.task for r in enter(book, Start("x"), Start("y"))] == [{"a": 1}, {"a": 2}]
+    enter(book, Act("x", [0, 0]), Act("x", [0, 0]))
+    book.follow(Order(2, 2, stream=64, tasks=({"a": 3},), era=1), {})
+    old, _, new, *_ = enter(book, Act("x", [0, 0]), End("x"), Start("z"), Act("z", [9, 9]), End("z"))
+    assert old.stale and old.action is not None and not new.stale and new.task == {"a": 3}
+    assert book.tray.counts["dropped"] == 3 and taken(book)["obs"].tolist() == [[9, 9]]
+
+
+def test_ten_thousand_abandoned_episodes_are_counted_and_their_memory_returns():
+    book = new_book()
+    enter(book, Start("kept"))
+    tracemalloc.start()
+    for number in range(10_000):
+        enter(book, Start(str(number)), Act(str(number), [0, 0], action=1, logp=0.0))
+    peak = tracemalloc.get_traced_memory()[0]
+    book.advance(200)
+    enter(book, Act("kept", [0, 0]))
+    book.advance(200)
+    enter(book, End("kept"))
+    gc.collect()
+    left = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert left < peak / 100 and book.tray.counts["expired"] == book.tray.counts["dropped"] == 10_000
+    with pytest.raises(Error, match=r"unknown episode '7'.*--episode-timeout"):
+        enter(book, Reward("7", 1))
+
+
+def test_limits_bound_episodes_agents_and_waiting_rows(monkeypatch):
+    monkeypatch.setattr(books, "MAX_OPEN", 2)
+    monkeypatch.setattr(tray, "MAX_BYTES", 3500)
+    book = new_book(True)
+    enter(book, Start("a"), Start("b"), Act("b", [0, 0], "y"), *(Act("a", [i, i], "x") for i in range(6)))
+    for event in (Start("c"), Act("a", [0, 0], "z")):
+        with pytest.raises(Error, match="gateway's limit"):
+            enter(book, event)
+    assert book.tray.counts["dropped"] == 2 and taken(book)["t"].tolist() == [2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("event", "message"),
+    [
+        (Act("e", [1, 2, 3]), r"shape \(3,\), but its space has shape \(2,\)"),
+        (Act("e", [1e300, 0]), "NaN or infinity"),
+        (Act("e", "AADAfwAAAAA="), "NaN or infinity"),
+        (Act("e", "hello"), "not base64"),
+        (Act("e", [0, 0], action=3), "outside its space"),
+        (Act("e", [0, 0], action=0.5), "not a int64"),
+        (Act("e", [0, 0], mask=[0, 0, 0]), "allows no action"),
+        (Act("e", [0, 0], mask=[1]), "action_mask has shape"),
+        (Act("e", [0, 0], "A"), "has no agents"),
+        (Act("f", [0, 0]), "unknown episode 'f'"),
+        (End("e", obs=[1]), "shape"),
+        (Start("e"), "already running"),
+    ],
+)
+def test_a_refused_event_changes_nothing(event, message):
+    book = new_book()
+    enter(book, Start("e"), Act("e", [5, 5]))
+    with pytest.raises(Error, match=message):
+        enter(book, event)
+    enter(book, End("e", obs=[6, 6]))
+    batch = taken(book)
+    assert (batch["obs"].tolist(), batch["next_obs"].tolist()) == ([[5, 5]], [[6, 6]])
+
+
+def chunk(first, count, **more):
+    obs = [[first + i, 0] for i in range(count + 1)]
+    return events.Chunk(obs, [1] * count, [1.0] * count, **more)
+
+
+def test_rllink_chunks_continue_the_episode_that_ended_on_their_first_observation():
+    link = Link(book := new_book())
+    inputs = [[0.0, np.log(2), 0.0]] * 2
+    for one in (
+        chunk(0, 2, action_logp=[-1, -2]),
+        chunk(50, 1),
+        chunk(2, 2, action_dist_inputs=inputs, is_truncated=True),
+    ):
+        list(link.enter(one))
+    link.close()
+    assert book.tray.counts["expired"] == 1
+    batch = taken(book)
+    assert batch["t"].tolist() == [0, 1, 2, 3, 0] and batch["truncated"].tolist() == [0, 0, 0, 1, 0]
+    np.testing.assert_allclose(batch["logp"], [-1, -2, np.log(0.5), np.log(0.5), np.log(1 / 3)], rtol=1e-6)
+
+
+def test_spaces_come_back_from_their_json():
+    obs = gym.Dict(
+        a=gym.Box(np.float32([-np.inf, 0.1]), np.float32([1, np.inf])),
+        b=gym.Tuple([gym.Box(0, 255, (2, 2), np.uint8), gym.MultiBinary([2, 3]), gym.Box(-1, 1, (), np.float64)]),
+    )
+    action = gym.Tuple([gym.Discrete(3, start=-1), gym.MultiDiscrete([2, 3], start=[1, 1]), gym.MultiBinary(2)])
+    spaces = EnvSpaces({"p": Spaces(describe(obs, "obs"), describe(action, "action"))}, True)
+    assert read_spaces(json.loads(json.dumps(write_spaces(spaces), allow_nan=False))) == spaces
+    written = read_spaces(PAIR | {"observation": {"type": "Box", "low": [0, None], "high": 2}})
+    assert to_gym(written.policies["default"].observation) == gym.Box(np.float32([0, -np.inf]), np.float32([2, 2]))
+
+
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    2,
+    1e308,
+    2**70,
+    0.5,
+    "",
+    "e",
+    "A",
+    "AAAA",
+    [],
+    {},
+    [0, 0],
+    [[0, 0]],
+    [1, 1, 1],
+    [None, "x"],
+    [[], [1]],
+]
+
+
+def mutated(value, rng):
+    if rng.random() < 0.08:
+        return rng.choice(ODD)
+    if isinstance(value, dict):
+        return {key: mutated(part, rng) for key, part in value.items() if rng.random() > 0.03}
+    return [mutated(part, rng) for part in value] if isinstance(value, list) else value
+
+
+def test_fuzzed_requests_are_refused_or_make_sound_rows():
+    rng, link = random.Random(0), Link(single := new_book())
+    agents, about, rows = new_book(True), {"episode": "e", "agent": "A"}, 0
+    happenings = [
+        {"do": "start", "episode": "e", "training": True, "began": [0, 0]},
+        {"do": "act", "obs": [0, 1], "mask": [1, 0, 1], **about},
+        {"do": "act", "obs": [0, 1], "action": 1, "logp": -1, "version": 1, "state": [], **about},
+        {"do": "reward", "reward": 1, **about},
+        {"do": "end", "obs": [0, 1], "truncated": True, **about},
+        {"do": "end", "episode": "e"},
+    ]
+    piece = {"obs": [[0, 0], [0, 1]], "actions": [1], "rewards": [1], "action_dist_inputs": [[0, 0, 0]]}
+    seeds = [{"type": "EVENTS", "number": 1, "events": [one]} for one in happenings]
+    seeds += [
+        {"type": "EPISODES", "episodes": [piece]},
+        {"type": "EPISODES", "episodes": [piece | {"action_logp": [0]}]},
+    ]
+    for _ in range(15_000):
+        body = bytearray(json.dumps(mutated(rng.choice(seeds), rng)).encode())
+        if rng.random() < 0.1:
+            body[rng.randrange(len(body))] = rng.randrange(256)
+        with contextlib.suppress(Error):
+            request = events.parse_request(bytes(body))
+            enter(agents, *(events.parse(raw, events.Event) for raw in getattr(request, "events", ())))
+            for raw in getattr(request, "episodes", ()):
+                list(link.enter(events.parse(raw, events.Chunk)))
+    for book in (single, agents):
+        batch = taken(book)
+        rows += len(batch)
+        assert all(np.isfinite(batch[name]).all() for name in ("obs", "next_obs", "reward", "logp"))
+        assert set(batch["action"].tolist()) <= {0, 1, 2}
+    assert rows > 500
+
+
+def test_fuzzed_space_files_are_refused_or_read():
+    rng, read = random.Random(0), 0
+    parts = [
+        {"type": "box", "shape": [2], "low": [0, None], "high": 5, "dtype": "int32"},
+        {"type": "multi_binary", "n": 2},
+    ]
+    parts += [{"type": "multi_discrete", "nvec": [2, 3], "start": [0, 1]}, {"type": "discrete", "n": 2, "start": 1}]
+    pair = {
+        "observation": {"type": "dict", "spaces": {"a": parts[0]}},
+        "action": {"type": "tuple", "spaces": parts[1:]},
+    }
+    for _ in range(3000):
+        with contextlib.suppress(Error):
+            read_spaces(mutated(rng.choice([pair, {"format": 1, "policies": {"p": pair}}]), rng))
+            read += 1
+    assert 100 < read < 2900

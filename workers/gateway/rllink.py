@@ -1,0 +1,117 @@
+"""RLlink's JSON dialect, for one connection. No I/O."""
+
+import base64
+import functools
+import gzip
+import itertools
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rollmq.schemas.errors import Error, ProtocolError
+from rollmq.schemas.events import Chunk, Start
+from rollmq.schemas.graphs import Network
+from rollmq.schemas.spaces import Arrays
+from rollmq.schemas.values import read_action, read_value
+from rollmq.workers.gateway.book import Book, Key
+
+INPUT = "onnx::Gemm_0"  # Ray's own client has this name built in
+LEAST_FILE_BYTES = 1 << 18  # and reads its temporary file before flushing it, so the file must outgrow the buffer
+MAX_UNFINISHED = 1024
+
+
+class Link:
+    """Chunks name neither episode nor version. One that starts on the last observation of another continues it."""
+
+    def __init__(self, book: Book) -> None:
+        self._book, self._client, self._ids = book, secrets.token_hex(8), itertools.count()
+        self._unfinished: dict[int, Key] = {}
+        self._version: int | None = None
+
+    def config(self) -> dict[str, Any]:
+        # When a batch is full, each client's chunk under way is lost, so chunks are a small part of a batch.
+        steps = min(max(self._book.order.stream // 16, 1), 512)
+        return {"type": "SET_CONFIG", "env_steps_per_sample": steps, "force_on_policy": self._book.spec.pause}
+
+    def state(self) -> dict[str, Any]:
+        self._check_spaces()
+        if not (network := self._book.choosers[0][0].network):
+            raise ProtocolError("the learner has published no policy")
+        if network.info.state:
+            raise ProtocolError("RLlink cannot run a recurrent policy. Use rollmq.Client")
+        self._version = self._book.order.version
+        return {"type": "SET_STATE", "weights_seq_no": self._version, "onnx_file": _packed(network)}
+
+    def _check_spaces(self) -> None:
+        if self._book.spaces.multi_agent or self._book.layouts[0].obs.space.children:
+            raise ProtocolError("RLlink's own messages are for one agent whose observation is one array")
+
+    def enter(self, chunk: Chunk) -> Iterator[None]:
+        """Checks the whole chunk first. It yields after each step, so that others may be served meanwhile."""
+        self._check_spaces()
+        book, count, chooser = self._book, len(chunk.rewards), self._book.choosers[0][0]
+        yield
+        if not count:
+            return
+        (obs,) = read_value(chooser.layouts.obs, chunk.obs, count + 1)
+        actions = read_action(chooser.layouts.action, chunk.actions, count)
+        logps, key = self._logps(chunk, actions), self._episode_at(obs[0])
+        episode = book.find(key)
+        for step in range(count):
+            book.log(episode, "", [obs[step]], None, [array[step] for array in actions], logps[step], self._version)
+            book.reward(episode, "", chunk.rewards[step])
+            yield
+            book.find(key)
+        if chunk.is_terminated or chunk.is_truncated:
+            book.finish(episode, "", [obs[-1]], not chunk.is_terminated)
+            book.close(key)
+            return
+        book.see(episode, "", [obs[-1]], None)
+        if old := self._unfinished.pop(mark := hash(obs[-1].tobytes()), None):
+            book.close(old, abandoned=True)
+        self._unfinished[mark] = key
+        if len(self._unfinished) > MAX_UNFINISHED:
+            book.close(self._unfinished.pop(next(iter(self._unfinished))), abandoned=True)
+
+    def _episode_at(self, obs: np.ndarray) -> Key:
+        if key := self._unfinished.pop(hash(obs.tobytes()), None):
+            try:
+                if self._book.find(key).era == self._book.order.era:
+                    return key
+                self._book.close(key)
+            except Error:
+                pass  # it has expired
+        key = self._client, str(next(self._ids))
+        self._book.enter(self._client, Start(key[1]), [])
+        return key
+
+    def _logps(self, chunk: Chunk, actions: Arrays) -> list[Any]:
+        count, chooser = len(chunk.rewards), self._book.choosers[0][0]
+        if chunk.action_logp:
+            if len(chunk.action_logp) != count:
+                raise ProtocolError(f"a chunk has {count} rewards and {len(chunk.action_logp)} of action_logp")
+            return chunk.action_logp
+        if not (inputs := chunk.action_dist_inputs):
+            return [None] * count
+        if len(inputs) != count or {*map(len, inputs)} != {chooser.actions.width}:
+            raise ProtocolError(f"action_dist_inputs must have shape {(count, chooser.actions.width)}")
+        return chooser.logp(np.array(inputs, np.float32), actions).tolist()
+
+    def close(self) -> None:
+        for key in self._unfinished.values():
+            self._book.close(key, abandoned=True)
+
+
+@functools.lru_cache(maxsize=1)
+def _packed(network: Network) -> str:
+    import onnx  # not in the slim install
+
+    model = onnx.load_from_string(network.data)
+    old, model.graph.input[0].name = model.graph.input[0].name, INPUT
+    for node in model.graph.node:
+        for names in (node.input, node.output):
+            names[:] = [INPUT if name == old else f"{name}_" if name == INPUT else name for name in names]
+    model.doc_string = " " * max(LEAST_FILE_BYTES - len(network.data), 0)
+    return base64.b64encode(gzip.compress(model.SerializeToString(), 1)).decode()
