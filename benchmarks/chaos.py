@@ -10,7 +10,6 @@ import contextlib
 import json
 import random
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ import gymnasium
 import numpy as np
 import psutil
 import redis
-from common import children, command, finish, iterations, last_json, until
+from common import children, command, finish, free_address, iterations, last_json, until
 
 from rollmq.brokers.server import binary
 
@@ -86,13 +85,11 @@ def audit(folder):
 
 class Cluster:
     def __init__(self, folder, count, rng):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_address().split(":")[1]
         self.url, self.rng, self.log = f"redis://127.0.0.1:{port}", rng, Path(folder, "log")
         where = ["--redis", self.url, "--connect-timeout", 120]
         self.commands = {
-            "Redis": [binary(), "--port", str(port), "--bind", "127.0.0.1", "--save", "", "--dir", folder],
+            "Redis": [binary(), "--port", port, "--bind", "127.0.0.1", "--save", "", "--dir", folder],
             "learner": [sys.executable, __file__, "--learn", f"{folder}/run", str(count), self.url],
             **{f"broker {i}": command("broker", *where) for i in range(2)},
             **{f"machine {i}": command("worker", ENV, *where) for i in range(2)},

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import socket
 import statistics
 import subprocess
 import sys
@@ -38,6 +39,11 @@ def children(pid, word):
             if (words := child.cmdline()) and (words[-1] == word or words[0].endswith(word)):
                 found.append(child)
     return found
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def iterations(folder):
