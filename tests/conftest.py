@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,6 +18,11 @@ from rollmq.brokers.server import binary
 from rollmq.workers.processes import TAG, family, kill_family
 
 torch.set_num_threads(1)
+
+_HAS_CPP = shutil.which("cmake") and shutil.which("c++") and Path("/usr/include/nlohmann").exists()
+needs_cpp = pytest.mark.skipif(
+    not (_HAS_CPP or os.environ.get("CI")), reason="install cmake, g++ and nlohmann-json3-dev, or set CI=1 to try anyway"
+)
 
 
 def until(condition, seconds=60, what="the condition"):

@@ -9,6 +9,7 @@ import threading
 
 import numpy as np
 import onnxruntime
+from conftest import until
 
 import rollmq
 
@@ -17,6 +18,26 @@ PAIR = {"observation": {"type": "box", "shape": [2]}, "action": {"type": "discre
 
 def external(**settings):
     return rollmq.Sampler(**{"external": True, "spaces_from": PAIR, "listen": "127.0.0.1:0"} | settings)
+
+
+@contextlib.contextmanager
+def collecting(sampler, steps):
+    """A gateway serves once a batch is wanted. The list gets that batch."""
+    batches = []
+    thread = threading.Thread(target=lambda: batches.append(sampler.collect(steps, timeout=60)), daemon=True)
+    thread.start()
+    yield batches
+    thread.join()
+
+
+def opened(sampler, steps=10**6):
+    with contextlib.suppress(rollmq.Timeout):
+        sampler.collect(steps, timeout=0.01)
+    return sampler
+
+
+def gateway_of(sampler):
+    return until(lambda: sampler._collector.coordinator.gateways)[0].identity.pid
 
 
 @contextlib.contextmanager

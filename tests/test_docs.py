@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, free_port
+from conftest import ROOT, free_port, needs_cpp
 
 from rollmq import _settings
 from rollmq.learner.algorithms import NAMES, algorithm
@@ -31,7 +31,8 @@ def shortened(code, ports):
 
 @pytest.fixture
 def shell(monkeypatch):
-    Path("examples").symlink_to(ROOT / "examples")
+    for folder in ("examples", "clients"):
+        Path(folder).symlink_to(ROOT / folder)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
     def run(*command):
@@ -42,7 +43,7 @@ def shell(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [pytest.param(page, marks=[needs_cpp] if page.stem == "cpp" else []) for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, shell):
     ports, program = {port: str(free_port()) for port in ("6379", "5555", "7878")}, ""
     for language, code in blocks(page):

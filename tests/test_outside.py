@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from conftest import free_port, metrics, until
-from outsiders import PAIR, Wire, counter, external, rllink_network, running
+from conftest import ROOT, free_port, metrics, until
+from outsiders import PAIR, Wire, collecting, counter, external, gateway_of, opened, rllink_network, running
 
 import rollmq
 from rollmq.schemas.messages import BLOCK
@@ -38,26 +38,6 @@ def counting(address, name, log=None, **options):
             counter(client, name, stop, log)
 
     return loop
-
-
-@contextlib.contextmanager
-def collecting(sampler, steps):
-    """A gateway serves once a batch is wanted. The list gets that batch."""
-    batches = []
-    thread = threading.Thread(target=lambda: batches.append(sampler.collect(steps, timeout=60)), daemon=True)
-    thread.start()
-    yield batches
-    thread.join()
-
-
-def opened(sampler, steps=10**6):
-    with contextlib.suppress(rollmq.Timeout):
-        sampler.collect(steps, timeout=0.01)
-    return sampler
-
-
-def gateway_of(sampler):
-    return until(lambda: sampler._collector.coordinator.gateways)[0].identity.pid
 
 
 @pytest.mark.parametrize("lag", [None, 0])
@@ -320,6 +300,19 @@ def test_wrong_settings_are_refused_at_the_start(settings, message, monkeypatch)
     monkeypatch.delenv("ROLLMQ_TOKEN", raising=False)
     with pytest.raises(rollmq.Error, match=re.escape(message)):
         rollmq.train(**{"external": True, "spaces_from": PAIR, "listen": "127.0.0.1:0", "wait": 20} | settings)
+
+
+def test_the_stored_spaces_file_and_conversation_of_version_1_still_hold():
+    fixtures = ROOT / "tests/fixtures"
+    with external(spaces_from=str(fixtures / "spaces-1.json"), agent_policies={"*": "pilot"}) as sampler:
+        sampler.publish(tasks=[{"goal": 1}])
+        with collecting(sampler, 2) as batches, Wire(sampler.address) as wire:
+            for request, expected in map(json.loads, (fixtures / "clients-1.jsonl").read_text().splitlines()):
+                answer = wire.ask(request)
+                assert {key: answer.get(key) for key in expected} == expected
+    batch = batches[0]["pilot"]
+    assert batch["next_obs"]["place"].tolist() == [[3, 4], [5, 6]] and batch["action"].tolist() == [-1, 1]
+    assert batch["reward"].tolist() == [0.5, 0] and batch["logp"].tolist() == [0, -2] and batch["truncated"][1]
 
 
 def test_nobody_waits_in_silence():

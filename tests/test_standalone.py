@@ -116,3 +116,15 @@ def test_the_command_overwrites_only_an_earlier_export(cli):
     with pytest.raises(rollmq.UsageError, match="single policy"):
         export(folder, None, "thief")
     assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node and npm")
+def test_node_acts_as_the_loaded_policy_does():
+    folder = save_policy("run", spaces.Box(-9, 9, (4,)), CHOICE)
+    shutil.copy(ROOT / "examples/node/act.mjs", ".")
+    subprocess.run(["npm", "install", "--silent", "--prefix", ".", "onnxruntime-web"], check=True)
+    rows = np.random.default_rng(0).normal(0, 3, (20, 4)).astype(np.float32)
+    printed = subprocess.check_output(["node", "act.mjs", export(folder, None, None), json.dumps(rows.tolist())])
+    expected = [rollmq.load(folder).act(row) for row in rows]
+    assert json.loads(printed) == expected and len(set(expected)) > 1
+    shutil.rmtree("node_modules")

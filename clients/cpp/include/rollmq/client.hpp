@@ -1,0 +1,148 @@
+// rollmq's client for simulators in C++17 that own their loop. docs/outside.md is its manual.
+#pragma once
+
+#include <cmath>
+#include <cstdlib>
+#include <utility>
+
+#include "rollmq/courier.hpp"
+
+namespace rollmq {
+
+// One that is destroyed before its end is abandoned, and expires at the gateway.
+class Episode {
+ public:
+  Episode(Episode&&) = default;
+  Episode& operator=(Episode other) {
+    std::swap(courier_, other.courier_);
+    std::swap(state_, other.state_);
+    return *this;
+  }
+  ~Episode() {
+    if (courier_) courier_->running.erase(state_.id);
+  }
+
+  // Null if the run has no tasks.
+  const Json& task() const { return state_.task; }
+  // Whether the tasks have changed since it began. It still gets actions, but its rows are dropped.
+  bool is_stale() const { return state_.era != courier_->era; }
+
+  Json get_action(const Json& obs, const std::string& agent = "", const Json& mask = nullptr) {
+    return ask({event("act", {{"obs", obs}, {"agent", agent}, {"mask", mask}})})[0]["action"];
+  }
+
+  // For all agents that act in this tick. An agent joins the episode with its first observation.
+  std::map<std::string, Json> get_actions(const std::map<std::string, Json>& observations,
+                                          std::map<std::string, Json> masks = {}) {
+    std::vector<Json> events;
+    for (const auto& [agent, obs] : observations)
+      events.push_back(event("act", {{"obs", obs}, {"agent", agent}, {"mask", masks[agent]}}));
+    auto results = ask(events);
+    std::map<std::string, Json> actions;
+    for (const auto& [agent, obs] : observations) actions.emplace(agent, results[actions.size()]["action"]);
+    return actions;
+  }
+
+  // Records an action chosen elsewhere.
+  void log_action(const Json& obs, const Json& action, const std::string& agent = "", const Json& mask = nullptr,
+                  std::optional<double> logp = {}) {
+    // NaN is written as null, which would mean that the field is absent.
+    if (action.dump() == "null") throw UsageError("A logged action must be finite, and not null.");
+    auto known = logp ? number(*logp, "logp") : Json();
+    ask({event("act", {{"obs", obs}, {"action", action}, {"agent", agent}, {"mask", mask}, {"logp", known}})});
+  }
+
+  // Adds to the reward of the agent's last action. It is sent with the next call that needs an answer.
+  void add_reward(double reward, const std::string& agent = "") {
+    courier_->queue(courier_->make({event("reward", {{"reward", number(reward, "A reward")}, {"agent", agent}})}, false));
+  }
+
+  // `obs` is its last, which matters if it is `truncated`. Its name may be used again.
+  void end_agent(const std::string& agent, const Json& obs = nullptr, bool truncated = false) {
+    ask({event("end", {{"agent", agent}, {"obs", obs}, {"truncated", truncated}})});
+  }
+
+  // Ends all agents that are left. Only a run without agents takes `obs` here.
+  void end(const Json& obs = nullptr, bool truncated = false) {
+    ask({event("end", {{"obs", obs}, {"truncated", truncated}})});
+    courier_->running.erase(state_.id);
+  }
+
+ private:
+  friend class Client;
+
+  Episode(std::shared_ptr<detail::Courier> courier, std::string id, bool training) : courier_(std::move(courier)) {
+    state_.id = std::move(id);
+    Json start = {{"do", "start"}, {"episode", state_.id}, {"training", training}}, result = ask({start})[0];
+    state_.era = (start["began"] = result["began"])[0];
+    state_.task = result["task"];
+    courier_->running[state_.id] = start;
+  }
+
+  static Json number(double value, const std::string& what) {
+    if (!(std::fabs(value) <= 3e38)) throw UsageError(what + " must be finite, not " + std::to_string(value) + ".");
+    return value;
+  }
+
+  Json event(const char* kind, Json fields) const {
+    if (!courier_ || !courier_->running.count(state_.id)) throw UsageError("This episode is over. Start another.");
+    fields["do"] = kind;
+    fields["episode"] = state_.id;
+    return fields;
+  }
+
+  // A call that repeats one which timed out waits for that one's answer, so that it makes no second row.
+  std::vector<Json> ask(const std::vector<Json>& events) {
+    auto post = courier_->make(events, true);
+    auto& earlier = state_.unanswered;
+    auto same = [](const auto& one, const auto& other) { return one->text == other->text; };
+    if (!std::equal(post.begin(), post.end(), earlier.begin(), earlier.end(), same)) {
+      courier_->wait(earlier);  // the gateway takes no second observation before it has answered the first
+      courier_->queue(earlier = post);
+    }
+    courier_->wait(earlier);
+    std::vector<Json> results;
+    for (const auto& one : std::exchange(earlier, {})) {
+      if (one->result->contains("error")) throw UsageError(one->result->value("error", "") + ".");
+      results.push_back(*one->result);
+    }
+    return results;
+  }
+
+  std::shared_ptr<detail::Courier> courier_;
+  struct {
+    std::string id;
+    long long era = -1;
+    Json task;
+    detail::Post unanswered;
+  } state_;
+};
+
+// A client and its episodes belong to one thread at a time.
+class Client {
+ public:
+  // Waits for a run that has not started yet. `timeout`, in seconds, bounds each wait for an answer.
+  explicit Client(const std::string& address = "127.0.0.1:7878", double timeout = 60,
+                  const char* token = std::getenv("ROLLMQ_TOKEN"))
+      : courier_(std::make_shared<detail::Courier>(address, timeout, token ? token : "")) {}
+  Client(Client&&) = default;
+  Client& operator=(Client&&) = default;
+
+  // Without `training` it gets the most likely actions, and makes no rows.
+  Episode start_episode(bool training = true) { return Episode(courier_, std::to_string(started_++), training); }
+
+  // Sends the rewards that are queued.
+  void flush() { courier_->flush(); }
+
+  // Of the run's policy, when the gateway last answered.
+  long long version() const { return courier_->version; }
+
+  // As in a spaces file, under "policies".
+  const Json& spaces() const { return courier_->welcome["spaces"]; }
+
+ private:
+  std::shared_ptr<detail::Courier> courier_;
+  long long started_ = 0;
+};
+
+}  // namespace rollmq
