@@ -1,7 +1,8 @@
 """A Twisted service that keeps shops in stock, and learns how much to order while it runs.
 
-Each connection is a shop's month. The shop sends a line a day, with its demand and its forecast for tomorrow, and is told
-what it gets. Such an env cannot be pickled, stepped or replayed: it holds a socket and a database, and waits for callbacks.
+Each connection is a shop's month. The shop sends a line a day, with its demand and its forecast for tomorrow, and is
+told what it gets. Such an env cannot be pickled, stepped or replayed: it holds a socket and a database, and waits for
+callbacks.
 """
 
 import argparse
@@ -37,7 +38,9 @@ class Stockroom(LineReceiver):
 
     def then(self, step, *arguments):
         """Steps keep their order, even if a shop sends ahead."""
-        self.work.addCallback(lambda episode: defer.maybeDeferred(step, episode, *arguments).addCallback(lambda _: episode))
+        self.work.addCallback(
+            lambda episode: defer.maybeDeferred(step, episode, *arguments).addCallback(lambda _: episode)
+        )
         self.work.addErrback(lambda failure: self.transport.loseConnection() or failure)
 
     def lineReceived(self, line):
@@ -51,7 +54,9 @@ class Stockroom(LineReceiver):
         self.stock -= sold
         if self.day:
             self.client.add_reward(episode, profit := sold - STORAGE_COST * self.stock)
-            self.ledger.execute("update days set profit = ? where month = ? and day = ?", (profit, self.month, self.day))
+            self.ledger.execute(
+                "update days set profit = ? where month = ? and day = ?", (profit, self.month, self.day)
+            )
         if self.day == DAYS:
             return self.transport.loseConnection()
         asked = threads.deferToThread(self.client.get_action, episode, [self.stock, forecast])
@@ -59,7 +64,9 @@ class Stockroom(LineReceiver):
 
     def order(self, amount, forecast):
         self.day += 1
-        self.ledger.execute("insert into days values (?, ?, ?, ?, ?, null)", (self.month, self.day, self.stock, forecast, amount))
+        self.ledger.execute(
+            "insert into days values (?, ?, ?, ?, ?, null)", (self.month, self.day, self.stock, forecast, amount)
+        )
         self.stock += amount
         self.sendLine(b"%d" % amount)
 
@@ -114,7 +121,18 @@ def main():
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         train = [sys.executable, "-m", "rollmq", "train", "--external", "--spaces-from", "spaces.json", "--record"]
-        train += ["--listen", address, "--batch-steps", "512", "--steps", "100000", "--set", "gamma=0.5", "--out", "run"]
+        train += [
+            "--listen",
+            address,
+            "--batch-steps",
+            "512",
+            "--steps",
+            "100000",
+            "--set",
+            "gamma=0.5",
+            "--out",
+            "run",
+        ]
         stack.callback(stack.enter_context(subprocess.Popen(train, cwd=folder)).terminate)
         client, ledger = stack.enter_context(rollmq.Client(address)), sqlite3.connect(folder / "ledger.db")
         stack.callback(ledger.commit)

@@ -21,7 +21,8 @@ torch.set_num_threads(1)
 
 _HAS_CPP = shutil.which("cmake") and shutil.which("c++") and Path("/usr/include/nlohmann").exists()
 needs_cpp = pytest.mark.skipif(
-    not (_HAS_CPP or os.environ.get("CI")), reason="install cmake, g++ and nlohmann-json3-dev, or set CI=1 to try anyway"
+    not (_HAS_CPP or os.environ.get("CI")),
+    reason="install cmake, g++ and nlohmann-json3-dev, or set CI=1 to try anyway",
 )
 
 

@@ -48,7 +48,10 @@ def test_agents_act_log_and_end_and_see_their_task(cpp):
             cpp("act", episode="unscored", agent="a", obs=[9, 9])
             cpp("end", episode="unscored")
             assert cpp("start") == {"goal": 1}
-            assert cpp("acts", obs={"b": [0, 0], "a": [1, 0]}, masks={"a": [0, 0, 1], "b": [1, 0, 0]}) == {"a": 2, "b": 0}
+            assert cpp("acts", obs={"b": [0, 0], "a": [1, 0]}, masks={"a": [0, 0, 1], "b": [1, 0, 0]}) == {
+                "a": 2,
+                "b": 0,
+            }
             cpp("reward", agent="a", reward=0.5, times=5000)  # more than one request may hold
             cpp("log", agent="c", obs=[2, 0], action=1, logp=-0.25)
             cpp("end_agent", agent="a", obs=[7, 7], truncated=True)
@@ -89,12 +92,12 @@ def test_it_says_why_it_cannot_connect(cpp, monkeypatch):
     for address in ("7878", ":7878", "127.0.0.1:", "127.0.0.1:99999"):
         with pytest.raises(rollmq.UsageError, match="HOST:PORT"):
             cpp("connect", address=address)
-    with pytest.raises(rollmq.Timeout, match="refused.*--listen"):
+    with pytest.raises(rollmq.Timeout, match=r"refused.*--listen"):
         cpp("connect", address=f"127.0.0.1:{free_port()}", timeout=0.3)
     with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(rollmq.Timeout, match="first policy"):
         cpp("connect", address=f"127.0.0.1:{mute.getsockname()[1]}", timeout=0.3)
     monkeypatch.setenv("ROLLMQ_TOKEN", "another secret than the client's")
-    with external() as sampler, pytest.raises(rollmq.Error, match="refused this client.*token"):
+    with external() as sampler, pytest.raises(rollmq.Error, match=r"refused this client.*token"):
         cpp("connect", address=opened(sampler).address)
 
 

@@ -43,7 +43,11 @@ def shell(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("page", [pytest.param(page, marks=[needs_cpp] if page.stem == "cpp" else []) for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[needs_cpp] if page.stem == "cpp" else []) for page in PAGES if blocks(page)],
+    ids=lambda page: page.name,
+)
 def test_a_pages_code_runs(page, shell):
     ports, program = {port: str(free_port()) for port in ("6379", "5555", "7878")}, ""
     for language, code in blocks(page):

@@ -33,6 +33,8 @@ def test_the_bluesky_plugin_flies_and_feeds_a_run():
     install = ["install", "--quiet", "--no-compile", "--target", "packages", "-r", example / "requirements.txt"]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     environment = os.environ | {"PYTHONPATH": os.path.abspath("packages"), "HOME": os.getcwd()}
-    done = subprocess.run([sys.executable, example / "fly.py", "--quick"], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, example / "fly.py", "--quick"], env=environment, capture_output=True, text=True
+    )
     assert re.findall(r"^(\w+): mean return -?\d", done.stdout, re.M) == ["untrained", "trained"], done.stderr
     assert re.search(r"1,024 steps", done.stderr), done.stderr

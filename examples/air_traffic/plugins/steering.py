@@ -36,7 +36,7 @@ class Steering(core.Entity):
 
     @stack.command
     def steer(self, address: "word", training: "onoff" = True):  # noqa: F821
-        """STEER HOST:PORT [ON/OFF] empties the sector and starts an episode. With OFF the run does not learn from it."""
+        """STEER HOST:PORT [ON/OFF] empties the sector and starts an episode. With OFF it makes no rows."""
         self.client = self.client or rollmq.Client(address)
         if self.episode:
             self.client.end_episode(self.episode, self.observe(), truncated=True)
