@@ -19,7 +19,7 @@ from rollmq.learner.ledger import Border, Finished
 from rollmq.learner.waiting import Waiting, status, waiting
 from rollmq.schemas import messages
 from rollmq.schemas.clock import Watch
-from rollmq.schemas.errors import Error, ProtocolError, Timeout
+from rollmq.schemas.errors import Error, ProtocolError, Timeout, UsageError
 from rollmq.schemas.messages import Broker, Busy, Death, NewTasks, Order, Plan, Report
 
 log = logging.getLogger("rollmq")
@@ -73,6 +73,8 @@ class Collector:
         started = time.monotonic()
         watch, stuck_since, tell_at = Watch(started), 0.0, TELL_AFTER
         while (found := result()) is None:
+            if self._closing:
+                raise UsageError("Another thread closed the sampler while this one waited for a batch.")
             failure = self._failure
             if error := self._fatal or self.health() or (failure[1] if failure and failure[0] >= order else None):
                 raise error

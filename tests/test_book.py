@@ -37,7 +37,7 @@ def enter(book, *happenings):
 
 
 def taken(book):
-    return Batch(tray.as_columns(book.tray.take()[0], book.layouts[0], 0), book.layouts[0])
+    return Batch(tray.as_columns(book.tray.take(book.tray.cut_rows)[0], book.layouts[0], 0), book.layouts[0])
 
 
 def test_a_row_has_its_action_all_its_rewards_and_the_next_observation():

@@ -75,9 +75,9 @@ def test_a_refused_call_changes_nothing(cpp):
         for call, arguments, message in [
             ("act", {"obs": [1, 2, 3]}, "shape"),
             ("act", {"obs": [0.5] * 10**6}, "over the limit"),
-            ("nan", {}, "NaN|finite|null"),
+            ("nan", {}, "obs must be finite"),
             ("reward", {}, "must be finite"),
-            ("log", {"obs": [0, 0], "action": None, "logp": 0}, "must be finite"),
+            ("log", {"obs": [0, 0], "action": None, "logp": 0}, "cannot be null"),
         ]:
             with pytest.raises(rollmq.UsageError, match=message):
                 cpp(call, **arguments)

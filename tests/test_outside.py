@@ -323,3 +323,23 @@ def test_nobody_waits_in_silence():
         sampler._collector._patience = 1
         with pytest.raises(rollmq.Timeout, match=f"outside simulators, at {sampler.address}"):
             sampler.collect(10)
+
+
+def test_closing_a_sampler_ends_another_threads_wait():
+    with external() as sampler:
+        closer = threading.Timer(0.3, opened(sampler).close)
+        closer.start()
+        with pytest.raises(rollmq.UsageError, match="closed the sampler"):
+            sampler.collect(10**6, timeout=10)
+        closer.join()
+
+
+def test_rows_that_piled_up_at_the_gateway_do_not_swell_a_batch():
+    with external() as sampler:
+        with collecting(sampler, 256) as batches, rollmq.Client(sampler.address) as client:
+            episode = client.start_episode()
+            for step in range(3000):
+                client.log_action(episode, [0, step], 0)
+            client.end_episode(episode)
+        batches += [sampler.collect(256, timeout=60) for _ in range(5)]
+    assert all(256 <= len(batch) <= 320 for batch in batches), [len(batch) for batch in batches]

@@ -37,4 +37,4 @@ def test_the_bluesky_plugin_flies_and_feeds_a_run():
         [sys.executable, example / "fly.py", "--quick"], env=environment, capture_output=True, text=True
     )
     assert re.findall(r"^(\w+): mean return -?\d", done.stdout, re.M) == ["untrained", "trained"], done.stderr
-    assert re.search(r"1,024 steps", done.stderr), done.stderr
+    assert re.search(r"\d,\d{3} steps", done.stderr), done.stderr

@@ -102,7 +102,7 @@ class Outlet:
         return bool(self._book and self.spec.pause and len(self._book.tray.rows) >= self._credit)
 
     def _note_rows(self) -> None:
-        if self._book and 0 < min(self._credit, self._book.tray.cut_rows) <= len(self._book.tray.rows):
+        if self._book and 0 < min(self._credit, _cut_rows(self._book)) <= len(self._book.tray.rows):
             self._due.set()
 
     @property
@@ -114,7 +114,7 @@ class Outlet:
         if not (book and lease) or self._credit <= 0:
             return []
         with self._front.lock:
-            taken, counts = book.tray.take()
+            taken, counts = book.tray.take(_cut_rows(book))
             self._credit -= len(taken)
         if not taken and not counts.total():
             return []
@@ -127,6 +127,11 @@ class Outlet:
             [part.columns[key].shape[1] if key in part.columns else 0 for key in (MASK, "state")] for part in rows
         ]
         return [Cut((replace(fragment, **notes),), rows, tuple(Extras(*pair) for pair in widths))]
+
+
+def _cut_rows(book: Book) -> int:
+    """A batch is made of whole fragments, so a large one would swell it, and its update with it."""
+    return min(book.tray.cut_rows, max(book.order.stream // 4, 64))
 
 
 def _spaces_of(factory: Factory, spec: RunSpec) -> EnvSpaces:

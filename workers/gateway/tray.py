@@ -56,9 +56,9 @@ class Tray:
         self.counts["dropped"] += len(self.rows)
         self.rows.clear()
 
-    def take(self) -> tuple[list[Row], Counter[str]]:
+    def take(self, most: int) -> tuple[list[Row], Counter[str]]:
         counts, self.counts = self.counts, Counter()
-        return [self.rows.popleft() for _ in range(min(len(self.rows), self.cut_rows))], counts
+        return [self.rows.popleft() for _ in range(min(len(self.rows), most))], counts
 
 
 def as_columns(rows: Sequence[Row], layouts: Layouts, first_slot: int) -> Rows:

@@ -1,6 +1,7 @@
-// rollmq's client for simulators in C++17 that own their loop. docs/outside.md is its manual.
+// rollmq's client for simulators in C++17 that own their loop. docs/cpp.md is its manual.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <utility>
@@ -46,8 +47,7 @@ class Episode {
   // Records an action chosen elsewhere.
   void log_action(const Json& obs, const Json& action, const std::string& agent = "", const Json& mask = nullptr,
                   std::optional<double> logp = {}) {
-    // NaN is written as null, which would mean that the field is absent.
-    if (action.dump() == "null") throw UsageError("A logged action must be finite, and not null.");
+    if (action.is_null()) throw UsageError("A logged action cannot be null. Use get_action to have one chosen.");
     auto known = logp ? number(*logp, "logp") : Json();
     ask({event("act", {{"obs", obs}, {"action", action}, {"agent", agent}, {"mask", mask}, {"logp", known}})});
   }
@@ -84,7 +84,15 @@ class Episode {
     return value;
   }
 
+  // JSON would write NaN and infinity as null, and the gateway could not name the cause.
+  static bool finite(const Json& value) {
+    if (value.is_structured()) return std::all_of(value.begin(), value.end(), finite);
+    return !value.is_number_float() || std::isfinite(value.get<double>());
+  }
+
   Json event(const char* kind, Json fields) const {
+    for (const auto& field : fields.items())
+      if (!finite(field.value())) throw UsageError(field.key() + " must be finite, but it holds NaN or infinity.");
     if (!courier_ || !courier_->running.count(state_.id)) throw UsageError("This episode is over. Start another.");
     fields["do"] = kind;
     fields["episode"] = state_.id;
