@@ -165,7 +165,7 @@ def test_rllink_chunks_continue_the_episode_that_ended_on_their_first_observatio
         chunk(50, 1),
         chunk(2, 2, action_dist_inputs=inputs, is_truncated=True),
     ):
-        list(link.enter(one))
+        list(link.enter(link.check(one)))
     link.close()
     assert book.tray.counts["expired"] == 1
     batch = taken(book)
@@ -242,7 +242,8 @@ def test_fuzzed_requests_are_refused_or_make_sound_rows():
             request = events.parse_request(bytes(body))
             enter(agents, *(events.parse(raw, events.Event) for raw in getattr(request, "events", ())))
             for raw in getattr(request, "episodes", ()):
-                list(link.enter(events.parse(raw, events.Chunk)))
+                if steps := link.check(events.parse(raw, events.Chunk)):
+                    list(link.enter(steps))
     for book in (single, agents):
         batch = taken(book)
         rows += len(batch)

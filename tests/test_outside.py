@@ -343,3 +343,21 @@ def test_rows_that_piled_up_at_the_gateway_do_not_swell_a_batch():
             client.end_episode(episode)
         batches += [sampler.collect(256, timeout=60) for _ in range(5)]
     assert all(256 <= len(batch) <= 320 for batch in batches), [len(batch) for batch in batches]
+
+
+def test_an_on_policy_rllink_client_waits_only_with_the_chunk_that_fills_the_batch():
+    def chunk(first):
+        steps = {"obs": [[0, first], [0, first + 1], [0, first + 2]], "actions": [0, 2], "rewards": [1, 1]}
+        return {"type": "EPISODES_AND_GET_STATE", "episodes": [steps]}
+
+    with external(listen=None, rllink="127.0.0.1:0", lag=0) as sampler:
+        sampler.publish(rollmq.Policy(sampler.observation_space, sampler.action_space))
+        with Wire(opened(sampler, 6).address) as wire:
+            asked = ({"type": "GET_STATE"}, chunk(0), chunk(2))
+            assert [wire.ask(message)["weights_seq_no"] for message in asked] == [1, 1, 1]
+            wire.send(chunk(4))
+            batch = sampler.collect(6, timeout=60)
+            assert batch["t"].tolist() == list(range(6)) and set(batch["version"].tolist()) == {1}
+            sampler.publish()
+            opened(sampler)
+            assert wire.read()["weights_seq_no"] == 2

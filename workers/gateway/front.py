@@ -20,7 +20,7 @@ from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.schemas.events import Chunk, Event, Events, GetPolicy, Hello, Request, Result, Rllink
 from rollmq.schemas.spacefile import write_spaces
 from rollmq.workers.gateway.book import Ask, Book
-from rollmq.workers.gateway.rllink import Link
+from rollmq.workers.gateway.rllink import Link, Steps
 
 log = logging.getLogger("rollmq")
 
@@ -35,14 +35,15 @@ TICK_SECONDS = 0.1
 @dataclass
 class _Connection:
     book: Book
+    write: Callable[[bytes], None]
     rllink: Link | None  # on RLlink's port
     client: str = ""
 
 
 class Front:
-    """`lock` guards the book. `paused` says whether clients that train must wait for the next version."""
+    """`lock` guards the book. `paused` says whether, with that many more rows, clients must wait for an update."""
 
-    def __init__(self, native: socket.socket | None, rllink: socket.socket | None, paused: Callable[[], bool]) -> None:
+    def __init__(self, native: socket.socket | None, rllink: socket.socket | None, paused: Callable[[int], bool]) -> None:
         self.lock, self._paused = threading.Lock(), paused
         self.on_rows: Callable[[], None] = lambda: None
         self._book: Book | None = None
@@ -90,7 +91,7 @@ class Front:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             with self.lock:
-                if self._book and not self._paused():  # nothing expires while clients are made to wait
+                if self._book and not self._paused(0):  # nothing expires while clients are made to wait
                     self._book.advance(TICK_SECONDS)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, rllink: bool) -> None:
@@ -103,7 +104,7 @@ class Front:
                 raise ProtocolError(f"this gateway has its {MAX_CONNECTIONS} connections. Add another gateway")
             while not self._book:
                 await asyncio.shield(self._changed)
-            connection = _Connection(self._book, Link(self._book) if rllink else None)
+            connection = _Connection(self._book, writer.write, Link(self._book) if rllink else None)
             await self._converse(connection, reader, writer)
         except Error as error:
             await self._refuse(error, reader, writer)
@@ -157,7 +158,7 @@ class Front:
         if isinstance(request, Rllink):
             if not connection.rllink:
                 raise ProtocolError("this port does not speak RLlink. Connect to the one that --rllink opens")
-            reply = await self._rllink(connection.book, connection.rllink, request)
+            reply = await self._rllink(connection, connection.rllink, request)
             return events.frame(reply) if reply else b""
         if not connection.client:
             raise ProtocolError("the first message must be HELLO")
@@ -239,16 +240,29 @@ class Front:
         with self.lock:
             book.answer(asks)
 
-    async def _rllink(self, book: Book, link: Link, request: Rllink) -> dict[str, Any] | None:
+    async def _rllink(self, connection: _Connection, link: Link, request: Rllink) -> dict[str, Any] | None:
         if request.type in ("PING", "GET_CONFIG"):
             return {"type": "PONG"} if request.type == "PING" else link.config()
-        if book.order.tasks:
+        if connection.book.order.tasks:
             raise ProtocolError("the run has tasks, and RLlink has no message for them. Use rollmq.Client")
-        if request.type != "GET_STATE":
-            await self._in_turns(turn for raw in request.episodes for turn in link.enter(events.parse(raw, Chunk)))
+        checked: list[Steps] = []
+
+        def check() -> Iterator[None]:
+            for raw in request.episodes if request.type != "GET_STATE" else ():
+                if steps := link.check(events.parse(raw, Chunk)):
+                    checked.append(steps)
+                yield
+
+        await self._in_turns(check())
+        owed = request.type != "EPISODES"
+        with self.lock:
+            if owed and not self._paused(sum(len(steps.logps) for steps in checked)):
+                connection.write(events.frame(link.state()))  # the client samples on while its steps are entered
+                owed = False
+        await self._in_turns(turn for steps in checked for turn in link.enter(steps))
         await self._leave_to_go_on()
         with self.lock:
-            return None if request.type == "EPISODES" else link.state()
+            return link.state() if owed else None
 
     async def _in_turns(self, work: Iterable[None]) -> None:
         steps = iter(work)
@@ -264,6 +278,6 @@ class Front:
     async def _leave_to_go_on(self) -> None:
         while True:
             with self.lock:
-                if not self._paused():
+                if not self._paused(0):
                     return
             await asyncio.shield(self._changed)

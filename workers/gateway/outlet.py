@@ -98,8 +98,8 @@ class Outlet:
         if credit > 0:
             self._due.wait(seconds)
 
-    def _paused(self) -> bool:
-        return bool(self._book and self.spec.pause and len(self._book.tray.rows) >= self._credit)
+    def _paused(self, more: int = 0) -> bool:
+        return bool(self._book and self.spec.pause and len(self._book.tray.rows) + more >= self._credit)
 
     def _note_rows(self) -> None:
         if self._book and 0 < min(self._credit, _cut_rows(self._book)) <= len(self._book.tray.rows):

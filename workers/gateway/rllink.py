@@ -6,6 +6,7 @@ import gzip
 import itertools
 import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,17 @@ from rollmq.workers.gateway.book import Book, Key
 INPUT = "onnx::Gemm_0"  # Ray's own client has this name built in
 LEAST_FILE_BYTES = 1 << 18  # and reads its temporary file before flushing it, so the file must outgrow the buffer
 MAX_UNFINISHED = 1024
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A chunk that has passed its checks."""
+
+    chunk: Chunk
+    obs: np.ndarray
+    actions: Arrays
+    logps: list[Any]
+    version: int | None
 
 
 class Link:
@@ -48,19 +60,21 @@ class Link:
         if self._book.spaces.multi_agent or self._book.layouts[0].obs.space.children:
             raise ProtocolError("RLlink's own messages are for one agent whose observation is one array")
 
-    def enter(self, chunk: Chunk) -> Iterator[None]:
-        """Checks the whole chunk first. It yields after each step, so that others may be served meanwhile."""
+    def check(self, chunk: Chunk) -> Steps | None:
         self._check_spaces()
-        book, count, chooser = self._book, len(chunk.rewards), self._book.choosers[0][0]
-        yield
-        if not count:
-            return
-        (obs,) = read_value(chooser.layouts.obs, chunk.obs, count + 1)
-        actions = read_action(chooser.layouts.action, chunk.actions, count)
-        logps, key = self._logps(chunk, actions), self._episode_at(obs[0])
-        episode = book.find(key)
-        for step in range(count):
-            book.log(episode, "", [obs[step]], None, [array[step] for array in actions], logps[step], self._version)
+        if not (count := len(chunk.rewards)):
+            return None
+        layouts = self._book.layouts[0]
+        (obs,) = read_value(layouts.obs, chunk.obs, count + 1)
+        actions = read_action(layouts.action, chunk.actions, count)
+        return Steps(chunk, obs, actions, self._logps(chunk, actions), self._version)
+
+    def enter(self, steps: Steps) -> Iterator[None]:
+        """It yields after each step, so that others may be served meanwhile."""
+        book, chunk, obs = self._book, steps.chunk, steps.obs
+        episode = book.find(key := self._episode_at(obs[0]))
+        for step, logp in enumerate(steps.logps):
+            book.log(episode, "", [obs[step]], None, [array[step] for array in steps.actions], logp, steps.version)
             book.reward(episode, "", chunk.rewards[step])
             yield
             book.find(key)
