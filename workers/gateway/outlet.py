@@ -1,5 +1,6 @@
 """What a worker's protocol drives in a gateway, in place of the rollout loop: it takes orders and cuts fragments."""
 
+import gc
 import socket
 import sys
 import threading
@@ -30,6 +31,7 @@ class Outlet:
     def __init__(self, doors: Doors, factory: Factory | None) -> None:
         self._doors, self._factory = doors, factory
         sys.setswitchinterval(0.0005)  # a cut must not keep clients from their actions
+        gc.set_threshold(20_000)  # waiting rows are many objects and no garbage
         self._front = Front(*(socket.socket(fileno=fd) if fd >= 0 else None for fd in doors.fds), self._paused)  # type: ignore[call-arg, arg-type]
         self._front.on_rows, self._due = self._note_rows, threading.Event()
         self.failures: dict[int, Failure] = {}
