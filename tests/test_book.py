@@ -55,7 +55,7 @@ def test_episodes_without_actions_or_without_training_make_no_rows():
     book = new_book()
     enter(book, Start("e"), Reward("e", 0), End("e", obs=[0, 0]))
     enter(book, Start("e", training=False), Act("e", [0, 0]), Act("e", [0, 0]), End("e"))
-    assert not book.tray.rows and not book.tray.counts.total()
+    assert not book.tray.steps and not book.tray.counts.total()
 
 
 def test_the_loser_of_a_turn_based_game_gets_its_reward_and_its_end():
@@ -82,7 +82,7 @@ def test_a_late_reward_is_added_while_the_row_is_ours_and_counted_after():
     book.advance(books.LINGER_SECONDS)
     assert taken(book)["reward"].tolist() == [7]
     enter(book, Reward("e", 1, "A"), End("e"))
-    assert book.tray.counts["late"] == 1 and not book.tray.rows
+    assert book.tray.counts["late"] == 1 and not book.tray.steps
 
 
 def test_new_tasks_make_running_episodes_stale_and_their_rows_are_counted():
@@ -268,3 +268,25 @@ def test_fuzzed_space_files_are_refused_or_read():
             read_spaces(mutated(rng.choice([pair, {"format": 1, "policies": {"p": pair}}]), rng))
             read += 1
     assert 100 < read < 2900
+
+
+@pytest.mark.parametrize("count", [1, 2, 64, 65, 150])
+def test_an_rllink_chunk_makes_the_rows_that_its_steps_would_one_by_one(count):
+    rng, link, plain = np.random.default_rng(count), Link(book := new_book()), new_book()
+    obs, actions = rng.random((2 * count + 1, 2)).tolist(), rng.integers(3, size=2 * count).tolist()
+    rewards, logps = rng.random((2, 2 * count)).tolist()
+    for at in (0, count):
+        span = slice(at, at + count)
+        one = events.Chunk(obs[at : at + count + 1], actions[span], rewards[span], logps[span], is_terminated=at > 0)
+        list(link.enter(link.check(one)))
+    enter(plain, Start("e"))
+    for step in zip(obs, actions, logps, rewards, strict=False):
+        enter(plain, Act("e", step[0], action=step[1], logp=step[2]), Reward("e", step[3]))
+    enter(plain, End("e", obs=obs[-1]))
+    assert book.tray.steps == plain.tray.steps == 2 * count
+    wanted = taken(plain)
+    # Cut in two, so that a border needs the right next observation.
+    parts = [book.tray.take(steps)[0] for steps in (1, 2 * count)]
+    got = [Batch(tray.as_columns(rows, book.layouts[0], 0), book.layouts[0]) for rows in parts]
+    for name in ("obs", "next_obs", "action", "reward", "logp", "t", "terminated", "truncated", "episode", "version"):
+        np.testing.assert_array_equal(np.concatenate([part[name] for part in got]), wanted[name], name)

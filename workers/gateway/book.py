@@ -18,7 +18,7 @@ from rollmq.schemas.rows import policy_layouts
 from rollmq.schemas.spaces import Arrays
 from rollmq.schemas.values import read_action, read_value, write_value
 from rollmq.workers.choosing import Chooser
-from rollmq.workers.gateway.tray import Row, Tray
+from rollmq.workers.gateway.tray import Lead, Row, Tray
 
 MAX_OPEN = 100_000  # episodes, and apart from them agents
 MAX_OPEN_BYTES = 256 << 20  # of the agents' last observations
@@ -139,11 +139,14 @@ class Book:
         logp: float | None,
         version: int | None,
         state: np.ndarray | None = None,
+        lead: Lead | None = None,
     ) -> None:
         """An action from elsewhere. The policy runs only for what the client has left out."""
         life = self._life(episode, agent)
         chooser, row = self._chooser(episode, life), self._open(episode, agent, life, obs, mask)
-        row.action, row.state, row.logp = action, state, logp or 0.0
+        row.action, row.state, row.logp, row.lead = action, state, logp or 0.0, lead
+        row.t += row.steps - 1
+        life.t = row.t + 1
         row.version = self.order.version if version is None else version
         if logp is None or (state is None and chooser.state_width):
             params, _ = self._run(chooser, [Ask(episode, life, row, Result())], True)
@@ -216,7 +219,9 @@ class Book:
             return
         for agent in list(episode.lingering):
             self._release(episode, agent)
-        self.tray.counts["dropped"] += episode.training * sum(bool(life.row) for life in episode.lives.values())
+        self.tray.counts["dropped"] += episode.training * sum(
+            one.row.steps for one in episode.lives.values() if one.row
+        )
         self.tray.counts["expired"] += abandoned
         self._lives -= len(episode.lives)
         self._seats.append(episode.seat)

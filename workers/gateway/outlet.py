@@ -101,10 +101,10 @@ class Outlet:
             self._due.wait(seconds)
 
     def _paused(self, more: int = 0) -> bool:
-        return bool(self._book and self.spec.pause and len(self._book.tray.rows) + more >= self._credit)
+        return bool(self._book and self.spec.pause and self._book.tray.steps + more >= self._credit)
 
     def _note_rows(self) -> None:
-        if self._book and 0 < min(self._credit, _cut_rows(self._book)) <= len(self._book.tray.rows):
+        if self._book and 0 < min(self._credit, _cut_rows(self._book)) <= self._book.tray.steps:
             self._due.set()
 
     @property
@@ -117,11 +117,11 @@ class Outlet:
             return []
         with self._front.lock:
             taken, counts = book.tray.take(_cut_rows(book))
-            self._credit -= len(taken)
+            self._credit -= (steps := sum(row.steps for row in taken))
         if not taken and not counts.total():
             return []
         rows = [as_columns([r for r in taken if r.policy == i], one, lease.slot) for i, one in enumerate(book.layouts)]
-        end = Position(self.steps + len(taken), era=book.order.era, order=book.order.number)
+        end = Position(self.steps + steps, era=book.order.era, order=book.order.number)
         fragment = Fragment(lease.slot, lease.token, self.steps, end, tuple(map(len, rows)), Page((), (), ()))
         notes = {"dropped": counts["dropped"], "late_rewards": counts["late"], "expired": counts["expired"]}
         self.steps = end.step

@@ -17,10 +17,12 @@ from rollmq.schemas.graphs import Network
 from rollmq.schemas.spaces import Arrays
 from rollmq.schemas.values import read_action, read_value
 from rollmq.workers.gateway.book import Book, Key
+from rollmq.workers.gateway.tray import Lead
 
 INPUT = "onnx::Gemm_0"  # Ray's own client has this name built in
 LEAST_FILE_BYTES = 1 << 18  # and reads its temporary file before flushing it, so the file must outgrow the buffer
 MAX_UNFINISHED = 1024
+MAX_PIECE = 64  # steps that are entered, cut and dropped together
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,19 @@ class Link:
         return Steps(chunk, obs, actions, self._logps(chunk, actions), self._version)
 
     def enter(self, steps: Steps) -> Iterator[None]:
-        """It yields after each step, so that others may be served meanwhile."""
-        book, chunk, obs = self._book, steps.chunk, steps.obs
+        """It yields after each piece, so that others may be served meanwhile."""
+        book, chunk, obs, logps = self._book, steps.chunk, steps.obs, steps.logps
         episode = book.find(key := self._episode_at(obs[0]))
-        for step, logp in enumerate(steps.logps):
-            book.log(episode, "", [obs[step]], None, [array[step] for array in steps.actions], logp, steps.version)
-            book.reward(episode, "", chunk.rewards[step])
+        # Without log-probabilities, or with a recurrent state to keep, the policy has to run on each step.
+        size = 1 if logps[0] is None or book.choosers[0][0].state_width else min(MAX_PIECE, book.tray.cut_rows)
+        for first in range(0, len(logps), size):
+            last = min(first + size, len(logps)) - 1
+            span, action = slice(first, last), [array[last] for array in steps.actions]
+            lead = Lead([obs[span]], [array[span] for array in steps.actions], logps[span], chunk.rewards[span])
+            book.log(episode, "", [obs[last]], None, action, logps[last], steps.version, lead=lead)
+            book.reward(episode, "", chunk.rewards[last])
+            if last + 1 < len(logps):
+                book.see(episode, "", [obs[last + 1]], None)
             yield
             book.find(key)
         if chunk.is_terminated or chunk.is_truncated:
