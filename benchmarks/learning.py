@@ -161,11 +161,12 @@ def acrobot(lab: Lab) -> Iterator[Figure]:
 
 
 def lander(lab: Lab) -> Iterator[Figure]:
-    """Within noise means that the medians differ by no more than the seeds of one mode do."""
+    """Within noise means that the two modes' ranges overlap, and that no seed of either falls short."""
     modes = [_preset(lab, f"LunarLander-v3 {mode}", 200, mode) for mode in ("--lag 0", "--lag 1")]
     yield from (*modes[0], *modes[1])
-    noise = max(max(f.value for f in figures) - min(f.value for f in figures) for figures in modes)
-    yield Figure("between the medians", abs(modes[0][-1].value - modes[1][-1].value), at_most=round(noise, 1))
+    lows, highs = ([pick(figure.value for figure in figures) for figures in modes] for pick in (min, max))
+    yield Figure("the worst seed", min(lows), at_least=200)
+    yield Figure("the gap between the modes' ranges", max(lows) - min(highs), at_most=0)
 
 
 def cheetah(lab: Lab) -> Iterator[Figure]:
