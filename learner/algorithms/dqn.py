@@ -48,7 +48,7 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
             choosing, judging = (call(module, data.next_obs).params for module in (online, target))
             wanted = double_targets(data.reward, data.discount, choosing=choosing, judging=judging, mask=data.next_mask)
         q = call(online, data.obs).params.gather(1, data.action[0].long()[:, None] - first).squeeze(1)
-        loss = torch.nn.functional.smooth_l1_loss(q, wanted)
+        loss = torch.nn.functional.mse_loss(q, wanted)  # Huber's would play down rare falls, which matter most
         records.append({"value_loss": loss.detach(), "mean_q": q.detach().mean(), "grad_norm": agent.descend(loss)})
         if data.number % settings.target_every == 0:
             offpolicy.follow(target, online, 1.0)
