@@ -5,11 +5,13 @@ import logging
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import zmq
 
 from rollmq.brokers.connection import RedisDown
 from rollmq.brokers.control import FleetEnd
+from rollmq.brokers.credentials import Credentials
 from rollmq.brokers.sockets import open_socket
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.messages import Broker
@@ -20,37 +22,54 @@ MAX_FRAME_BYTES = 256 << 20  # above the parcel limit, so that the learner can s
 LOOPBACK = "127.0.0.1:0"
 
 
-def parse_bind(bind: str) -> tuple[str, int]:
+def parse_bind(bind: str, flag: str = "--bind") -> tuple[str, int]:
     host, _, port = bind.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65534:
-        raise UsageError(f"--bind takes HOST:PORT with a port up to 65534, such as 127.0.0.1:5555, not {bind!r}.")
-    return host, int(port)
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65534:
+        raise UsageError(f"{flag} takes HOST:PORT with a port up to 65534, such as 127.0.0.1:5555, not {bind!r}.")
+    return "0.0.0.0" if host == "*" else host, int(port)
 
 
-def serve(url: str, run: str, bind: str = LOOPBACK) -> None:
+def serve(url: str, run: str, bind: str = LOOPBACK, advertise: str = "", keys: Credentials | None = None) -> None:
     """Runs until interrupted. Workers connect to the port of `bind`, the learner to the next one."""
     host, port = parse_bind(bind)
-    context = zmq.Context()
-    front, back = open_socket(context, zmq.PULL), open_socket(context, zmq.PUSH)
-    front.maxmsgsize = MAX_FRAME_BYTES
-    try:
-        notice = Broker(_bind(front, host, port), _bind(back, host, port and port + 1))
-    except Error:
-        context.destroy()
-        raise
-    log.info("Broker for run %r: workers connect to %s, the learner to %s", run, notice.front, notice.back)
-    threading.Thread(target=_forward, args=(front, back), daemon=True).start()
-    control = FleetEnd(url, run)
-    try:
-        _advertise(control, notice)
-    finally:
-        control.close()
-        context.term()
+    with contextlib.ExitStack() as stack:
+        context = zmq.Context()
+        stack.callback(context.term)
+        with contextlib.ExitStack() as sockets:
+            front, back = (sockets.enter_context(open_socket(context, kind)) for kind in (zmq.PULL, zmq.PUSH))
+            front.maxmsgsize, back.maxmsgsize = MAX_FRAME_BYTES, 1 << 16
+            front.backlog = 4096  # a whole fleet comes at once
+            if keys:
+                _guard(front, back, keys, stack)
+            bound = _bind(front, host, port), _bind(back, host, port and port + 1)
+            sockets.pop_all()
+        threading.Thread(target=_forward, args=(front, back), daemon=True).start()
+        if advertise:
+            host, port = parse_bind(advertise, "--advertise")
+            bound = f"tcp://{host}:{port}", f"tcp://{host}:{port + 1}"
+        log.info("Broker for run %r: workers connect to %s, the learner to %s", run, *bound)
+        control = stack.enter_context(contextlib.closing(FleetEnd(url, run)))
+        _advertise(control, Broker(*bound, keys.public if keys else ""))
+
+
+def _guard(front: zmq.Socket, back: zmq.Socket, keys: Credentials, stack: contextlib.ExitStack) -> None:
+    """CURVE alone would admit any key. A learner's own workers use its key, but no worker may take rows."""
+    from zmq.auth.thread import ThreadAuthenticator  # it loads asyncio
+
+    allowed = {"front": {*keys.workers.values(), *keys.learners.values()}, "back": set(keys.learners.values())}
+    judge = SimpleNamespace(callback=lambda domain, key: key.decode() in allowed[domain])
+    authenticator = ThreadAuthenticator(front.context)
+    authenticator.start()
+    stack.callback(authenticator.stop)
+    for end, domain in ((front, "front"), (back, "back")):
+        authenticator.configure_curve_callback(domain, judge)
+        end.curve_secretkey, end.curve_server, end.zap_domain = keys.secret.encode(), True, domain.encode()
+        end.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)  # so that nobody gets in once the authenticator has stopped
 
 
 def _bind(end: zmq.Socket, host: str, port: int) -> str:
     try:
-        address = socket.gethostbyname("0.0.0.0" if host == "*" else host)
+        address = socket.gethostbyname(host)
         end.bind(f"tcp://{address}:{port or '*'}")
     except (OSError, zmq.ZMQError) as error:
         raise Error(f"Cannot listen on {host}:{port}: {error}. Choose another address with --bind.") from None

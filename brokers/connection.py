@@ -1,16 +1,22 @@
 """Reaching Redis."""
 
+import hashlib
 import logging
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import redis
 
+from rollmq.brokers.credentials import PASSWORD
 from rollmq.schemas.errors import Error, Timeout, UsageError
 
 log = logging.getLogger("rollmq")
+
+_PIN = re.compile(r"#([0-9a-f]{64})$")
 
 
 class RedisDown(Error):
@@ -18,13 +24,16 @@ class RedisDown(Error):
 
 
 def redact(url: str) -> str:
-    return re.sub(r"(?<=password=)[^&]*", "***", re.sub(r"^(\w+://)?.*@", r"\1***@", url))
+    return re.sub(r"(?<=password=)[^&]*", "***", re.sub(r"^(\w+://)?.*@", r"\1***@", _PIN.sub("", url)))
 
 
 def client(url: str, timeout: float = 5.0) -> redis.Redis:
     """A client that never retries by itself. It connects at its first command."""
+    options: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": min(timeout, 2.0)}
+    if pin := _PIN.search(url):
+        options |= {"ssl_cert_reqs": "none", "ssl_check_hostname": False, "redis_connect_func": partial(_greet, pin[1])}
     try:
-        result = redis.Redis.from_url(url, socket_timeout=timeout, socket_connect_timeout=min(timeout, 2.0))
+        result = redis.Redis.from_url(url, **options)
     except ValueError:
         raise UsageError(f"{redact(url)!r} is not a Redis URL. Write it as redis://HOST:PORT.") from None
     if "protocol" in result.connection_pool.connection_kwargs:
@@ -32,12 +41,24 @@ def client(url: str, timeout: float = 5.0) -> redis.Redis:
     return result
 
 
+def _greet(pin: str, connection: Any) -> None:
+    """Sends the password only to the server that holds the pinned certificate."""
+    if hashlib.sha256(connection._sock.getpeercert(True)).hexdigest() != pin:
+        connection.disconnect()
+        raise Error(
+            "That Redis has another certificate than --keys expects, so the key file is from another `rollmq keygen`. "
+            f"Use this fleet's file; or, for a Redis of your own, set {PASSWORD}."
+        )
+    connection.on_connect()
+
+
 @contextmanager
 def translated() -> Iterator[None]:
     try:
         yield
     except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
-        raise Error(f"Redis refused access: {error}. Give the password as redis://:PASSWORD@HOST:PORT.") from None
+        advice = f"Give --keys a key file that has not been revoked, or put the password in {PASSWORD}."
+        raise Error(f"Redis refused access: {str(error).rstrip('.')}. {advice}") from None
     except redis.RedisError as error:
         raise RedisDown(str(error).rstrip(".")) from None
 
@@ -55,7 +76,8 @@ def reach(url: str, seconds: float, quiet: float = 1.0) -> None:
                 waited = time.monotonic() - started
                 if waited >= seconds:
                     raise Timeout(
-                        f"Cannot reach Redis at {redact(url)}: {error}. Start redis-server there, or correct --redis."
+                        f"Cannot reach Redis at {redact(url)}: {error}. Start redis-server there, or correct --redis. "
+                        "One that `rollmq keygen` set up needs rediss:// and --keys."
                     ) from None
                 if waited >= quiet and not told:
                     log.warning("Waiting up to %g s for Redis at %s (--connect-timeout)", seconds, redact(url))

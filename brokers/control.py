@@ -41,11 +41,12 @@ table.insert(reply, 1, owner and 'held' or 'new')
 return reply
 """
 
-# Writes only while a learner lives, so that a waiting fleet leaves no key.
+# Writes only while a learner lives, so that a waiting fleet leaves no key. The lock is not among the KEYS, for which
+# Redis would demand the right to write.
 _REPORT = f"""
-if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end
-redis.call('HSET', KEYS[2], ARGV[1], ARGV[2])
-return redis.call('PEXPIRE', KEYS[2], {KEEP_MS})
+if redis.call('EXISTS', ARGV[1]) == 0 then return 0 end
+redis.call('HSET', KEYS[1], ARGV[2], ARGV[3])
+return redis.call('PEXPIRE', KEYS[1], {KEEP_MS})
 """
 
 
@@ -124,9 +125,9 @@ class FleetEnd:
             case Busy(worker=sender) | Death(worker=sender):
                 pass
         field = f"{type(message).__name__}:{sender}"
-        keys = self._keys.key("learner"), self._keys.key("reports")
+        keys = self._keys.key("reports"), self._keys.key("learner")
         with translated():
-            return bool(self._redis.eval(_REPORT, 2, *keys, field, messages.encode(message)))
+            return bool(self._redis.eval(_REPORT, 1, *keys, field, messages.encode(message)))
 
     def read(self, worker: str | None, wait: float = 0.0) -> list[Downward]:
         """The board and then the worker's plan, where they have changed."""

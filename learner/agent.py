@@ -15,6 +15,7 @@ from rollmq.learner.buffer import Buffer
 from rollmq.learner.distribution import Distribution
 from rollmq.learner.normalise import CLIP, Moments, Normalised
 from rollmq.learner.policy import Output, call
+from rollmq.learner.team import ALONE, Team
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.rows import Layouts, Rows
@@ -89,7 +90,14 @@ class Agent(nn.Module):
     """`policy` is published, `helpers` are not. Both are in the checkpoint, with the optimiser and any buffer."""
 
     def __init__(
-        self, module: nn.Module, layouts: Layouts, settings: Any, algorithm: Any, device: str, peers: int = 1
+        self,
+        module: nn.Module,
+        layouts: Layouts,
+        settings: Any,
+        algorithm: Any,
+        device: str,
+        peers: int = 1,
+        team: Team = ALONE,
     ) -> None:
         super().__init__()
         self.policy = Normalised(module, layouts.obs, settings.normalise_obs)
@@ -104,7 +112,14 @@ class Agent(nn.Module):
             algorithm.prepare(self, settings)
         self.to(self.device)
         self.weights = [weight for weight in self.parameters() if weight.requires_grad]
-        self.optimiser = getattr(algorithm, "optimiser", adam)(self.weights, settings)
+        try:
+            self.optimiser = getattr(algorithm, "optimiser", adam)(self.weights, settings)
+        except ValueError as error:
+            raise UsageError(f"The optimiser refuses its settings: {error}. Correct --set.") from error
+        self.team, averaging = team, team.averaging(self.weights)
+        self._shared = (
+            averaging.__call__ if averaging else lambda loss: loss
+        )  # not a submodule, so not in the checkpoint
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -136,7 +151,7 @@ class Agent(nn.Module):
         )
         reward = rows.columns["reward"]
         if settings.normalise_reward:
-            self.return_moments.update(returns.sum_forward(rows, reward, settings.gamma, self.discounted))
+            self.return_moments.update(returns.sum_forward(rows, reward, settings.gamma, self.discounted), self.team)
             reward = np.clip(reward / np.sqrt(self.return_moments.variance.item() + 1e-8), -CLIP, CLIP)
         ended = rows.columns["terminated"]
         target, advantage = returns.vtrace(
@@ -170,8 +185,9 @@ class Agent(nn.Module):
         return output._replace(value=output.value.reshape(-1))
 
     def minibatches(self, experience: Experience, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        """Shuffled sequences, in even parts of about `size` rows."""
-        count = min(max(round(len(experience.logp) / size), 1), len(experience.starts))
+        """Shuffled sequences, in even parts of about `size` rows over all ranks."""
+        rows, sequences = zip(*self.team.gather((len(experience.logp), len(experience.starts))), strict=True)
+        count = min(max(round(sum(rows) / size), 1), *sequences)
         yield from np.array_split(rng.permutation(len(experience.starts)), count)
 
     def evaluate(self, experience: Experience, sequences: np.ndarray) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -210,7 +226,7 @@ class Agent(nn.Module):
         """One step of the optimiser. Returns the gradient's norm before clipping."""
         for weight in self.weights:
             weight.grad = None
-        loss.backward()
+        self._shared(loss).backward()
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if not np.isfinite(size := norm.item()) or not np.isfinite(loss.item()):

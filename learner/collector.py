@@ -9,11 +9,13 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rollmq.brokers.connection import RedisDown, redact
 from rollmq.brokers.control import LearnerEnd
-from rollmq.brokers.sockets import Receiver
+from rollmq.brokers.credentials import Credentials
+from rollmq.brokers.sockets import Receiver, objection
 from rollmq.learner.coordinator import Coordinator
 from rollmq.learner.ledger import Border, Finished
 from rollmq.learner.waiting import Waiting, status, waiting
@@ -29,12 +31,24 @@ TELL_AFTER = 5.0
 REPEAT_SECONDS = 10.0  # the same notice, apart from its numbers, is shown no more often
 
 
+@dataclass(frozen=True)
+class Venue:
+    """Where a run meets."""
+
+    url: str  # as the user gave it; a login is that with the secrets that belong to it
+    run: str
+    keys: Credentials | None = None
+
+
 class Collector:
-    def __init__(self, coordinator: Coordinator, url: str, run: str, env: str, patience: float) -> None:
-        self.coordinator, self._url, self._patience = coordinator, url, patience
-        self._control = LearnerEnd(url, run, coordinator.incarnation)
-        where = f"--redis {shlex.quote(redact(url))} --run {shlex.quote(run)}"
-        self._hints = {"worker": f"rollmq worker {shlex.quote(env)} {where}", "broker": f"rollmq broker {where}"}
+    def __init__(self, coordinator: Coordinator, login: str, venue: Venue, env: str, patience: float) -> None:
+        self.coordinator, self._url, self._keys, self._patience = coordinator, venue.url, venue.keys, patience
+        self._control = LearnerEnd(login, venue.run, coordinator.incarnation)
+        where = f"--redis {shlex.quote(redact(venue.url))} --run {shlex.quote(venue.run)}"
+        commands = {"worker": f"rollmq worker {shlex.quote(env)} {where}", "broker": f"rollmq broker {where}"}
+        self._hints = {role: text + f" --keys {role}.key" * bool(venue.keys) for role, text in commands.items()}
+        self.status: dict[str, Any] = {}
+        self.heartbeat: Callable[[], None] = lambda: None
         self.extra_status: dict[str, Any] = {}
         self.new_tasks: NewTasks | None = None
         self.health: Callable[[], Error | None] = lambda: None  # of the local processes
@@ -48,6 +62,7 @@ class Collector:
         self._graphs: Mapping[str, bytes] = {}
         self._order = -1
         self._version = 0
+        self._asked: tuple[int, float] | None = None  # the order that the caller waits for, and since when
         self._down = ""
         self._shown: dict[str, float] = {}
         self._watch = Watch(time.monotonic())
@@ -105,7 +120,7 @@ class Collector:
     # On its own thread.
 
     def _run(self) -> None:
-        receiver = Receiver(self._alarm.fileno())
+        receiver = Receiver(self._alarm.fileno(), self._keys)
         try:
             self._serve(receiver)
         except Error as error:
@@ -124,8 +139,11 @@ class Collector:
         while time.monotonic() < leave_by and not (coordinator.closed and (self._down or not coordinator.members)):
             frames = receiver.receive(max(read_at - time.monotonic(), 0.0))
             now = self._watch.advance(time.monotonic(), running=not self._down)  # no lease expires while Redis is down
-            if frames:
-                coordinator.accept(frames, now)
+            # A tick looks at every worker, so in a large fleet it must not follow each parcel.
+            for left in range(len(coordinator.members) // 16, -1, -1):
+                if frames:
+                    coordinator.accept(frames, now)
+                frames = receiver.receive(0.0) if frames and left else None
             self._take_submissions()
             if self._closing and not coordinator.closed:
                 coordinator.close()
@@ -135,7 +153,9 @@ class Collector:
             if outgoing or read:
                 summary = None
                 if time.monotonic() >= status_at:
-                    summary, status_at = self._status(), time.monotonic() + 0.25
+                    summary = self.status = self._status()
+                    status_at = time.monotonic() + 0.25
+                    self.heartbeat()
                 self._exchange(outgoing, summary, read, now)
             if read:
                 settled = coordinator.spaces and not coordinator.free and not coordinator.closed
@@ -154,6 +174,7 @@ class Collector:
             for order in orders:
                 self.coordinator.issue(order, rewind_to if order is orders[0] else None)
             self._order, self._version = orders[-1].number, orders[0].version
+            self._asked = orders[0].number, time.monotonic()
             self._finished = {number: done for number, done in self._finished.items() if number >= orders[0].number}
 
     def _exchange(self, outgoing: list[Any], summary: Any, read: bool, now: float) -> None:
@@ -176,12 +197,14 @@ class Collector:
         for message in sorted(heard, key=lambda message: not isinstance(message, Report)):  # last words come last
             if isinstance(message, NewTasks):
                 self.new_tasks = message
+            elif isinstance(message, Broker) and (problem := objection(message.back, message.key, self._keys)):
+                self.coordinator.notices.append(f"Ignored a peer: {problem}")
             elif isinstance(message, Report | Busy | Death | Broker):
                 self.coordinator.receive(message, now)
 
     def _follow(self, receiver: Receiver) -> None:
         try:
-            receiver.follow([broker.back for broker in self.coordinator.brokers])
+            receiver.follow({broker.back: broker.key for broker in self.coordinator.brokers})
         except ProtocolError as error:
             self.coordinator.notices.append(f"Ignored a peer: {error}")
 
@@ -191,6 +214,9 @@ class Collector:
             self._finished = self._finished | {done.order.number: done for done in finished}
             finished.clear()
             self._doorbell.put(None)
+        if self._asked and self._asked[0] in self._finished:
+            coordinator.gauge.note_batch(self._asked[1], time.monotonic())
+            self._asked = None
         self._failure = (self._order, coordinator.error) if coordinator.error else None
         while coordinator.notices:
             notice, now = coordinator.notices.pop(0), time.monotonic()
@@ -202,4 +228,6 @@ class Collector:
     def _status(self) -> dict[str, Any]:
         awaited = self.coordinator.ledger.awaited or self.coordinator.ledger.missing_steps or self._waiting.stuck
         waits = self._waiting.what if awaited else ""
-        return status(self.coordinator) | {"version": self._version, "waiting_for": waits} | self.extra_status
+        stuck = self._waiting.stuck or bool(self._asked and time.monotonic() - self._asked[1] > TELL_AFTER)
+        ours = {"version": self._version, "waiting_for": waits, "stuck": bool(waits) and stuck}
+        return status(self.coordinator) | ours | self.extra_status

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from rollmq.learner import credit, placement
+from rollmq.learner.gauge import Gauge
 from rollmq.learner.ledger import Border, Ledger, Piece
 from rollmq.learner.member import RESEND_SECONDS, Member
 from rollmq.learner.strikes import Strikes, strike
@@ -61,6 +62,7 @@ class Coordinator:
         self.error: Error | None = None
         self.notices: list[str] = []  # for the user
         self.closed = False
+        self.gauge = Gauge()
         self._holders: dict[int, Member] = {}
         self._strikes: dict[int, Strikes] = {}
         self._gone: deque[str] = deque(maxlen=4096)
@@ -139,8 +141,9 @@ class Coordinator:
         rows = parcels.decode_rows(parcel, frames, self.layouts)
         starts, steps = [0] * len(rows), sum(map(self.spec.steps_in, parcel.fragments))
         member.credit = max(member.credit - steps, 0)
+        self.gauge.note_work(parcel.worker, *parcel.seconds)
         if steps:
-            member.stepped, self._step_bytes = self._now, sum(map(len, frames)) / steps
+            member.stepped, self._step_bytes = self._now, max(sum(parcel.sizes), sum(map(len, frames))) / steps
         for fragment in parcel.fragments:
             stops = [start + count for start, count in zip(starts, fragment.rows, strict=True)]
             if member.tokens.get(fragment.slot) == fragment.token:  # the fence
@@ -159,6 +162,7 @@ class Coordinator:
         elif report.serial <= member.report.serial:
             return
         member.heard, member.report, member.busy = now, report, None
+        member.note_steps(now)
         if report.leaving:
             self._gone.append(name)
             self._remove(member)
@@ -238,10 +242,10 @@ class Coordinator:
         self._release(slot)
         when = f"at step {failure.step}" if failure.token else f"after step {delivered}"  # a supervisor cannot tell
         what = f"The env of slot {slot} on {host}, {when}, {failure.summary}"
-        orders = self.ledger.orders
-        task = failure.task if orders and failure.task in range(len(orders[0].tasks)) else None
+        tasks = next((order.tasks for order in self.ledger.orders if order.number >= failure.order), ())
+        task = failure.task if failure.task in range(len(tasks)) else None
         if task is not None:
-            what += f". It was given entry {task} of the tasks, {orders[0].tasks[task]!r:.200}"
+            what += f". It was given entry {task} of the tasks, {tasks[task]!r:.200}"
         others = any(other.steps for other in self.members.values() if other is not member)
         if strikes.verdict == "stop" and others and not member.steps and not self._local(member):
             del self._strikes[slot]  # it works elsewhere, so the machine is at fault
@@ -373,7 +377,8 @@ class Coordinator:
             self._board_at, brokers = now, tuple(sorted(broker.front for broker in self.brokers))
             spaces = None if all(member.admitted for member in self.gateways) else self.spaces
             revision, orders = next(self._counter), self.ledger.orders
-            outgoing.append(Board(self.incarnation, revision, self.spec, brokers, orders, self.closed, spaces))
+            keys = {broker.front: broker.key for broker in self.brokers if broker.key}
+            outgoing.append(Board(self.incarnation, revision, self.spec, brokers, orders, self.closed, spaces, keys))
         return outgoing
 
     def _give_credit(self, order: Order) -> None:
@@ -400,5 +405,5 @@ class Coordinator:
             member.resends,
             member.refusal,
             member.credit,
-            self._last_order * self.spec.pause,
+            self._last_order if self.ledger.stream else 0,  # the plan may arrive before the board with new weights
         )

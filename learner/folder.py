@@ -5,7 +5,7 @@ import fcntl
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,10 +25,10 @@ log = logging.getLogger("rollmq")
 CURRENT, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
 
-def read_checkpoint(folder: Path) -> tuple[Checkpoint | None, bool]:
+def read_checkpoint(folder: Path, names: tuple[str, ...] = (CURRENT, PREVIOUS)) -> tuple[Checkpoint | None, bool]:
     """The newest whole one, and whether a newer one is damaged."""
     problems = []
-    for path in (folder / CURRENT, folder / PREVIOUS):
+    for path in (folder / name for name in names):
         try:
             found = checkpoint.decode(path.read_bytes())
         except FileNotFoundError:
@@ -88,9 +88,14 @@ class RunFolder:
         with self._writing():
             replace_file(self.path / SETTINGS, text.encode())
 
-    def load(self) -> Checkpoint | None:
+    def load(self, gather: Callable[[Any], list[Any]]) -> Checkpoint | None:
+        """The newest that all ranks have. A kill may have come between their saves, so one may go back by one."""
         found, damaged = read_checkpoint(self.path)
         self._keep_current = not damaged
+        if (common := min(gather(found.state.iteration if found else 0))) != (found.state.iteration if found else 0):
+            found, self._keep_current = read_checkpoint(self.path, (PREVIOUS,))[0], False
+            if not found or found.state.iteration != common:
+                raise Error(f"{self.path} has no checkpoint of iteration {common}, where another rank's folder ends.")
         return found
 
     def take_up(self, iterations: int, buffers: Mapping[str, Buffer]) -> None:

@@ -1,6 +1,7 @@
 """What the learner knows of one worker."""
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 
 from rollmq.schemas.messages import Busy, Identity, Lease, Report
@@ -23,6 +24,7 @@ class Member:
     stepped: float = -math.inf
     credit: int = 0  # the steps of a stream that it may still send
     busy: Busy | None = None
+    counts: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=11))  # of its steps, each second
 
     stale: bool = True  # it needs a new plan
     revision: int = 0
@@ -38,6 +40,16 @@ class Member:
     @property
     def label(self) -> str:
         return f"{self.identity.name} (host {self.identity.host}, pid {self.identity.pid})"
+
+    @property
+    def rate(self) -> float:
+        """Steps per second, over about ten."""
+        (start, first), (stop, last) = self.counts[0], self.counts[-1]
+        return (last - first) / (stop - start) if stop > start else 0.0
+
+    def note_steps(self, now: float) -> None:
+        if not self.counts or now - self.counts[-1][0] >= 1:
+            self.counts.append((now, self.steps))
 
     def note_arrival(self, number: int, now: float) -> None:
         self.received, self.missing_since, self.patience = number, None, RESEND_SECONDS

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rollmq.learner.policy import is_image, state_size
+from rollmq.learner.team import ALONE, Team
 from rollmq.schemas.spaces import Arrays, Layout
 
 CLIP = 10.0
@@ -25,17 +26,19 @@ class Moments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
 
-    def update(self, values: np.ndarray) -> None:
-        if not len(values):
-            return
-        mean, variance = self.mean.cpu().numpy(), self.variance.cpu().numpy()
-        share = len(values) / (self.count.item() + len(values))
+    def update(self, values: np.ndarray, team: Team = ALONE) -> None:
         wide = values.astype(np.float64)
-        shift = wide.mean(0) - mean
-        variance = (1 - share) * variance + share * wide.var(0) + share * (1 - share) * shift**2
+        own = (len(values), wide.mean(0).tobytes(), wide.var(0).tobytes()) if len(values) else None
+        for count, *moments in filter(None, team.gather(own)):
+            self._merge(count, *(np.frombuffer(data).reshape(self.mean.shape) for data in moments))
+
+    def _merge(self, count: int, new_mean: np.ndarray, new_variance: np.ndarray) -> None:
+        mean, variance = self.mean.cpu().numpy(), self.variance.cpu().numpy()
+        share, shift = count / (self.count.item() + count), new_mean - mean
+        variance = (1 - share) * variance + share * new_variance + share * (1 - share) * shift**2
         self.mean.copy_(torch.as_tensor(mean + share * shift))
         self.variance.copy_(torch.as_tensor(variance))
-        self.count += len(values)
+        self.count += count
 
     def forward(self, values: Tensor) -> Tensor:
         kind = torch.float64 if values.dtype in (torch.float64, torch.int64) else torch.float32
@@ -61,10 +64,10 @@ class Normalised(nn.Module):
     def prepare(self, leaves: list[Tensor]) -> list[Tensor]:
         return [moments(leaf) for moments, leaf in zip(self.moments, leaves, strict=True)]
 
-    def observe(self, leaves: Arrays) -> None:
+    def observe(self, leaves: Arrays, team: Team = ALONE) -> None:
         for moments, leaf in zip(self.moments, leaves, strict=True):
             if isinstance(moments, Moments):
-                moments.update(leaf)
+                moments.update(leaf, team)
 
     def forward(self, obs: Any, *state: Tensor) -> Any:
         return self.module(self._obs.nest(self.prepare(self._obs.pick(obs))), *state)

@@ -60,10 +60,10 @@ def minibatches(agent: Agent, batch: Batch, settings: ReplaySettings, context: C
     """Stores the batch, and yields the updates that it has earned. Sampling waits for them, so the ratio holds."""
     buffer = agent.buffer
     assert buffer
-    done = _earned(buffer, settings)
+    done = _earned(agent, settings)
     buffer.add(batch, settings.gamma, settings.n_step)
-    for number in range(done + 1, _earned(buffer, settings) + 1):
-        drawn = buffer.sample(settings.minibatch, context.rng)
+    for number in range(done + 1, _earned(agent, settings) + 1):
+        drawn = buffer.sample(-(-settings.minibatch // agent.team.size), context.rng)
         obs, next_obs = (agent.layouts.obs.nest(agent.prepared(leaves)) for leaves in (drawn.obs, drawn.next_obs))
         reward, discount, mask, *action = map(
             agent.tensor, (drawn.reward, drawn.discount, drawn.next_mask, *drawn.action)
@@ -71,13 +71,14 @@ def minibatches(agent: Agent, batch: Batch, settings: ReplaySettings, context: C
         yield Minibatch(number, obs, action, reward, discount, next_obs, mask)
 
 
-def _earned(buffer: Buffer, settings: ReplaySettings) -> int:
-    return int(settings.updates_per_step * max(buffer.rows - settings.warmup, 0))
+def _earned(agent: Agent, settings: ReplaySettings) -> int:
+    assert agent.buffer
+    return int(settings.updates_per_step * max(sum(agent.team.gather(agent.buffer.rows)) - settings.warmup, 0))
 
 
 def counts(agent: Agent, settings: ReplaySettings) -> dict[str, float]:
     assert agent.buffer
-    return {"updates": _earned(agent.buffer, settings), "buffer_size": min(agent.buffer.entries, agent.buffer.capacity)}
+    return {"updates": _earned(agent, settings), "buffer_size": min(agent.buffer.entries, agent.buffer.capacity)}
 
 
 @torch.no_grad()

@@ -91,6 +91,8 @@ def read(path: Path, policy: str | None) -> Iterator[Batch]:
         if policy not in names:
             raise UsageError(f"{path} has rows for each policy, so name one. {suggest(policy or '', names)}")
         path /= policy
+    elif policy is not None and files(path):
+        raise UsageError(f"{path} has one policy, without a name. Leave out policy={policy!r}.")
     if not (found := files(path)):
         raise UsageError(f"{path} holds no recording. Make one with `rollmq sample --out` or `rollmq train --record`.")
     return (batch for file in found for batch in _read_file(file))

@@ -1,6 +1,7 @@
 """Episode returns, and the metrics that are made of them."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -25,20 +26,28 @@ def mean(values: Any) -> float:
     return float(np.mean(values)) if len(values) else math.nan
 
 
-def score(before: Scores, batch: Batch, tasks: int, fresh: bool = False) -> tuple[Scores, dict[str, Any]]:
-    """With `fresh`, `mean_return` is this batch's alone."""
+def score(
+    before: Scores,
+    batch: Batch,
+    tasks: int,
+    fresh: bool = False,
+    gather: Callable[[Any], list[Any]] = lambda own: [own],
+) -> tuple[Scores, dict[str, Any]]:
+    """With `fresh`, `mean_return` is this batch's alone. `gather` brings the episodes of the learner's other ranks."""
     if batch._with_stale:  # an episode's return needs all its rows
         batch = Batch(batch._with_stale, batch._layouts)
-    rows, running = batch._rows, dict(before.running)
-    ends = np.flatnonzero(batch["terminated"] | batch["truncated"])
-    totals = sum_forward(rows, batch["reward"], 1.0, running)[ends]
-    keep = len(ends) if fresh else max(WINDOW, len(ends))
-    returns = (*before.returns, *totals.tolist())[::-1][:keep][::-1]
-    lengths = (*before.lengths, *(batch["t"][ends] + 1).tolist())[::-1][:keep][::-1]
-    after = Scores(running, returns, lengths, before.episodes + len(ends))
+    running, ends = dict(before.running), np.flatnonzero(batch["terminated"] | batch["truncated"])
+    own = sum_forward(batch._rows, batch["reward"], 1.0, running)[ends], batch["t"][ends] + 1, batch["task"][ends]
+    totals, steps, task_of = (
+        [value for part in parts for value in part] for parts in zip(*gather([x.tolist() for x in own]), strict=True)
+    )
+    keep = len(totals) if fresh else max(WINDOW, len(totals))
+    returns, lengths = (*before.returns, *totals)[::-1][:keep][::-1], (*before.lengths, *steps)[::-1][:keep][::-1]
+    after = Scores(running, returns, lengths, before.episodes + len(totals))
     metrics: dict[str, Any] = {"mean_return": mean(returns), "mean_length": mean(lengths), "episodes": after.episodes}
     if tasks:
-        metrics["task_returns"] = [mean(totals[batch["task"][ends] == task]) for task in range(tasks)]
+        values, played = np.array(totals), np.array(task_of)
+        metrics["task_returns"] = [mean(values[played == task]) for task in range(tasks)]
     for key in batch._layouts.info_keys:
         metrics[f"info/{key}"] = mean(batch[key][~np.isnan(batch[key])])
     return after, metrics

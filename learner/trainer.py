@@ -17,6 +17,7 @@ from rollmq.learner.export import TORCH_GLOBALS
 from rollmq.learner.policy import Policy
 from rollmq.learner.sampler import BaseSampler, Quota
 from rollmq.learner.scores import Scores, mean, score
+from rollmq.learner.team import ALONE, Team
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.graphs import Graph
@@ -24,6 +25,7 @@ from rollmq.schemas.messages import Task
 from rollmq.schemas.rows import Layouts
 from rollmq.schemas.spaces import to_gym
 
+RUN_METRICS = ("iteration", "steps", "version", "max_lag", "mean_lag", "dropped_rows", "steps_per_second")
 MAX_OPPONENTS = 7  # and one that plays at random
 
 
@@ -40,6 +42,7 @@ class Recipe:
     episodes_per_task: int = 0  # where neither of the two above is set
     flush: bool = False
     self_play: int | None = None
+    team: Team = ALONE
 
 
 def check_device(device: str) -> None:
@@ -82,7 +85,7 @@ def build_agents(recipe: Recipe, layouts: Mapping[str, Layouts], tensors: Mappin
                 module: nn.Module = getattr(recipe.algorithm, "network", Policy)(*spaces, **network)
             elif not isinstance(module := recipe.make_policy(*spaces), nn.Module):
                 raise UsageError(f"The policy's factory must return a torch.nn.Module, not a {type(module).__name__}.")
-            agents[name] = Agent(module, one, settings, recipe.algorithm, recipe.device, len(layouts))
+            agents[name] = Agent(module, one, settings, recipe.algorithm, recipe.device, len(layouts), recipe.team)
             if tensors:
                 _load(agents[name], name, tensors)
     return agents
@@ -142,7 +145,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        return self.checkpoint.state.progress.border.steps(self._sampler._spec)
+        return self.checkpoint.state.progress.border.steps(self._sampler._spec) * self._recipe.team.size
 
     def graphs(self) -> dict[str, bytes]:
         """The checkpoint's policies. Only between iterations, or after `roll_back`."""
@@ -186,7 +189,7 @@ class Trainer:
                 agent, batches[name], state.scores.get(name, Scores()), progress, index
             )
         state = State(state.spaces, sampler._progress, state.iteration + 1, scores, discounted, opponents)
-        metrics = {"iteration": state.iteration, "steps": sampler._steps, "version": version}
+        metrics = {"iteration": state.iteration, "steps": sampler._steps * recipe.team.size, "version": version}
         metrics |= self._freshness(batches, version)
         if len(each) == 1:
             return Checkpoint(state, _tensors(self._agents)), metrics | each.popitem()[1]
@@ -202,7 +205,7 @@ class Trainer:
             "max_lag": version - int(lags.min(initial=version)),
             "mean_lag": mean(version - lags),
         }
-        metrics["dropped_rows"] = sampler.dropped_rows
+        metrics["dropped_rows"] = sum(self._recipe.team.gather(sampler.dropped_rows))
         if sampler._pace.stream:
             counts = np.bincount(slots[slots < sampler._spec.slots], minlength=sampler._spec.slots)
             metrics["slot_shares"] = (counts / max(len(slots), 1)).round(6).tolist()
@@ -213,20 +216,27 @@ class Trainer:
     ) -> tuple[Scores, dict[str, Any]]:
         recipe, tasks, pace = self._recipe, len(self._sampler._progress.last.tasks), self._sampler._pace
         later: list[Batch] = []
-        whole = not recipe.batch_steps
+        whole, team = not recipe.batch_steps, recipe.team
 
         def sample(policies: list[nn.Module]) -> Batch:
             self._sampler.publish(policies)
             later.extend(self._collect().values())
             return later[-1]
 
-        scores, metrics = score(scores, batch, tasks, fresh=whole)
-        if len(batch):
-            with repeatable(recipe, 1, self.checkpoint.state.iteration, index) as rng:
+        scores, metrics = score(scores, batch, tasks, whole, team.gather)
+        if min(team.gather(len(batch))):
+            with repeatable(
+                recipe, 1, self.checkpoint.state.iteration, index, *([team.rank] if team.rank else [])
+            ) as rng:
                 context = Context(progress, rng, tasks, sample, bool(pace.lag or pace.stream))
                 losses = _as_metrics(recipe.algorithm.update(agent, batch, recipe.settings, context))
+                for name in sorted(losses.keys() & {*RUN_METRICS, *metrics}):
+                    raise UsageError(
+                        f"The algorithm's `update` returns {name!r}, a metric of the run's own. Rename it."
+                    )
                 # Afterwards, so that the update saw the observations as the workers did.
-                agent.policy.observe(batch._rows.obs)
+                agent.policy.observe(batch._rows.obs, team)
+                team.follow_first(agent.policy.module)
             if later:
                 losses["return_before_adaptation"] = metrics["mean_return"]
                 scores, metrics = score(scores, later[-1], tasks, fresh=whole)

@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from rollmq.learner.coordinator import Coordinator
+from rollmq.learner.gauge import verdict
+from rollmq.learner.member import Member
 
 
 class Waiting(NamedTuple):
@@ -22,7 +24,10 @@ def waiting(coordinator: Coordinator, hints: dict[str, str], now: float) -> Wait
         count = len(coordinator.free) * spec.instance_size
         full = members and all(member.identity.max_slots is not None for member in members)
         why = ", and all workers are at their --max-slots" if full else ""
-        return Waiting(f"a worker: {count} of {spec.slots} slots have none{why}. Add one with: {hints['worker']}", True)
+        return Waiting(
+            f"a worker: {count} of {spec.slots // spec.ranks} slots have none{why}. Add one with: {hints['worker']}",
+            True,
+        )
     if not coordinator.brokers:
         return Waiting(f"a broker. Start one with: {hints['broker']}", True)
     for member in members:
@@ -47,20 +52,18 @@ def waiting(coordinator: Coordinator, hints: dict[str, str], now: float) -> Wait
 
 
 def status(coordinator: Coordinator) -> dict[str, Any]:
-    size = coordinator.spec.instance_size
-    workers = [
-        {"name": name, "host": m.identity.host, "pid": m.identity.pid, "slots": len(m.tokens) * size, "steps": m.steps}
-        for name, m in sorted(coordinator.members.items())
-        if not m.refusal and not m.identity.ports
-    ]
+    spec, members = coordinator.spec, [member for _, member in sorted(coordinator.members.items())]
+    workers = [member for member in members if not member.refusal and not member.identity.ports]
     return {
-        "slots": coordinator.spec.slots,
-        "slots_without_worker": len(coordinator.free) * size,
-        "steps": coordinator.ledger.border.steps(coordinator.spec),
+        "slots": len(spec.instances) * spec.instance_size,
+        "slots_without_worker": len(coordinator.free) * spec.instance_size,
+        "steps": coordinator.ledger.border.steps(spec),
         "brokers": sorted(broker.front for broker in coordinator.brokers),
-        "workers": workers,
-        "gateways": [
-            {"host": m.identity.host, "pid": m.identity.pid, "ports": m.identity.ports, "steps": m.steps}
-            for m in coordinator.gateways
-        ],
-    }
+        "workers": [_figures(member) | {"slots": len(member.tokens) * spec.instance_size} for member in workers],
+        "gateways": [_figures(member) | {"ports": member.identity.ports} for member in coordinator.gateways],
+    } | verdict(coordinator.gauge.shares())
+
+
+def _figures(member: Member) -> dict[str, Any]:
+    who = {key: getattr(member.identity, key) for key in ("name", "host", "pid", "restarts")}
+    return who | {"version": member.report.version, "steps": member.steps, "steps_per_second": round(member.rate, 1)}

@@ -50,6 +50,8 @@ _LAZY = {
     "read": "_loading",
     "train": "_training",
 }
+_NOT_SLIM = ("cryptography", "fastapi", "onnx", "pydantic", "safetensors", "starlette", "torch", "uvicorn", "yaml")
+_EXTRAS = dict.fromkeys(("imageio", "imageio_ffmpeg", "matplotlib", "prometheus_client", "tensorboard"), "watch")
 
 
 def __getattr__(name: str) -> Any:
@@ -63,9 +65,15 @@ def __dir__() -> list[str]:
 
 
 def _import(module: str) -> Any:
+    return _need(f"rollmq.{module}")
+
+
+def _need(module: str) -> Any:
     try:
-        return importlib.import_module(f"rollmq.{module}")
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "onnx", "safetensors", "fastapi", "uvicorn", "starlette", "pydantic"):
+        if extra := _EXTRAS.get(error.name or ""):
+            raise Error(f'This needs {error.name}. Run `pip install ".[{extra}]"` in a clone of rollmq.') from None
+        if error.name not in _NOT_SLIM:
             raise
         raise Error(f"This needs {error.name}, which the slim install leaves out. Install all of rollmq.") from None

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import inspect
 import json
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -40,6 +41,11 @@ def command(kind: type, name: str | None = None, only: tuple[str, ...] = ()) -> 
     def register(function: Callable[..., None]) -> None:
         def run(config: str | None, **values: Any) -> None:
             given = {field.name: _parse(field, values.pop(field.name)) for field in fields} | {"config": config}
+            if re.match(r"\w+://[^/]*:[^/]+@|.*[?&]password=", given.get("redis") or ""):
+                print(
+                    "Warning: any user can read a command line. Put the password in ROLLMQ_REDIS_PASSWORD.",
+                    file=sys.stderr,
+                )
             function({name: value for name, value in given.items() if value is not None}, **values)
 
         config = Annotated[str | None, typer.Option("--config", metavar="FILE.toml", help="Settings; flags win.")]
@@ -57,9 +63,10 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 
 
 def _panel(field: dataclasses.Field) -> str | None:
-    if field.name in ("external", "spaces_from", "batch_steps", "listen", "rllink", "insecure", "episode_timeout"):
+    if field.name in ("external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout"):
         return "Outside simulators"
-    if field.name in ("redis", "run", "wait", "no_replay", "reseed_steps") or field.name.endswith("_timeout"):
+    fleet = ("redis", "run", "keys", "wait", "heartbeat", "compress", "ranks", "insecure", "no_replay", "reseed_steps")
+    if field.name in fleet or field.name.endswith("_timeout"):
         return "Fleet and recovery"
     return None
 
@@ -109,12 +116,14 @@ def train(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = Fals
     try:
         with _display.progress() as show, contextlib.closing(run.iterations()) as iterations:
             for iteration in iterations:
-                show(run.share_done, iteration.metrics)
+                if not run.settings.rank:
+                    show(run.share_done, iteration.metrics)
     except KeyboardInterrupt:
-        if run.saved:
+        if run.saved and not run.settings.rank:
             print(f"Saved a checkpoint. Continue with: rollmq train --resume --out {run.out}", file=sys.stderr)
         raise
-    _display.summary(dataclasses.asdict(run.result()), as_json)
+    if not run.settings.rank:
+        _display.summary(dataclasses.asdict(run.result()), as_json)
 
 
 @command(_settings.SampleSettings)
@@ -197,7 +206,7 @@ def status(given: dict[str, Any], folder: LiveFolder = None, as_json: AsJson = F
     _display.summary(runs, True) if as_json else _display.statuses(runs)
 
 
-@command(_settings.Fleet, only=("redis", "run", "wait"))
+@command(_settings.Fleet, only=("redis", "run", "keys", "wait"))
 def tasks(
     given: dict[str, Any],
     file: Annotated[Path, typer.Argument(metavar="FILE.json", help="A list of tasks.")],
@@ -207,6 +216,42 @@ def tasks(
     new = rollmq._import("_tasks").read_tasks(file)
     iteration = rollmq._import("_fleet").send_tasks(new, folder, given)
     print(f"The run has the new tasks from iteration {iteration} on.")
+
+
+@command(_settings.DashboardSettings)
+def dashboard(given: dict[str, Any], folder: LiveFolder = None) -> None:
+    """Show a run's fleet and learning curves on a live web page."""
+    rollmq._import("_dashboard").serve(folder, given)
+
+
+@app.command()
+def plot(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The runs' folders.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.png|.svg", help="Where to write it.")] = Path("plot.png"),
+    metric: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable. Default: mean_return.")] = None,
+) -> None:
+    """Compare runs in a picture. Those that differ only in their seed get one line and a band."""
+    print(rollmq._import("_plotting").plot(folders, metric or ["mean_return"], out))
+
+
+@app.command()
+def keygen(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the keys are kept.")] = Path("keys"),
+    add: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Make a further worker's key.")] = None,
+    revoke: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Stop admitting a worker's key.")] = None,
+) -> None:
+    """Make the keys of a fleet: a file for each role, and Redis's certificate and users."""
+    print(*rollmq._import("_keygen").keygen(folder, add or [], revoke or []), sep="\n")
+
+
+@command(_settings.DeploySettings)
+def deploy(
+    given: dict[str, Any],
+    engine: Annotated[str, typer.Argument(metavar="ENGINE", help="compose, kubernetes, slurm or ray.")],
+    env: Env,
+) -> None:
+    """Write the file with which an engine starts a whole run. It takes the flags of `train`."""
+    print(*rollmq._import("_deploying").deploy(engine, env, given), sep="\n")
 
 
 def _ignore_interrupts() -> None:

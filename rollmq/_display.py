@@ -75,15 +75,21 @@ def summary(values: dict[str, Any], as_json: bool) -> None:
 def statuses(runs: dict[str, Any]) -> None:
     for name, run in runs.items():
         figures = ("iteration", "version", "steps", "steps_per_second", "mean_return")
-        print(f"run {name}: " + ", ".join(f"{key} {_number(run[key])}" for key in figures if run.get(key) is not None))
-        print(f"  brokers: {', '.join(run['brokers']) or 'none'}")
-        print(f"  slots: {run['slots']}, of which {run['slots_without_worker']} have no worker")
-        for worker in run["workers"]:
-            print("  worker {name}: host {host}, pid {pid}, {slots} slots, {steps:,} steps".format(**worker))
-        for gateway in run.get("gateways", ()):
-            print(
-                f"  gateway at {', '.join(gateway['ports'])}: "
-                + "host {host}, pid {pid}, {steps:,} steps".format(**gateway)
-            )
-        if run["waiting_for"]:
-            print(f"  waiting for {run['waiting_for']}")
+        lines = [
+            f"run {name}: " + ", ".join(f"{key} {_number(run[key])}" for key in figures if run.get(key) is not None)
+        ]
+        lines += [f"  {run['limit_words']}"] * bool(run["limit"])
+        lines += [f"  waiting for {run['waiting_for']}"] * bool(run["waiting_for"])
+        lines.append(f"  brokers: {', '.join(run['brokers']) or 'none'}")
+        lines.append(f"  slots: {run['slots']}, of which {run['slots_without_worker']} have no worker")
+        lines += _table(run["workers"], "worker", "slots") + _table(run["gateways"], "gateway", "ports")
+        for line in lines:  # a worker chooses its own name, which must not steer the terminal
+            print("".join(character if character.isprintable() else "?" for character in line))
+
+
+def _table(members: list[dict[str, Any]], kind: str, extra: str) -> list[str]:
+    keys = ("name", "host", "pid", extra, "version", "steps", "steps_per_second", "restarts")
+    rows = [[str(one[key]) if key == "pid" else _number(one[key]) for key in keys] for one in members]
+    rows[:0] = [[kind, *keys[1:-2], "steps/s", "restarts"]] * bool(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

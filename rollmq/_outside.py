@@ -31,7 +31,7 @@ def open_doors(settings: Ports, stack: contextlib.ExitStack, spaces: EnvSpaces |
     native = settings.listen or (None if settings.rllink else DEFAULT_ADDRESS)
     for index, (address, flag) in enumerate(((native, "--listen"), (settings.rllink, "--rllink"))):
         if address:
-            door = stack.enter_context(open_door(address, flag, guarded=not index))
+            door = stack.enter_context(open_door(address, flag, guarded=not index and not settings.insecure))
             fds[index] = door.fileno()
             ports.append(shown(door))
             log.info("%s connect to %s", ("Clients", "RLlink's clients")[index], ports[-1])

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -118,6 +119,8 @@ def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[st
         settings = dataclasses.replace(settings, episodes=-(-settings.episodes // len(tasks)) * len(tasks))
     if settings.adapt_steps and not tasks:
         raise UsageError("--adapt-steps needs --tasks to adapt to.")
+    if settings.video:
+        settings = dataclasses.replace(settings, video=_video_file(settings))
     policy = load_all(str(folder))
     opponents = settings.opponent and [None if settings.opponent == "random" else load(settings.opponent)]
     with Sampler._open(env or stored["env"], settings) as sampler:
@@ -127,6 +130,22 @@ def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[st
             summary["return_before_adaptation"] = _play(sampler, settings, tasks)["mean_return"]
             rollmq._import("_adapting").adapt(sampler, folder, stored, len(tasks), settings.adapt_steps)
         return _play(sampler, settings, tasks) | summary
+
+
+def _video_file(settings: EvalSettings) -> str:
+    path = Path(settings.video or "").expanduser().absolute()
+    if path.suffix.lower() not in (".mp4", ".gif") or path.is_dir():
+        raise UsageError(f"--video takes a file that ends in .mp4 or .gif, not {settings.video}.")
+    if settings.redis:
+        raise UsageError("--video films an env on this machine. Leave out --redis.")
+    rollmq._need("imageio")
+    rollmq._need("imageio_ffmpeg")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --video.") from None
+    return str(path)
 
 
 def _last_tasks(folder: Path) -> Tasks | None:

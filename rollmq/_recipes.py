@@ -1,7 +1,9 @@
 """From a run's settings to what the trainer needs: the algorithm, its settings and its preset."""
 
 import dataclasses
+import inspect
 import logging
+import os
 import tomllib
 import typing
 from importlib import resources
@@ -13,6 +15,8 @@ from torch.nn import Module
 from rollmq._settings import TrainSettings, convert
 from rollmq.learner.agent import NetworkSettings
 from rollmq.learner.algorithms import NAMES, algorithm
+from rollmq.learner.offpolicy import ReplaySettings
+from rollmq.learner.team import Team
 from rollmq.learner.trainer import Recipe, check_device
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.workers.factories import find_callable, import_code
@@ -20,6 +24,11 @@ from rollmq.workers.factories import find_callable, import_code
 log = logging.getLogger("rollmq")
 
 MAML_EPISODES_PER_TASK = 20
+_PARAMETERS = {
+    "update": ("agent", "batch", "settings", "context"),
+    "optimiser": ("weights", "settings"),
+    "prepare": ("agent", "settings"),
+}
 
 
 def presets() -> dict[str, dict[str, Any]]:
@@ -30,7 +39,8 @@ def with_preset(env: Any, given: dict[str, Any]) -> dict[str, Any]:
     algo, name = given.get("algo", TrainSettings.algo), env.rpartition(":")[2] if isinstance(env, str) else ""
     if not isinstance(algo, str) or not (preset := convert(TrainSettings, presets().get(algo, {}).get(name, {}))):
         return given
-    log.info("Using the preset for %s on %s; your own settings win", algo, name)
+    values = ", ".join(f"{key}={value}" for key, value in (preset | preset.get("set", {})).items() if key != "set")
+    log.info("Using the preset for %s on %s, where your own settings win: %s", algo, name, values)
     own = {key.replace("-", "_"): value for key, value in given.get("set", {}).items()}
     return preset | given | {"set": preset.get("set", {}) | own}
 
@@ -49,7 +59,15 @@ def find_algorithm(algo: Any) -> Any:
         raise UsageError(f"Give {lacking[0]!r}, in the algorithm's `Settings`, a plain default.")
     fields = [(name, hint, getattr(own, name)) for name, hint in hints.items()]
     settings = dataclasses.make_dataclass("Settings", fields, bases=(NetworkSettings,), frozen=True)
-    parts = {name: getattr(code, name) for name in ("update", "optimiser", "prepare") if hasattr(code, name)}
+    parts = {name: getattr(code, name) for name in _PARAMETERS if hasattr(code, name)}
+    for name, part in parts.items():
+        try:
+            inspect.signature(part).bind(*_PARAMETERS[name])
+        except TypeError:
+            wanted = f"{name}({', '.join(_PARAMETERS[name])})"
+            raise UsageError(
+                f"The algorithm's `{name}` is called as {wanted}. In a class, it takes no `self`."
+            ) from None
     if "optimiser" not in parts and "lr" not in hints:
         raise UsageError("An algorithm without an `optimiser` of its own gets Adam, so its `Settings` need an `lr`.")
     return SimpleNamespace(Settings=settings, **parts)
@@ -79,17 +97,59 @@ def recipe_for(settings: TrainSettings) -> Recipe:
     make_policy = find_callable(settings.policy) if isinstance(settings.policy, str) else settings.policy
     if make_policy is not None and (isinstance(make_policy, Module) or not callable(make_policy)):
         raise UsageError("`policy` is a function or class that builds a module from the observation and action spaces.")
-    check_device(settings.device)
+    if isinstance(chosen, ReplaySettings):
+        _warn_of_waste(chosen, settings)
+    device = _device_of_rank(settings) if settings.ranks > 1 else settings.device
+    check_device(device)
     return Recipe(
         module,
         chosen,
         make_policy,
         settings.seed,
-        settings.device,
+        device,
         settings.threads,
         0 if maml or settings.episodes_per_iteration else settings.steps_per_batch,
         settings.episodes_per_iteration,
         MAML_EPISODES_PER_TASK,
         settings.flush_every_iteration,
         settings.self_play,
+        Team(settings.rank, settings.ranks),
     )
+
+
+def _warn_of_waste(chosen: ReplaySettings, settings: TrainSettings) -> None:
+    """None is refused: a run may be resumed for longer, and many agents make more rows than steps."""
+    batch = settings.steps_per_batch
+    if chosen.warmup >= (steps := settings.iterations * batch if settings.iterations else settings.steps):
+        log.warning(
+            "The warm-up of %d rows outlasts the run's %d steps, so nothing will be learned", chosen.warmup, steps
+        )
+    if not settings.episodes_per_iteration and chosen.buffer < batch:
+        log.warning("The buffer of %d is smaller than a batch of %d, so most rows will go unused", chosen.buffer, batch)
+    if not (settings.episodes_per_iteration or settings.stream) and chosen.n_step > settings.horizon:
+        log.warning("n_step is %d, but no transition spans more than --horizon, %d", chosen.n_step, settings.horizon)
+
+
+def _device_of_rank(settings: TrainSettings) -> str:
+    """It first refuses what several ranks cannot do."""
+    ranks, objects = settings.ranks, settings.envs // settings.envs_per_instance
+    if launched_ranks() != ranks:
+        raise UsageError(
+            f"This run has {ranks} ranks. Start it with: torchrun --nproc-per-node {ranks} -m rollmq train"
+        )
+    if settings.stream or settings.external or settings.episodes_per_iteration or settings.algo == "maml":
+        raise UsageError(
+            "Ranks take equal shares of steps, so they go with none of --stream, --external, "
+            "--episodes-per-iteration and --algo maml. For an overlap, use --lag."
+        )
+    if objects % ranks:
+        raise UsageError(f"{objects} envs cannot be shared evenly among {ranks} ranks. Change --envs.")
+    if os.environ.get("LOCAL_WORLD_SIZE") != str(ranks) and not settings.insecure:
+        raise UsageError("torch's traffic between machines has no key. On a network that you trust, add --insecure.")
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if settings.device == "cuda" else settings.device
+
+
+def launched_ranks() -> int:
+    """How many processes torchrun has started."""
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if size.isdecimal() and os.environ.get("RANK", "").isdecimal() else 1

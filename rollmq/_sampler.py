@@ -8,11 +8,15 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
+import msgspec
+
+from rollmq._fleet import heartbeat
 from rollmq._outside import open_doors, spaces_source
-from rollmq._settings import Paced, Sampling, gather, with_mode
+from rollmq._settings import EvalSettings, Paced, Sampling, gather, with_mode
 from rollmq._stored import code_name
+from rollmq.brokers import credentials
 from rollmq.brokers.connection import reach
-from rollmq.learner.collector import Collector
+from rollmq.learner.collector import Collector, Venue
 from rollmq.learner.coordinator import Coordinator, Rules
 from rollmq.learner.ledger import first_border
 from rollmq.learner.sampler import DEFAULT_MAX_LAG, BaseSampler, Pace, Progress
@@ -54,8 +58,13 @@ class Sampler(BaseSampler):
         spec, incarnation = settings.spec(), secrets.token_hex(8)
         outside = settings if isinstance(settings, Paced) and settings.external else None
         check_env(env, settings)
-        workers = min(allowed_cpus() if settings.workers is None else settings.workers, len(spec.instances))
+        cpus = max(allowed_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1) if spec.ranks > 1 else 1), 1)
+        workers = min(cpus if settings.workers is None else settings.workers, len(spec.instances))
         source = env_source(env) if env is not None and workers else None
+        if source and isinstance(settings, EvalSettings) and settings.video:
+            source = msgspec.structs.replace(source, video=settings.video)
+        keys, beat = credentials.read(settings.keys, "learner") if settings.keys else None, heartbeat(settings)
+        run = f"{settings.run}/{spec.rank}" if spec.ranks > 1 else settings.run
         stack, self._pid = contextlib.ExitStack(), os.getpid()
         self._finalizer = weakref.finalize(self, _close_in, self._pid, stack)
         with self._closing_on_error():
@@ -65,26 +74,25 @@ class Sampler(BaseSampler):
                     raise UsageError(f"--spaces-from has {show(stated)}, but the run has {show(spaces)}.")
                 self._doors = open_doors(outside, stack, stated)
             supervisor = stack.enter_context(contextlib.closing(Supervisor())) if source or outside else None
-            self._url = settings.redis or supervisor.add_redis()  # type: ignore[union-attr]
-            _reach(self._url, settings, supervisor)
+            self._venue = Venue(settings.redis or supervisor.add_redis(), run, keys)  # type: ignore[union-attr]
+            url = credentials.login(settings.redis, keys) if settings.redis else self._venue.url
+            _reach(url, settings, supervisor)
             progress = progress or Progress(first_border(spec))
             local = workers if source else 0
             rules = Rules(_env_id(env), local, settings.worker_timeout, not settings.no_replay, bool(outside))
             coordinator = Coordinator(incarnation, spec, rules, progress.border, spaces)
             name = code_name(env) if isinstance(env, str) else "ENV"
-            collector = Collector(coordinator, self._url, settings.run, name, settings.wait)
+            collector = Collector(coordinator, url, self._venue, name, settings.wait)
+            collector.heartbeat = beat
             stack.callback(collector.close)
             super().__init__(collector, progress, pace_of(settings))
             if supervisor:
                 collector.health = lambda: supervisor.error
                 overlaps = bool(self._pace.lag or self._pace.stream)
-                supervisor.add_workers(
-                    Launch(source, self._url, settings.run, parent=incarnation, yields=overlaps), local
-                )
+                supervisor.add_workers(Launch(source, url, run, parent=incarnation, yields=overlaps, keys=keys), local)
                 if outside:
-                    launch = Launch(model, self._url, settings.run, parent=incarnation, doors=self._doors)
-                    supervisor.add_workers(launch, 1)
-                supervisor.add_broker(self._url, settings.run)
+                    supervisor.add_workers(Launch(model, url, run, parent=incarnation, doors=self._doors, keys=keys), 1)
+                supervisor.add_broker(url, run)
 
     @property
     def address(self) -> str:

@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.jsonable import as_json
-from rollmq.schemas.messages import DEFAULT_ADDRESS, RunSpec
+from rollmq.schemas.messages import DEFAULT_ADDRESS, Codec, RunSpec
 
 Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0)]
@@ -37,6 +37,7 @@ class Address:
     run: Annotated[str, Meta(min_length=1, max_length=200)] = setting(
         "default", "The run's name there.", "NAME", fixed=False
     )
+    keys: str | None = setting(None, "This role's file from `rollmq keygen`, or their folder.", "FILE", fixed=False)
     connect_timeout: Seconds = setting(15.0, "How long to try to reach Redis at first.", "SECONDS", fixed=False)
 
 
@@ -44,6 +45,7 @@ class Address:
 class Fleet(Address):
     wait: Seconds = setting(300.0, "How long to wait for a missing part of the run.", "SECONDS", fixed=False)
     env_args: dict[str, Any] = setting({}, "A keyword for the env; JSON values are parsed.", "KEY=VALUE", "env-arg")
+    heartbeat: str | None = setting(None, "Touch this file every second, for a probe.", "FILE", fixed=False)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Sampling(Fleet):
     worker_timeout: Annotated[float, Meta(ge=1, le=1e9)] = setting(
         10.0, "The silence after which a worker loses its slots.", "SECONDS", fixed=False
     )
+    compress: Codec = setting("none", "Compress rows on their way: for images.", "none|lz4|zstd", fixed=False)
 
     def spec(self) -> RunSpec:
         from rollmq.schemas.rows import RESERVED
@@ -94,6 +97,7 @@ class Sampling(Fleet):
             self.env_concurrency,
             tuple(dict.fromkeys(self.info_keys)),
             self.agent_policies,
+            compress=self.compress,
         )
 
 
@@ -101,7 +105,7 @@ class Sampling(Fleet):
 class Ports:
     listen: str | None = setting(None, f"Where clients connect. Default: {DEFAULT_ADDRESS}.", "HOST:PORT", fixed=False)
     rllink: str | None = setting(None, "A port for RLlink's clients.", "HOST:PORT", fixed=False)
-    insecure: bool = setting(False, "Let --rllink, which has no token, face the network.", fixed=False)
+    insecure: bool = setting(False, "Let a port that has no key or token face the network.", fixed=False)
 
 
 @dataclass(frozen=True)
@@ -129,7 +133,7 @@ class Paced(Ports, Sampling):
         return msgspec.structs.replace(spec, slots=slots, pause=pause, episode_timeout=self.episode_timeout)
 
     def __post_init__(self) -> None:
-        for name in ("listen", "rllink", "insecure", "spaces_from", "batch_steps"):
+        for name in ("listen", "rllink", "spaces_from", "batch_steps"):
             if getattr(self, name) and not self.external:
                 raise UsageError(f"--{name.replace('_', '-')} is for outside simulators. Add --external.")
         if self.external and self.lag:
@@ -176,6 +180,27 @@ class TrainSettings(Iterating):
     checkpoint_seconds: Annotated[float, Meta(ge=0, le=1e9)] = setting(
         30.0, "Time between checkpoints.", "SECONDS", fixed=False
     )
+    ranks: Count = setting(1, "The learner's processes. Under torchrun, the default is its number.")
+    tensorboard: bool = setting(False, "Write TensorBoard's files into the run's folder.", fixed=False)
+    prometheus: str | None = setting(None, "Serve Prometheus's metrics here.", "HOST:PORT", fixed=False)
+
+    @property
+    def rank(self) -> int:
+        return int(os.environ.get("RANK", 0)) if self.ranks > 1 else 0
+
+    def spec(self) -> RunSpec:
+        return msgspec.structs.replace(super().spec(), rank=self.rank, ranks=self.ranks)
+
+
+@dataclass(frozen=True)
+class DeploySettings(TrainSettings):
+    out: str | None = setting(None, "The folder for the engine's file. Default: this one.", "DIR")
+    keys: str | None = setting(None, "The folder from `rollmq keygen`. Default: keys.", "DIR")
+    workers: Count = setting(2, "Containers, tasks or actors that run workers.")
+    procs: Count = setting(1, "Worker processes in each.")
+    worker_memory: Count = setting(1024, "A container's limit for each worker process.", "MIB")
+    worker_image: str = setting("rollmq-worker", "The image of workers and the broker.", "NAME")
+    learner_image: str = setting("rollmq-learner", "The learner's image.", "NAME")
 
 
 @dataclass(frozen=True)
@@ -185,6 +210,7 @@ class EvalSettings(Sampling):
     adapt_steps: Whole = setting(0, "Gradient steps on each task first, each on 20 episodes.", "K")
     stochastic: bool = setting(False, "Sample actions, in place of taking the most likely.")
     opponent: str | None = setting(None, "The frozen policy of all agents but one.", "random|DIR")
+    video: str | None = setting(None, "Film the episodes of slot 0.", "FILE.mp4|.gif")
     seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = setting(1_000_000, "Seeds the envs and the actions.")
 
 
@@ -192,6 +218,7 @@ class EvalSettings(Sampling):
 class WorkerSettings(Fleet):
     procs: Count = setting(1, "Worker processes.")
     max_slots: Count | None = setting(None, "The most slots that each process takes.")
+    drain: Seconds = setting(20.0, "The time after SIGTERM in which to deliver the steps made.", "SECONDS")
 
 
 @dataclass(frozen=True)
@@ -199,6 +226,14 @@ class BrokerSettings(Address):
     bind: str = setting(
         "127.0.0.1:0", "Workers connect here, the learner to the next port. 0 picks free ones.", "HOST:PORT"
     )
+    advertise: str | None = setting(None, "How others reach --bind, as through NAT.", "HOST:PORT")
+    insecure: bool = setting(False, "Face the network without --keys.")
+
+
+@dataclass(frozen=True)
+class DashboardSettings(Address):
+    listen: str = setting("127.0.0.1:8050", "Where to serve.", "HOST:PORT")
+    insecure: bool = setting(False, "Face the network without a token.")
 
 
 @dataclass(frozen=True)
@@ -229,8 +264,10 @@ def gather(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
     written = _read_config(Path(config)) if config else {}
     # A training run's file serves the other commands too. Its `out` and `policy` mean something else to them.
     foreign = _names(TrainSettings).keys() - _names(kind).keys() if kind is not TrainSettings else set()
-    if kind is ServeSettings:
+    if kind in (ServeSettings, DashboardSettings):
         written = {key: value for key, value in written.items() if key != "listen" or "external" not in written}
+    if kind is DeploySettings:
+        foreign |= {"out"}
     if kind is SampleSettings and any(key.replace("-", "_") in foreign for key in written):
         foreign |= {"out", "policy"}
     result = convert(kind, {k: v for k, v in written.items() if k.replace("-", "_") not in foreign}, f"{config}: ")

@@ -11,7 +11,8 @@ from rollmq._settings import TrainSettings, flag, read_bytes
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.runs import SETTINGS, SETTINGS_FORMAT
 
-NOT_STORED = ("redis", "workers", "out", "resume", "insecure")  # the URL may hold a password
+# They belong to one start on one machine, and the URL may hold a password.
+NOT_STORED = ("redis", "keys", "heartbeat", "prometheus", "workers", "out", "resume", "insecure")
 CALLABLE = "<callable>"
 
 

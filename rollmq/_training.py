@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import re
@@ -13,14 +14,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from rollmq import _monitors
 from rollmq._rate import Rate
-from rollmq._recipes import recipe_for, with_preset
+from rollmq._recipes import launched_ranks, recipe_for, with_preset
 from rollmq._sampler import Sampler, check_env
 from rollmq._settings import TrainSettings, convert, gather, with_mode
 from rollmq._stored import CALLABLE, read_settings, refuse_changes, same_code, to_store
 from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
 from rollmq.brokers.connection import redact
 from rollmq.learner.folder import RunFolder
+from rollmq.learner.ledger import Tally
 from rollmq.learner.trainer import Trainer, mean_return, weights_sha256
 from rollmq.schemas.errors import EnvError, Error, UsageError
 from rollmq.schemas.jsonable import as_tasks
@@ -93,7 +98,11 @@ class Run:
             raise UsageError("Give either --steps or --iterations.")
         if given.get("resume") and "out" not in given:
             raise UsageError("--resume needs --out, the folder of the run to continue.")
+        if given.setdefault("ranks", launched_ranks()) > 1 and "out" not in given:
+            raise UsageError("Several ranks need to agree on the run's folder. Name it with --out.")
         folder = Path(given.get("out", "")).expanduser()
+        if rank := TrainSettings(ranks=given["ranks"]).rank:
+            folder /= f"rank-{rank}"
         stored = read_settings(folder) if given.get("resume") and (folder / SETTINGS).exists() else None
         if stored:
             env, given = _with_stored(env, given, stored)
@@ -116,6 +125,7 @@ class Run:
         self._request: tuple[str, int] | None = None  # of `rollmq tasks`, and its iteration, until it is answered
         self._verdicts: dict[str, dict[str, Any]] = {}
         self.saved = False
+        self._saved_iteration = -1
         self.on_stop: Callable[[], None] = lambda: None
 
     @property
@@ -127,25 +137,45 @@ class Run:
     def iterations(self) -> Generator[Iteration, None, None]:
         settings = self.settings
         self.out = self.out or _new_folder(self._env, self._to_store["algo"])
-        with contextlib.closing(RunFolder(self.out, settings.resume)) as self._folder:
-            checkpoint = self._folder.load()
+        with contextlib.ExitStack() as stack:
+            team = self._recipe.team
+            self._folder = stack.enter_context(contextlib.closing(RunFolder(self.out, settings.resume)))
+            stack.enter_context(team.joined(self._recipe.device, settings.wait + settings.step_timeout))
+            checkpoint = self._folder.load(team.gather)
             state = checkpoint.state if checkpoint else None
-            with Sampler._open(self._env, settings, *((state.progress, state.spaces) if state else ())) as sampler:
-                atexit.unregister(_close_unfinished)
-                atexit.register(_close_unfinished)  # after the sampler's own hook, so that it runs before it
-                self._collector = sampler._collector
-                self._folder.announce({"redis": redact(sampler._url), "run": settings.run})
-                self._collector.extra_status |= {"iteration": state.iteration if state else 0}
+            start = (state.progress, state.spaces) if state else ()
+            sampler = stack.enter_context(Sampler._open(self._env, settings, *start))
+            atexit.unregister(_close_unfinished)
+            atexit.register(_close_unfinished)  # after the sampler's own hook, so that it runs before it
+            self._collector, venue = sampler._collector, sampler._venue
+            keys = {"keys": str(Path(settings.keys).expanduser().absolute())} if settings.keys else {}
+            self._folder.announce({"redis": redact(venue.url), "run": venue.run} | keys)
+            self._collector.extra_status |= {"iteration": state.iteration if state else 0, "ranks": team.size}
+            self._watchers = []
+            if settings.prometheus and not team.rank:
+                serving = _monitors.prometheus(settings.prometheus, settings.insecure, settings.run, self._status)
+                self._watchers.append(stack.enter_context(serving))
+            with team.guarded():
                 self._trainer = Trainer(sampler, self._recipe, checkpoint)
-                self._take_up_folder()
-                try:
+            if settings.tensorboard and not team.rank:
+                self._watchers.append(stack.enter_context(_monitors.tensorboard(self.out, self._trainer.steps)))
+            self._take_up_folder()
+            try:
+                with team.guarded():
                     yield from self._loop()
-                except BaseException as error:
-                    self.on_stop()
-                    self._save_after(error)
-                    raise
+            except BaseException as error:
                 self.on_stop()
-                self._save()
+                self._save_after(error)
+                raise
+            self.on_stop()
+            self._save()
+            tallies = team.gather(self._trainer.checkpoint.state.progress.border.tally)
+            self._tally = functools.reduce(
+                Tally.plus, [msgspec.convert(one, Tally, from_attributes=True) for one in tallies]
+            )
+
+    def _status(self) -> dict[str, Any]:
+        return self._collector.status
 
     def _take_up_folder(self) -> None:
         folder, done = self._folder, self._trainer.checkpoint.state.iteration
@@ -154,6 +184,7 @@ class Run:
         folder.write_settings(self._to_store)
         if (folder.path / TASKS).exists():
             self._curriculum.take_up(read_record(folder.path / TASKS), done)
+        self._saved_iteration = done or -1
         if not done:
             self._save()
         elif self.share_done >= 1:
@@ -164,7 +195,7 @@ class Run:
         while self.share_done < 1:
             number = trainer.checkpoint.state.iteration + 1
             request = self._collector.new_tasks
-            if request and not self._request and request.request not in self._verdicts:
+            if request and self.settings.ranks == 1 and not self._request and request.request not in self._verdicts:
                 self._request = request.request, number
                 self.set_tasks(request.tasks)
             tasks = self._curriculum.tasks_for(number)
@@ -183,12 +214,14 @@ class Run:
             if self.settings.record:
                 self._folder.record(number, trainer.batches, checkpoint.state.progress.last.tasks)
             trainer.checkpoint = checkpoint
+            for watcher in self._watchers:
+                watcher(metrics)
             if self._request and self._request[1] not in self._on_trial():
                 self._answer({"iteration": self._request[1] + self.settings.lag * (self._request[1] > 1)})
             self._collector.extra_status |= {
                 key: metrics[key] for key in ("iteration", "mean_return", "steps_per_second")
             }
-            if time.monotonic() - saved_at >= self.settings.checkpoint_seconds:
+            if any(self._recipe.team.gather(time.monotonic() - saved_at >= self.settings.checkpoint_seconds)):
                 self._save()
                 saved_at = time.monotonic()
             yield Iteration(metrics, str(self.out), self)
@@ -199,7 +232,9 @@ class Run:
         self._curriculum.by_hand[number] = tasks
 
     def _on_trial(self) -> list[int]:
-        """The changes by hand that some env may yet reject."""
+        """The changes by hand that some env may yet reject. Ranks could not take one back together."""
+        if self.settings.ranks > 1:
+            return []
         number, lag = self._trainer.checkpoint.state.iteration + 1, self.settings.lag
         return [at for at in self._curriculum.by_hand if at == number or 1 < at < number <= at + lag]
 
@@ -223,8 +258,11 @@ class Run:
         self._request = None
 
     def _save(self) -> None:
-        self._folder.save(self._trainer.checkpoint, self._trainer.graphs(), self._trainer.buffers)
-        self.saved = True
+        iteration = self._trainer.checkpoint.state.iteration
+        # Saving one border twice would push out the one before, which may be the last that another rank has.
+        if self.settings.ranks == 1 or iteration != self._saved_iteration:
+            self._folder.save(self._trainer.checkpoint, self._trainer.graphs(), self._trainer.buffers)
+        self.saved, self._saved_iteration = True, iteration
 
     def _save_after(self, cause: BaseException) -> None:
         try:
@@ -237,7 +275,7 @@ class Run:
 
     def result(self) -> Result:
         checkpoint = self._trainer.checkpoint
-        tally = checkpoint.state.progress.border.tally
+        tally = self._tally
         return Result(
             self._trainer.steps,
             checkpoint.state.iteration,

@@ -1,11 +1,14 @@
 """A policy as it travels: an ONNX graph from observations to parameters, with its spaces in the metadata."""
 
+from time import perf_counter
+
 import msgspec
 import numpy as np
 import onnxruntime
 
 from rollmq.schemas.errors import Error
 from rollmq.schemas.messages import Spaces
+from rollmq.schemas.protobuf import names_files
 from rollmq.schemas.spaces import Arrays
 
 FORMAT = 1
@@ -40,8 +43,15 @@ class Network:
         self.data, options = graph, onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
+        self.seconds = 0.0  # spent in `run`
+        # A graph may come from the network. It chooses no options, no other format and no library of operators.
+        options.add_session_config_entry("session.load_model_format", "ONNX")
         try:
-            self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+            if names_files(graph):
+                raise ValueError("it keeps tensors in other files, and a policy may read none")
+            self._session = onnxruntime.InferenceSession(
+                graph, options, providers=["CPUExecutionProvider"], read_config_from_model=False
+            )
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise Error(f"ONNX Runtime cannot load the policy: {error}") from None
         self.info = _read_info(self._session.get_modelmeta().custom_metadata_map)
@@ -63,10 +73,13 @@ class Network:
         return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
 
     def run(self, inputs: Arrays) -> Arrays:
+        started = perf_counter()
         try:
-            return self._run(self._outputs, {name: inputs[index] for name, index in self._inputs}, self._options)
+            outputs = self._run(self._outputs, {name: inputs[index] for name, index in self._inputs}, self._options)
         except Exception as error:
             raise Error(f"the policy failed in ONNX Runtime: {error}") from None
+        self.seconds += perf_counter() - started
+        return outputs
 
 
 def _read_info(metadata: dict[str, str]) -> GraphInfo:

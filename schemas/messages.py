@@ -22,6 +22,7 @@ BLOCK = 1 << 20  # a run's own slots lie in the first block, and each gateway is
 
 Task = dict[str, Any]
 Count = Annotated[int, Meta(ge=0)]
+Codec = Literal["none", "lz4", "zstd"]
 
 
 class Space(Struct, frozen=True, omit_defaults=True):
@@ -61,11 +62,14 @@ class RunSpec(Struct, frozen=True):
     agent_policies: dict[str, str] = {}  # a pattern of agent names: the policy of those that match
     pause: bool = False  # outside simulators wait for each new version
     episode_timeout: float = 300.0  # the silence after which theirs are given up
+    compress: Codec = "none"
+    rank: Count = 0  # of the learner's processes, each of which has its own share of the slots
+    ranks: Annotated[int, Meta(ge=1)] = 1
 
     @property
     def instances(self) -> range:
         """An env object is leased whole, under the number of its first slot."""
-        return range(0, self.slots, self.instance_size)
+        return range(0, self.slots, self.instance_size)[self.rank :: self.ranks]
 
     @property
     def policy_names(self) -> list[str]:
@@ -181,6 +185,7 @@ class Board(Struct, frozen=True, tag="board"):
     orders: tuple[Order, ...]  # those still open
     closed: bool = False
     spaces: EnvSpaces | None = None  # for gateways, while one waits for them
+    broker_keys: dict[str, str] = {}  # the public key of each broker that has one
 
 
 class Plan(Struct, frozen=True, tag="plan"):
@@ -208,6 +213,7 @@ class Identity(Struct, frozen=True):
     max_slots: Count | None = None
     parent: str = ""  # the incarnation that started this worker, if one did
     ports: tuple[str, ...] = ()  # a gateway's
+    restarts: int = 0  # of the processes that it replaces
 
 
 class Failure(Struct, frozen=True):
@@ -218,6 +224,7 @@ class Failure(Struct, frozen=True):
     summary: str
     traceback: str = ""
     task: int | None = None  # the task that a failed reset was given
+    order: int = -1  # whose task that is
 
 
 class Report(Struct, frozen=True, tag="report"):
@@ -235,6 +242,7 @@ class Report(Struct, frozen=True, tag="report"):
     replayable: bool = True
     step_seconds: float = 0.0
     leaving: bool = False
+    version: int = 0  # of the order that it last worked on
 
 
 class Busy(Struct, frozen=True, tag="busy"):
@@ -260,6 +268,7 @@ class Broker(Struct, frozen=True, tag="broker"):
 
     front: str
     back: str
+    key: str = ""  # its public one, if it encrypts
 
 
 class NewTasks(Struct, frozen=True, tag="tasks"):
@@ -304,6 +313,9 @@ class Parcel(Struct, frozen=True, tag="parcel"):
     number: int
     fragments: tuple[Fragment, ...]
     extras: tuple[Extras, ...]  # for each policy
+    seconds: tuple[float, float] = (0.0, 0.0)  # of work since the last parcel, and of inference within that
+    codec: Codec = "none"
+    sizes: tuple[Count, ...] = ()  # of the other frames before they were compressed
 
 
 Upward = Report | Busy | Death | Broker | NewTasks

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from rollmq.schemas import messages
 from rollmq.schemas.errors import ProtocolError
@@ -20,7 +21,11 @@ Frames = Sequence[bytes | memoryview]
 
 def encode(parcel: Parcel, rows: Sequence[Rows], layouts: Sequence[Layouts]) -> Frames:
     records = [record for pair in zip(rows, layouts, strict=True) for record in _records(*pair)]
-    return [messages.encode(parcel), *map(_write, records)]
+    frames = list(map(_write, records))
+    if parcel.codec != "none":
+        parcel = replace(parcel, sizes=tuple(map(len, frames)))
+        frames = [memoryview(pa.compress(frame, parcel.codec)) for frame in frames]
+    return [messages.encode(parcel), *frames]
 
 
 def decode_header(frames: Frames) -> Parcel:
@@ -35,6 +40,8 @@ def decode_rows(parcel: Parcel, frames: Frames, layouts: Sequence[Layouts]) -> l
     """The rows of each policy, checked against the header."""
     if {len(parcel.extras), (len(frames) - 1) / 2, *(len(f.rows) for f in parcel.fragments)} != {len(layouts)}:
         raise ProtocolError("malformed parcel: it needs a row count and two Arrow frames for each policy")
+    if parcel.codec != "none":
+        frames = _inflate(parcel, frames)
     result = []
     for index, (extras, policy) in enumerate(zip(parcel.extras, layouts, strict=True)):
         schemas = _schemas(policy, extras)
@@ -48,6 +55,18 @@ def decode_rows(parcel: Parcel, frames: Frames, layouts: Sequence[Layouts]) -> l
         result.append(Rows(columns, obs, action, next_at, next_obs))
         _check(result[-1], policy, parcel, index)
     return result
+
+
+def _inflate(parcel: Parcel, frames: Frames) -> Frames:
+    if sum(parcel.sizes) > MAX_PARCEL_BYTES:
+        raise ProtocolError(f"oversized parcel: it inflates to {sum(parcel.sizes):,} bytes")
+    try:
+        # A stream yields no more than the declared size, and no byte that the frame does not hold.
+        streams = [pa.CompressedInputStream(pa.BufferReader(frame), parcel.codec) for frame in frames[1:]]
+        inflated = [stream.read_buffer(size) for stream, size in zip(streams, parcel.sizes, strict=True)]
+        return [frames[0], *(memoryview(buffer) for buffer in inflated)]
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise ProtocolError(f"malformed compressed frame: {error}") from None
 
 
 def _records(rows: Rows, layouts: Layouts) -> tuple[pa.RecordBatch, pa.RecordBatch]:

@@ -3,16 +3,20 @@
 import dataclasses
 import json
 import signal
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT, children, metrics, until
-from memory import fingerprint
+from memory import MemorySampler, fingerprint
+from msgspec.structs import replace
 
 import rollmq
 from rollmq import _recipes
 from rollmq._settings import TrainSettings
 from rollmq.learner import offpolicy
+from rollmq.schemas.messages import Order
 
 TINY = {"hidden": [8], "warmup": 40, "buffer": 100, "minibatch": 8, "updates_per_step": 0.2}
 ECHO = f"{ROOT}/tests/envs_tasks.py:Echo"
@@ -141,3 +145,52 @@ def test_an_algorithm_of_ones_own_gets_settings_checkpoints_and_metrics():
         rollmq.train(out="run", resume=True)
     assert rollmq.train(out="run", resume=True, iterations=6, algo=Own).weights_sha256 == unbroken.weights_sha256
     assert metrics("run")[-1]["pull"] == 2 and metrics("run")[-1]["loss"] < -1 and rollmq.load("run").act([0] * 4) == 1
+
+
+@pytest.mark.parametrize("max_lag", [0, 1])
+def test_a_lone_worker_makes_no_row_that_is_too_old(max_lag):
+    with rollmq.Sampler("CartPole-v1", envs=4, workers=1) as sampler:
+        for _, batch in zip(range(8), sampler.stream(steps=64, max_lag=max_lag), strict=False):
+            assert len(batch) == 64
+            time.sleep(0.05)  # so that the worker is waiting in Redis, which wakes it for one key alone
+            sampler.publish()
+        assert sampler.dropped_rows == 0
+
+
+def test_a_failed_reset_names_the_task_of_its_own_order():
+    sampler = MemorySampler("CartPole-v1", envs=1, lag=2)
+    sampler.publish(tasks=[{"low": -0.1}])
+    sampler.collect(4)
+    coordinator, new = sampler.fleet.coordinator, Order(9, tasks=({"low": "x"},), steps=4, era=5)
+    coordinator.accept = lambda *_: None  # so that the order before stays open
+    coordinator.issue(replace(new, number=8, tasks=({"low": -0.1},), era=4))
+    coordinator.issue(new)
+    with pytest.raises(rollmq.EnvError):
+        sampler.fleet.wait(lambda: None)
+    named = [notice for notice in sampler.fleet.notices if "entry 0" in notice]
+    assert named and all("{'low': 'x'}" in notice for notice in named)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "words"),
+    [({"warmup": 5000}, "outlasts"), ({"buffer": 10, "warmup": 5}, "smaller than a batch"), ({"n_step": 65}, "spans")],
+)
+def test_replay_settings_that_waste_a_run_are_pointed_out(chosen, words, caplog):
+    _recipes.recipe_for(TrainSettings(algo="dqn", steps=2000))
+    assert not caplog.text
+    _recipes.recipe_for(TrainSettings(algo="dqn", steps=2000, set=chosen))
+    assert words in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("update", "lr", "message"),
+    [
+        (lambda self, agent, batch, settings, context: {}, 0.1, "takes no `self`"),
+        (lambda *_: {"steps": 7}, 0.1, "'steps', a metric of the run's own"),
+        (lambda *_: {}, -1.0, "optimiser refuses its settings"),
+    ],
+)
+def test_mistakes_in_an_algorithm_of_ones_own_are_named(update, lr, message):
+    algo = SimpleNamespace(Settings=dataclasses.make_dataclass("Settings", [("lr", float, lr)]), update=update)
+    with pytest.raises(rollmq.UsageError, match=message):
+        rollmq.train("CartPole-v1", algo=type("Own", (), vars(algo)), envs=1, steps=64)

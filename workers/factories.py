@@ -28,17 +28,27 @@ EXTRAS = {"ale_py": "atari", "box2d": "box2d", "cv2": "atari", "mujoco": "mujoco
 class Factory:
     source: EnvSpec | Callable[..., Any]
     overrides: dict[str, Any] = field(default_factory=dict)  # this worker's own --env-arg
+    video: str = ""  # the file for a film of slot 0
 
     @property
     def env_id(self) -> str:
         return self.source.id if isinstance(self.source, EnvSpec) else ""
 
     def build(self, slot: int, spec: RunSpec) -> Any:
+        if self.video and not slot:
+            from rollmq.workers.camera import film  # imageio is optional
+
+            film(env := self._build(slot, spec, {"render_mode": "rgb_array"}), self.video)
+            return env
+        return self._build(slot, spec, {})
+
+    def _build(self, slot: int, spec: RunSpec, rendering: dict[str, str]) -> Any:
         keywords = copy.deepcopy(spec.env_args | self.overrides)
         if not isinstance(self.source, EnvSpec):
             parameters = inspect.signature(self.source).parameters
-            given = {"slot": slot, "num_envs": spec.instance_size}
+            given = {"slot": slot, "num_envs": spec.instance_size} | rendering
             return _explained(self.source, keywords | {name: given[name] for name in given.keys() & parameters})
+        keywords |= rendering
         # Given to Gymnasium, so that it can also raise the registered limit. ale-py's vector env takes none.
         if spec.max_episode_steps and (spec.instance_size == 1 or self.source.namespace != "ALE"):
             keywords["max_episode_steps"] = spec.max_episode_steps

@@ -1,14 +1,19 @@
 """What a process is told at its start, over a pipe from its parent."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import msgspec
 
+from rollmq.brokers.credentials import Credentials
 from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
 from rollmq.schemas.messages import EnvSpaces
+
+if TYPE_CHECKING:
+    from rollmq.workers.factories import Factory
 
 FATAL = 3  # the exit status of a worker that would fail again; its last words say why
 DONE = 4  # and of one that has no more work to wait for
@@ -19,10 +24,14 @@ class EnvSource(msgspec.Struct, frozen=True):
     pickled: bytes  # a callable from the program that started a local run
     overrides: dict[str, Any]
     path: list[str]
+    video: str = ""
 
-    def load(self) -> Any:
+    def factory(self) -> "Factory":
+        from rollmq.workers.factories import resolve  # a supervisor has no use for Gymnasium
+
         sys.path[:] = self.path
-        return cloudpickle.loads(self.pickled) if self.pickled else self.name
+        found = resolve(cloudpickle.loads(self.pickled) if self.pickled else self.name, self.overrides)
+        return dataclasses.replace(found, video=self.video)
 
 
 def env_source(env: str | Callable[..., Any], overrides: dict[str, Any] | None = None) -> EnvSource:
@@ -61,6 +70,11 @@ class Launch(msgspec.Struct, frozen=True):
     wait: float = float("inf")
     yields: bool = False  # it runs beside the learner's update, which must not be slowed
     doors: Doors | None = None
+    keys: Credentials | None = None
+    drain: float = 2.0  # the seconds after SIGTERM in which to finish an env call and deliver
+    # The supervisor fills in the rest.
+    shelf: str = ""
+    restarts: int = 0
     name: str = ""
     pulse_fd: int = -1
     words_fd: int = -1

@@ -47,7 +47,7 @@ class Session:
         self.attempt = 0
         self._serial = 0
         self._said: object = None
-        self._said_at = self._cut_at = self._busy_seconds = 0.0
+        self._said_at = self._cut_at = self._busy_seconds = self._posted_seconds = self._inference = 0.0
 
     def receive(self, message: Downward) -> None:
         if isinstance(message, Board):
@@ -92,11 +92,22 @@ class Session:
         superseded = bool(order and order.stream and order is not before)
         rollout.run(0 if superseded else seconds, self._credit)
         spent = self._credit <= 0
+        self._busy_seconds += (clock() - started) * bool(order)
+        for network in self._networks.values():
+            self._inference, network.seconds = self._inference + network.seconds, 0.0
         if order and (rollout.cut_due or superseded or spent or clock() - self._cut_at >= self._cut_seconds):
             self._cut_at = clock()
             self._post(rollout.cut())
-        self._busy_seconds += (clock() - started) * bool(order)
         return rollout.building or not spent
+
+    def drain(self) -> bool:
+        """Begins no step, and posts those that are made. True once the learner has them all."""
+        rollout = self.rollout
+        if not rollout.order or not self._stands(rollout.order):
+            return not self._outbox
+        if settled := rollout.settle():
+            self._post(rollout.cut())
+        return settled and not self._outbox
 
     @property
     def _orders(self) -> list[Order]:
@@ -132,7 +143,10 @@ class Session:
     def _post(self, cuts: list[Cut]) -> None:
         for cut in cuts:
             self._made += 1
-            parcel = Parcel(self.board.incarnation, self.identity.name, self._made, cut.fragments, cut.extras)
+            seconds = self._busy_seconds - self._posted_seconds, self._inference
+            self._posted_seconds, self._inference = self._busy_seconds, 0.0
+            sender = self.board.incarnation, self.identity.name, self._made
+            parcel = Parcel(*sender, cut.fragments, cut.extras, seconds, self.board.spec.compress)
             frames = parcels.encode(parcel, cut.rows, self.rollout.layouts)
             steps = sum(map(self.board.spec.steps_in, cut.fragments))
             self._outbox.append(Unacknowledged(self._made, frames, sum(map(len, frames)), steps))
@@ -165,11 +179,11 @@ class Session:
                     return
                 self._sent = parcel.number
 
-    def report(self, now: float, leaving: bool = False) -> Report | None:
+    def report(self, now: float, leaving: bool = False, urgent: bool = False) -> Report | None:
         """At once when there is news, and otherwise as a heartbeat."""
         rollout, plan = self.rollout, self._plan
         news = plan.revision if plan.leases else 0, len(rollout.built) > 0, rollout.building, tuple(rollout.failures)
-        if news == self._said and now - self._said_at < REPORT_SECONDS and not leaving:
+        if news == self._said and now - self._said_at < REPORT_SECONDS and not (leaving or urgent):
             return None
         self._said, self._said_at = news, now
         self._serial += 1
@@ -186,6 +200,7 @@ class Session:
             rollout.replayable,
             self._busy_seconds / max(rollout.steps, 1),
             leaving,
+            rollout.order.version if rollout.order else 0,
         )
 
 

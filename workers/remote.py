@@ -21,7 +21,6 @@ from rollmq.schemas.errors import Error
 from rollmq.schemas.messages import RunSpec
 from rollmq.workers import plain
 from rollmq.workers.adapters import Facts
-from rollmq.workers.factories import resolve
 from rollmq.workers.host import Fault, Host, fault
 from rollmq.workers.launch import EnvSource
 from rollmq.workers.pools import Calls
@@ -137,7 +136,7 @@ def _serve(pipe: Connection, words_fd: int) -> bool:
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(2))
     source, spec, slot = msgspec.msgpack.decode(pipe.recv_bytes(), type=_Start)
     try:
-        host = Host(resolve(source.load(), source.overrides), slot, spec)
+        host = Host(source.factory(), slot, spec)
     except Error as error:
         pipe.recv_bytes()
         pipe.send_bytes(plain.encode((True, 0.0, fault(error, "build"))))

@@ -169,6 +169,12 @@ class Rollout:
                 break
         self._check_numbers()
 
+    def settle(self) -> bool:
+        """Takes the results of the calls that are under way. True when no step is among those that are left."""
+        self._take(0.0)
+        self._check_numbers()
+        return self._active <= {*self._ready, *self._ending, *self._in_reset}
+
     @property
     def cut_due(self) -> bool:
         if self.order and self.order.stream and (self._ending or len(self._active) < len(self._instances)):
@@ -381,8 +387,11 @@ class Rollout:
                 lease = caller.lease if isinstance(caller, Building) else None
                 token, step = (lease.token, lease.position.step) if lease else (caller.token, caller.step + 1)
                 step = step if problem.step is None else problem.step
+                order = None if lease else caller.order
                 self.drop([caller.slot])
-                self.failures[caller.slot] = Failure(caller.slot, token, step, *problem[:-1])
+                self.failures[caller.slot] = Failure(
+                    caller.slot, token, step, *problem[:-1], order.number if order else -1
+                )
 
     def _remove_entries(self, instances: Sequence[Instance]) -> None:
         slots, everyone = [instance.slot for instance in instances], list(self._instances.values())

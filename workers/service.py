@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from pathlib import Path
 from typing import Any
 
 from rollmq.brokers.connection import RedisDown
@@ -14,11 +15,11 @@ from rollmq.brokers.sockets import Sender
 from rollmq.schemas.clock import Watch
 from rollmq.schemas.errors import Timeout
 from rollmq.schemas.messages import Board, Identity, RunSpec
-from rollmq.workers.factories import resolve
+from rollmq.workers import shelf
 from rollmq.workers.launch import Launch
 from rollmq.workers.pools import InlinePool, Pool, ThreadPool
 from rollmq.workers.processes import new_tag
-from rollmq.workers.protocol import Source, Worker
+from rollmq.workers.protocol import Session, Source, Worker
 from rollmq.workers.pulse import Pulse
 from rollmq.workers.remote import ProcessPool
 from rollmq.workers.rollout import Rollout
@@ -27,10 +28,13 @@ log = logging.getLogger("rollmq")
 
 LISTEN_SECONDS = 0.1  # while it steps
 STREAM_LISTEN_SECONDS = 0.02
-STOP_SECONDS = 2.0  # how long an env call may go on after SIGTERM
 
 
 class Stop(BaseException):
+    pass
+
+
+class Wake(BaseException):
     pass
 
 
@@ -38,15 +42,17 @@ class Service:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._parent = launch, os.getppid()
         self._pulse = Pulse(launch.pulse_fd)
-        self._factory = resolve(launch.env.load(), launch.env.overrides) if launch.env else None
-        self._control, self._sender = FleetEnd(launch.redis, launch.run), Sender()
+        self._factory = launch.env.factory() if launch.env else None
+        self._control, self._sender = FleetEnd(launch.redis, launch.run), Sender(launch.keys)
         self._outlet, ports = None, launch.doors.ports if launch.doors else ()
         if launch.doors:
             from rollmq.workers.gateway.outlet import Outlet  # other workers have no use for asyncio
 
             self._outlet = Outlet(launch.doors, self._factory)
         host, env_id = socket.gethostname(), self._factory.env_id if self._factory else ""
-        identity = Identity(launch.name, host, os.getpid(), env_id, launch.max_slots, launch.parent, ports)
+        identity = Identity(
+            launch.name, host, os.getpid(), env_id, launch.max_slots, launch.parent, ports, launch.restarts
+        )
         self._worker = Worker(identity, self._rollout, self._fetch)
         self._watch = Watch(time.monotonic())
         self._heard = self._listened = self._told = 0.0
@@ -63,7 +69,9 @@ class Service:
                 while not self._stopping and os.getppid() == self._parent:
                     if not self._patient():
                         return True
-                    self._turn()
+                    with contextlib.suppress(Wake):
+                        self._turn()
+                self._drain()
             return False
         finally:
             self._resting = False
@@ -73,13 +81,22 @@ class Service:
             self._sender.close()
 
     def _stop_soon(self, *_: Any) -> None:
-        """An env call gets a moment to return, so that its env is in a state to be closed."""
-        if self._resting:
-            raise Stop
+        """An env call gets time to return, so that its step is kept and its env is in a state to be closed."""
         if not self._stopping:
             self._stopping = True
             signal.signal(signal.SIGALRM, _stop_now)
-            signal.alarm(int(STOP_SECONDS))
+            signal.setitimer(signal.ITIMER_REAL, self._launch.drain)
+            if self._resting:
+                raise Wake
+
+    def _drain(self) -> None:
+        """Delivers every step that was made, unless the learner or Redis is gone, or the alarm comes first."""
+        with contextlib.suppress(RedisDown):
+            while (session := self._worker.session) and not session.drain():
+                self._send(session)
+                if (report := session.report(time.monotonic(), urgent=True)) and not self._control.report(report):
+                    return
+                self._listen(0.05)
 
     def _rollout(self, spec: RunSpec) -> Source:
         log.info("Worker %s joins run %r", self._launch.name, self._launch.run)
@@ -96,16 +113,24 @@ class Service:
 
     def _fetch(self, name: str) -> bytes | None:
         with contextlib.suppress(RedisDown):
-            return self._control.policy(name)
+            if not (self._launch.shelf and (session := self._worker.session)):
+                return self._control.policy(name)
+            folder = Path(self._launch.shelf)
+            shelf.tidy(folder, [graph for order in session.board.orders for graph in order.graphs])
+            return shelf.fetch(folder, name, self._control.policy)
         return None
+
+    def _send(self, session: Session) -> None:
+        if broker := session.broker:
+            self._sender.aim(broker, session.attempt, session.board.broker_keys.get(broker, ""))
+            session.send(self._sender.send)
 
     def _turn(self) -> None:
         session = self._worker.session
         stint = STREAM_LISTEN_SECONDS if session and session.streaming else LISTEN_SECONDS
         worked = session is not None and session.work(stint, time.monotonic)
-        if session and (broker := session.broker):
-            self._sender.aim(broker, session.attempt)
-            session.send(self._sender.send)
+        if session:
+            self._send(session)
         try:
             if session and (report := session.report(time.monotonic())):
                 self._control.report(report)

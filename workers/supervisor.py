@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -45,7 +46,7 @@ class Child:
         self.label, self._family, self._command, self._stdin = label, family, command, stdin
         self.process: subprocess.Popen | None = None
         self.due = self.started = 0.0
-        self.quick_deaths = self.false_starts = 0
+        self.quick_deaths = self.false_starts = self.deaths = 0
 
     def start(self, now: float) -> None:
         self.name = f"{socket.gethostname()[:40]}-{secrets.token_hex(4)}"
@@ -72,7 +73,7 @@ class Child:
 class WorkerChild(Child):
     def __init__(self, family: str, launch: Launch) -> None:
         super().__init__("gateway" if launch.doors else "worker", family, python("rollmq.workers"))
-        self._launch, self.local = launch, bool(launch.parent)  # a local run's learner tells of deaths itself
+        self.launch, self.local = launch, bool(launch.parent)  # a local run's learner tells of deaths itself
 
     def _prepare(self) -> tuple[bytes, dict[str, Any]]:
         self._shared = tempfile.TemporaryFile()  # noqa: SIM115  (closed by `bury`)
@@ -81,7 +82,9 @@ class WorkerChild(Child):
         self.pulse.leave()
         self.reading, self.since, self.vouched = self.pulse.read(), self.started, self.started
         fds = self._shared.fileno(), self._words.fileno()
-        launch = msgspec.structs.replace(self._launch, name=self.name, pulse_fd=fds[0], words_fd=fds[1])
+        launch = msgspec.structs.replace(
+            self.launch, restarts=self.deaths, name=self.name, pulse_fd=fds[0], words_fd=fds[1]
+        )
         doors = [fd for fd in (launch.doors.fds if launch.doors else ()) if fd >= 0]
         return msgspec.msgpack.encode(launch), {"pass_fds": (*fds, *doors)}
 
@@ -96,7 +99,8 @@ class WorkerChild(Child):
 
 
 class Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, heartbeat: Callable[[], None] = lambda: None) -> None:
+        self._heartbeat = heartbeat
         self.error: Error | None = None  # set when it gives up
         self.family = new_tag(secrets.token_hex(8))
         self._children: list[Child] = []
@@ -121,6 +125,8 @@ class Supervisor:
 
     def add_workers(self, launch: Launch, count: int) -> None:
         self._control = self._control or FleetEnd(launch.redis, launch.run, timeout=1.0)
+        if count > 1 and not launch.parent:  # a local run's policies cross no network
+            launch = msgspec.structs.replace(launch, shelf=tempfile.mkdtemp(dir=self._folder))
         self._children += [WorkerChild(self.family, launch) for _ in range(count)]
 
     @property
@@ -137,6 +143,7 @@ class Supervisor:
                     while self._deaths and self._control and self._control.report(self._deaths[0]):
                         del self._deaths[0]
                 del self._deaths[:-100]
+                self._heartbeat()
         except Exception as error:
             self.error = error if isinstance(error, Error) else Error(f"The supervisor failed: {error!r}")
 
@@ -163,7 +170,7 @@ class Supervisor:
 
     def _died(self, child: Child, now: float, status: int | None, how: str) -> None:
         words, quick = child.bury(), now - child.started < HEALTHY_SECONDS
-        joined = not quick
+        joined, child.deaths = not quick, child.deaths + 1
         if isinstance(child, WorkerChild):
             if status == FATAL and words:
                 raise revive(words)
@@ -190,7 +197,7 @@ class Supervisor:
         child.due = now + min(0.05 * (2**child.quick_deaths - 1), MAX_BACKOFF)
 
     def close(self) -> None:
-        """Workers go first, and get the time to close their envs."""
+        """Workers go first, and get the time to deliver their steps and close their envs."""
         self._closing.set()
         self._thread.join()
         running = [child for child in self._children if child.process]
@@ -201,7 +208,9 @@ class Supervisor:
                     worker.process.send_signal(number)  # type: ignore[union-attr]
                 worker.since = time.monotonic()
             while workers := [w for w in workers if w.process and w.process.poll() is None]:
-                if all(worker.unchanged_for(time.monotonic()) > CLOSE_SECONDS for worker in workers):
+                if all(
+                    worker.unchanged_for(time.monotonic()) > CLOSE_SECONDS + worker.launch.drain for worker in workers
+                ):
                     log.warning("An env has not closed in %g s, so its worker is killed", CLOSE_SECONDS)
                     break
                 time.sleep(0.005)

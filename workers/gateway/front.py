@@ -43,7 +43,9 @@ class _Connection:
 class Front:
     """`lock` guards the book. `paused` says whether, with that many more rows, clients must wait for an update."""
 
-    def __init__(self, native: socket.socket | None, rllink: socket.socket | None, paused: Callable[[int], bool]) -> None:
+    def __init__(
+        self, native: socket.socket | None, rllink: socket.socket | None, paused: Callable[[int], bool]
+    ) -> None:
         self.lock, self._paused = threading.Lock(), paused
         self.on_rows: Callable[[], None] = lambda: None
         self._book: Book | None = None

@@ -100,6 +100,13 @@ class Outlet:
         if credit > 0:
             self._due.wait(seconds)
 
+    def settle(self) -> bool:
+        """What waits in the tray is cut whatever the credit, because nobody else could send it."""
+        if self._credit != sys.maxsize:
+            self._credit = sys.maxsize
+            self._front.take_up(None)
+        return True
+
     def _paused(self, more: int = 0) -> bool:
         return bool(self._book and self.spec.pause and self._book.tray.steps + more >= self._credit)
 

@@ -1,0 +1,1 @@
+"""What Compose, Kubernetes, Slurm and Ray need to start a fleet. Nothing here starts one."""

@@ -1,0 +1,81 @@
+"""`rollmq deploy`: from one run's settings to an engine's file."""
+
+import dataclasses
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rollmq._settings import DeploySettings, TrainSettings, flag, gather
+from rollmq.brokers import credentials
+from rollmq.deploy import compose, kubernetes, ray, slurm
+from rollmq.deploy.blueprint import Blueprint
+from rollmq.schemas.errors import Error, UsageError, suggest
+
+ENGINES: dict[str, Any] = {"compose": compose, "kubernetes": kubernetes, "slurm": slurm, "ray": ray}
+_THE_ENGINES = ("run", "keys", "workers", "out", "resume", "heartbeat", "connect_timeout")
+
+
+def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
+    """Returns what to tell the user."""
+    if not (engine := ENGINES.get(name)):
+        raise UsageError(f"Unknown engine {name!r}. {suggest(name, ENGINES)}")
+    given = gather(DeploySettings, keywords)
+    settings = _checked(env, given, contained=engine in (compose, kubernetes))
+    file, keys = Path(settings.out or ".").expanduser() / engine.FILE, Path(settings.keys or "keys").expanduser()
+    credentials.read(keys / "worker.key", "worker")
+    own = {field.name: field for field in dataclasses.fields(TrainSettings) if field.name not in _THE_ENGINES}
+    plan = Blueprint(
+        env,
+        tuple(word for key, value in given.items() if key in own for word in _words(own[key], value)),
+        settings.run,
+        os.path.relpath(keys, file.parent) if engine is compose else str(keys),
+        settings.workers,
+        settings.procs,
+        settings.worker_memory,
+        settings.threads,
+        settings.device.startswith("cuda"),
+        settings.worker_image,
+        settings.learner_image,
+    )
+    text = engine.render(plan)
+    try:
+        if file.exists() and file.read_bytes() != text.encode():
+            raise UsageError(f"{file} exists, and may hold your changes. Remove it, or choose another --out.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, "utf-8")
+    except OSError as error:
+        raise Error(f"Cannot write {file}: {error.strerror}. Choose another --out.") from None
+    return [f"# Wrote {file}. Start it with:", *engine.steps(plan, shlex.quote(str(file)))]
+
+
+def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings:
+    settings = DeploySettings(**given)
+    settings.spec()
+    for name in ("redis", "external", "ranks"):
+        if getattr(settings, name) != getattr(TrainSettings, name):
+            raise UsageError(
+                f"`deploy` lays out one learner, a Redis and workers. Leave out --{name}, and edit its file."
+            )
+    if not isinstance(settings.tasks, str | None):
+        raise UsageError("`deploy` passes settings as flags. Save the tasks as JSON, and name that file.")
+    for code in map(str, (env, settings.algo, settings.policy, settings.tasks)):
+        if contained and code.startswith(("~", "..")):
+            raise UsageError(f"{code} will not be there in a container. Give its path in the image, from /app.")
+    return settings
+
+
+def _words(field: dataclasses.Field, value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        quoted = str if field.name == "agent_policies" else _json
+        yield from (f"{flag(field)}={key}={quoted(item)}" for key, item in value.items())
+    elif isinstance(value, bool):
+        yield from [flag(field)] * value
+    else:
+        yield from (f"{flag(field)}={item}" for item in (value if isinstance(value, tuple) else [value]))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), default=str)
