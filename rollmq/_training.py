@@ -98,10 +98,10 @@ class Run:
             raise UsageError("Give either --steps or --iterations.")
         if given.get("resume") and "out" not in given:
             raise UsageError("--resume needs --out, the folder of the run to continue.")
-        if given.setdefault("ranks", launched_ranks()) > 1 and "out" not in given:
+        if launched_ranks() > 1 and given.setdefault("ranks", launched_ranks()) > 1 and "out" not in given:
             raise UsageError("Several ranks need to agree on the run's folder. Name it with --out.")
         folder = Path(given.get("out", "")).expanduser()
-        if rank := TrainSettings(ranks=given["ranks"]).rank:
+        if rank := TrainSettings(ranks=given.get("ranks", 1)).rank:
             folder /= f"rank-{rank}"
         stored = read_settings(folder) if given.get("resume") and (folder / SETTINGS).exists() else None
         if stored:

@@ -12,7 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from hosts import Hosts
 
+from rollmq._keygen import keygen
 from rollmq.brokers.connection import reach
 from rollmq.brokers.server import binary
 from rollmq.workers.processes import TAG, family, kill_family
@@ -57,10 +59,10 @@ def tag(monkeypatch, tmp_path):
 class Command:
     """A running `rollmq` command."""
 
-    def __init__(self, arguments, folder, python=sys.executable, **options):
+    def __init__(self, arguments, folder, python=sys.executable, on=(), **options):
         self.files = [folder / f"{secrets.token_hex(4)}.{name}" for name in ("out", "err")]
         with self.files[0].open("w") as out, self.files[1].open("w") as err:
-            command = [python, "-m", "rollmq", *map(str, arguments)]
+            command = [*on, python, "-m", "rollmq", *map(str, arguments)]
             self.process = subprocess.Popen(command, stdout=out, stderr=err, start_new_session=True, **options)
         self.pid = self.process.pid
 
@@ -134,6 +136,21 @@ def idle_redis(tag):
 def redis(idle_redis):
     return idle_redis.start()
 
+
+@pytest.fixture
+def hosts(tag):
+    with Hosts() as network:
+        yield network
+
+
+@pytest.fixture
+def keys(tag):
+    """The folder `keys`, as `rollmq keygen` fills it."""
+    keygen(Path("keys"), ["spare"], [])
+    return Path("keys").absolute()
+
+
+needs_tls = pytest.mark.skipif(not shutil.which("redis-server"), reason="the bundled Redis has no TLS")
 
 ROOT = Path(__file__).parent.parent
 

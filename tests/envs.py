@@ -165,3 +165,17 @@ class Remembers(Counter):
 
     def observe(self):
         return np.array([self.resets], np.float32)
+
+
+class Tallied(Counter):
+    """Slow, and notes each step that it has made."""
+
+    def step(self, action):
+        time.sleep(0.02)
+        with open("steps", "a") as file:
+            file.write("step\n")
+        return super().step(action)
+
+
+def costly(seconds=0.005):
+    return counter(step=lambda self, action: time.sleep(seconds) or Counter.step(self, action))()

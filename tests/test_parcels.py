@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from conftest import ROOT
 from envs import Echo
-from memory import MemorySampler
+from memory import MemorySampler, fingerprint
 
 from rollmq.schemas import messages, parcels
 from rollmq.schemas.errors import ProtocolError
@@ -109,3 +109,22 @@ def test_the_stored_samples_of_protocol_1_still_read():
     assert read["Board"].orders[0].tasks == ({"goal": 1},) and read["Plan"].leases[0].position.step == 6
     (rows,) = decode(stored["parcel"], policy_layouts(read["Report"].spaces, read["Board"].spec))
     assert rows.columns["t"].tolist() == [0, 1, 2, 3, 0, 1] and rows.next_at.tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("codec", ["lz4", "zstd"])
+def test_compression_changes_no_row_and_inflates_to_no_more_than_is_declared(codec):
+    sampler, seen = MemorySampler(Echo, envs=2, compress=codec), []
+    accept, layouts = sampler.fleet.coordinator.accept, lambda: sampler.fleet.coordinator.layouts
+    sampler.fleet.coordinator.accept = lambda frames, now: (seen.append(frames), accept(frames, now))
+    assert fingerprint(sampler.collect(200)) == fingerprint(MemorySampler(Echo, envs=2).collect(200))
+    parcel, (_, steps, ends) = parcels.decode_header(seen[0]), seen[0]
+    assert len(steps) < parcel.sizes[0] * 0.8
+    bomb = pa.compress(bytes(80 << 20), codec, asbytes=True)
+    for sizes, frame, message in (
+        ((80 << 20, 0), bomb, "inflates to"),
+        (parcel.sizes, bomb, "malformed"),
+        (parcel.sizes, steps[:-40], "malformed"),
+        (parcel.sizes[:1], steps, "malformed"),
+    ):
+        with pytest.raises(ProtocolError, match=message):
+            decode([messages.encode(msgspec.structs.replace(parcel, sizes=sizes)), frame, ends], layouts())
