@@ -88,8 +88,6 @@ class Coordinator:
             self._strikes.clear()
             for slot, member in list(self._holders.items()):
                 self._grant(slot, member)
-            for member in self.gateways:
-                self._grant_block(member)
         self._assign(rebalance=True)
         self._steady = not self.ledger.stream or self.ledger.stream.era == order.era
         self.ledger.issue(order)

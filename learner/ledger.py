@@ -115,6 +115,7 @@ class Ledger:
         self.stream: Order | None = None  # the last order, if it is a stream's: it stands even when its batch is full
         self._backlog: deque[_Arrival] = deque()
         self.backlog_steps = 0
+        self._outside: tuple[int, list[_Arrival]] = 0, []  # such steps before the last order, and what it took
         self.border, self.trails = border, dict(border.trails)
 
     @property
@@ -137,14 +138,17 @@ class Ledger:
     def issue(self, order: Order) -> None:
         owing = {slot for slot in self.trails if order.stream or order.quota(slot, self._spec.slots)}
         self._open[order.number], self.stream = _Open(order, owing), order if order.stream else None
+        self._outside = self.border.tally.outside_steps, []
         self._drain()
 
     def rewind(self, border: Border) -> None:
-        """Withdraws all that came after `border`, as if it had never been ordered."""
+        """Withdraws all that came after `border`. Outside simulators cannot go back, so their rows queue again."""
+        before, taken = self._outside
+        arrivals = [*(taken if before == border.tally.outside_steps else ()), *self._backlog]
+        self._backlog = deque(arrival for arrival in arrivals if arrival.fragment.outside)
         self._open.clear()
         self.finished.clear()
-        self._backlog.clear()
-        self.stream, self.backlog_steps = None, 0
+        self.stream, self.backlog_steps = None, sum(arrival.piece.size for arrival in self._backlog)
         self.border, self.trails = border, dict(border.trails)
 
     def lease(self, slot: int, token: int) -> Lease:
@@ -195,11 +199,14 @@ class Ledger:
     def _drain(self) -> None:
         """Fills a stream's batch with whole fragments, oldest first, so that its border lies between fragments."""
         while self._backlog and self._open:
-            (entry,), (fragment, piece, trail) = self._open.values(), self._backlog.popleft()
+            (entry,), arrival = self._open.values(), self._backlog.popleft()
+            fragment, piece, trail = arrival
             order, steps = entry.order, self._spec.steps_in(fragment)
             self.backlog_steps -= steps
             if trail:
                 entry.ends[fragment.slot] = trail
+            else:
+                self._outside[1].append(arrival)
             _count(entry, fragment)
             if fragment.end.era != order.era:
                 entry.tally = entry.tally.plus(Tally(dropped_rows=piece.size))

@@ -17,7 +17,7 @@ from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.graphs import Graph
 from rollmq.schemas.jsonable import as_tasks
-from rollmq.schemas.messages import EnvSpaces, Order, Task
+from rollmq.schemas.messages import BLOCK, EnvSpaces, Order, Task
 from rollmq.schemas.spaces import show, to_gym
 
 log = logging.getLogger("rollmq")
@@ -80,6 +80,8 @@ class BaseSampler:
         self._numbers = itertools.count(1 + max((t.position.order for t in progress.border.trails.values()), default=0))
         self._exporters: dict[str, Any] = {}
         self._unseen_keys = set(self._spec.info_keys)
+        self._outside_made = self._outside_kept = 0
+        self._judge_at = 20
         self._closed = False
 
     @property
@@ -230,7 +232,23 @@ class BaseSampler:
         )
         self._state = replace(state, progress=progress, pending=pending[1:], rewinds=False, flowing=bool(quota.stream))
         self._note_unseen_keys(batches := [batch for batch, _ in parts])
+        if finished.tally.outside_steps:
+            self._note_outside(finished.tally.outside_steps, batches)
         return self._per_policy(batches)
+
+    def _note_outside(self, made: int, batches: list[Batch]) -> None:
+        """Workers, or quick clients, may fill batches faster than a slow client ends a step."""
+        self._outside_made += made
+        self._outside_kept += sum(int((batch["slot"] >= BLOCK).sum()) for batch in batches)
+        if self._outside_made >= self._judge_at:
+            if 2 * self._outside_kept < self._outside_made:
+                log.warning(
+                    "Only %d of %d steps from outside simulators were fresh enough to use. Raise --batch-steps, "
+                    "run fewer workers beside them, or stream with a higher --max-lag",
+                    self._outside_kept,
+                    self._outside_made,
+                )
+            self._judge_at *= 10
 
     def _note_unseen_keys(self, batches: list[Batch]) -> None:
         """A key may come only with an episode's last step, so judgement waits for one."""

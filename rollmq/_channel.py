@@ -40,7 +40,8 @@ class Channel:
             return reply
         except (ProtocolError, msgspec.DecodeError) as error:
             self.close()
-            raise Error(f"What answers at {self.address} is not a rollmq gateway: {error}") from None
+            what = "it speaks HTTP, as `rollmq serve` does" if "b'HTTP/" in str(error) else error
+            raise Error(f"What answers at {self.address} is not a rollmq gateway: {what}") from None
         except BaseException:  # after Ctrl-C too, half a message may be under way
             self.close()
             raise

@@ -188,9 +188,10 @@ def export(
     folder: Folder,
     out: Annotated[Path | None, typer.Option(metavar="FILE.onnx", help="Where to write it.")] = None,
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="Which, in a run that has several.")] = None,
+    masks: Annotated[bool, typer.Option("--masks", help="Give it an input for an action mask.")] = False,
 ) -> None:
     """Write one ONNX file that maps raw observations to actions."""
-    print(rollmq._import("_exporting").export(folder, out, policy))
+    print(rollmq._import("_exporting").export(folder, out, policy, masks))
 
 
 @command(_settings.BrokerSettings)

@@ -90,6 +90,7 @@ class Client:
 
     def start_episode(self, episode: str | None = None, *, training: bool = True) -> str:
         """Returns its id. Without `training` it gets the most likely actions, and makes no rows."""
+        self._check_open()
         episode = f"episode-{next(self._ids)}" if episode is None else episode
         if not (isinstance(episode, str) and 0 < len(episode) <= events.MAX_ID and episode.isprintable()):
             raise UsageError(f"An episode's id is text of 1 to {events.MAX_ID} characters, not {episode!r:.60}.")
@@ -124,6 +125,8 @@ class Client:
         """For all agents that act in this tick. An agent joins the episode with its first observation."""
         if not isinstance(observations, Mapping):
             raise UsageError("get_actions takes a dict from agents' names to their observations.")
+        for agent in (masks or {}).keys() - observations.keys():
+            raise UsageError(f"There is a mask for {agent!r:.60} and no observation. Give both the same name.")
         state = self._find(episode)
         seen = {agent: self._see(agent, obs, (masks or {}).get(agent)) for agent, obs in observations.items()}
         if self._local:
@@ -142,11 +145,12 @@ class Client:
     ) -> None:
         """Records an action chosen elsewhere. Without `logp`, its log-probability under the run's policy is used."""
         self._find(episode)
-        policy, *seen = self._see(agent, obs, mask)
-        event, layout = self._act(episode, agent, policy, *seen), self._layouts[policy].action  # type: ignore[arg-type]
-        with _as_usage_error(agent):
-            event.action = write_value(layout, read_action(layout, action), packed=True)
+        policy, leaves, mask = self._see(agent, obs, mask)
+        event, layout = self._act(episode, agent, policy, leaves, mask), self._layouts[policy].action
         event.logp = None if logp is None else _number(logp, "logp")
+        with _as_usage_error(agent):
+            self._policy[2][policy][0].check_logged(chosen := read_action(layout, action), mask, event.logp)
+        event.action = write_value(layout, chosen, packed=True)
         self._send_if_due()
         self._courier.post([event], awaited=False)
 

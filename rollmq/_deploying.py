@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rollmq._settings import DeploySettings, TrainSettings, flag, gather
+import rollmq
+from rollmq._settings import DeploySettings, TrainSettings, convert, flag, gather
 from rollmq.brokers import credentials
 from rollmq.deploy import compose, kubernetes, ray, slurm
 from rollmq.deploy.blueprint import Blueprint
@@ -54,6 +55,9 @@ def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
 def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings:
     settings = DeploySettings(**given)
     settings.spec()
+    if isinstance(settings.algo, str) and "." not in settings.algo:  # the user's own code may exist only over there
+        own = rollmq._import("_recipes").find_algorithm(settings.algo).Settings
+        convert(own, settings.set, f"--set, for {settings.algo}: ")
     for name in ("redis", "external", "ranks"):
         if getattr(settings, name) != getattr(TrainSettings, name):
             raise UsageError(

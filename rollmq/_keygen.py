@@ -18,7 +18,7 @@ from rollmq.brokers import credentials
 from rollmq.brokers.credentials import FORMAT, Credentials, Role
 from rollmq.schemas.errors import Error, UsageError
 
-_REPORTING = "~rollmq:{*}:reports +hello +ping +select +client|setinfo +eval +exists +hset +pexpire"
+_REPORTING = "~rollmq:{*}:reports +hello +ping +select +eval +exists +hset +pexpire"
 # Only a learner can write orders and policies, and only it and workers can read them.
 RIGHTS = {
     "learner": f"~rollmq:* {_REPORTING} +get +xread +mget +set +del +scan +pttl +hvals +xadd",

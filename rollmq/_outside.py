@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +49,15 @@ def spaces_source(given: Any, spec: RunSpec) -> tuple[EnvSource | None, EnvSpace
     where = "spaces_from" if isinstance(given, dict) else given
     try:
         if isinstance(given, str):
-            given = msgspec.json.decode(read_bytes(Path(given), MAX_FILE_BYTES).decode("utf-8-sig"))
-        spaces = read_spaces(given)
+            given = read_bytes(Path(given), MAX_FILE_BYTES).decode("utf-8-sig")
+        spaces = read_spaces(msgspec.json.decode(given) if isinstance(given, str) else given)
     except UnicodeError:
         raise UsageError(f"{where} is not UTF-8 text, which JSON requires. Save it as UTF-8.") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f"{where} is not valid JSON: {error}. For a missing bound, write null.") from None
+        hint = " For a missing bound, write null." * bool(re.search(r"(?i)[:,\[]\s*-?inf", given))
+        raise UsageError(f"{where} is not valid JSON: {error}.{hint}") from None
     except SpaceError as error:
-        raise UsageError(f"{where}: {str(error).rstrip('.')}.") from None
+        raise UsageError(re.sub(r"(?<![.?])\Z", ".", f"{where}: {error}")) from None
     if sorted(spaces.policies) != spec.policy_names:
         raise UsageError(
             f"{where} has spaces for {sorted(spaces.policies)}, but the run's policies are {spec.policy_names}. "

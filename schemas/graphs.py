@@ -49,9 +49,9 @@ class Network:
         try:
             if names_files(graph):
                 raise ValueError("it keeps tensors in other files, and a policy may read none")
-            self._session = onnxruntime.InferenceSession(
-                graph, options, providers=["CPUExecutionProvider"], read_config_from_model=False
-            )
+            if b"ort_config" in graph:  # which the runtime obeys if ORT_LOAD_CONFIG_FROM_MODEL is set
+                raise ValueError("it has an ort_config, and a policy may choose no options")
+            self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise Error(f"ONNX Runtime cannot load the policy: {error}") from None
         self.info = _read_info(self._session.get_modelmeta().custom_metadata_map)

@@ -85,6 +85,8 @@ class RunSpec(Struct, frozen=True):
             raise SpaceError(f'this run has no agents, so leave out {agent!r}, or give its spaces "multi_agent": true')
         mapping = self.agent_policies or {"*": SHARED}
         policy = mapping.get(agent) or next((mapping[key] for key in mapping if fnmatchcase(agent, key)), None)
+        if policy is None and not agent:
+            raise SpaceError("this run maps agents to policies, so say which agent acts, with agent=NAME")
         if policy is None:
             raise SpaceError(f"agent {agent!r} has no policy. Add --agent-policy {agent}=POLICY")
         return self.policy_names.index(policy)

@@ -20,6 +20,7 @@ def running(*command, **options):
             yield process
         finally:
             process.terminate()
+            process.wait()
 
 
 class Hosts(contextlib.ExitStack):

@@ -290,3 +290,9 @@ def test_an_rllink_chunk_makes_the_rows_that_its_steps_would_one_by_one(count):
     got = [Batch(tray.as_columns(rows, book.layouts[0], 0), book.layouts[0]) for rows in parts]
     for name in ("obs", "next_obs", "action", "reward", "logp", "t", "terminated", "truncated", "episode", "version"):
         np.testing.assert_array_equal(np.concatenate([part[name] for part in got]), wanted[name], name)
+
+
+def test_evaluation_takes_no_turn_of_the_tasks_from_training():
+    book = new_book(tasks=({"goal": 0}, {"goal": 1}))
+    results = enter(book, *(Start(str(number), training=bool(number % 2)) for number in range(6)))
+    assert [result.task["goal"] for result in results] == [0, 0, 1, 1, 0, 0]

@@ -8,9 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 from conftest import ROOT, free_port, needs_cpp
 
-from rollmq import _settings
+from rollmq import _cli, _settings
 from rollmq.learner.algorithms import NAMES, algorithm
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,5 +77,7 @@ def test_the_reference_has_every_setting():
     text = (ROOT / "docs/reference.md").read_text()
     kinds = [kind for kind in vars(_settings).values() if dataclasses.is_dataclass(kind)]
     names = {_settings.flag(field) for kind in kinds for field in dataclasses.fields(kind)}
+    commands = typer.main.get_command(_cli.app).commands.values()
+    names |= {word for command in commands for option in command.params for word in option.opts if word[:2] == "--"}
     names |= {field.name for name in NAMES for field in dataclasses.fields(algorithm(name).Settings)}
     assert not [name for name in names if not re.search(f"`{name}[` ]", text)]

@@ -114,8 +114,8 @@ def test_a_gateway_delivers_its_rows_on_sigterm(cli, redis):
         with rollmq.Client(address) as client:
             episode = client.start_episode()
             for _ in range(5):
-                episode.get_action([0, 0, 0, 0])
-            episode.end([0, 0, 0, 0])
+                client.get_action(episode, [0, 0, 0, 0])
+            client.end_episode(episode, [0, 0, 0, 0])
             client.flush()
         gateway.process.terminate()
         gateway.wait(130)

@@ -17,6 +17,7 @@ from conftest import ROOT, free_port, metrics, until
 from outsiders import PAIR, Wire, collecting, counter, external, gateway_of, opened, rllink_network, running
 
 import rollmq
+from rollmq.schemas.events import Act, End, Start
 from rollmq.schemas.messages import BLOCK
 
 
@@ -361,3 +362,41 @@ def test_an_on_policy_rllink_client_waits_only_with_the_chunk_that_fills_the_bat
             sampler.publish()
             opened(sampler)
             assert wire.read()["weights_seq_no"] == 2
+
+
+@pytest.mark.parametrize("first", [20, 1000])
+def test_a_collect_of_another_size_after_a_timeout_loses_no_row(first):
+    with external() as sampler, rollmq.Client(opened(sampler, first).address) as client:
+        episode = client.start_episode()
+        for step in range(50):
+            client.log_action(episode, [0, step], 0)
+        client.end_episode(episode)
+        until(lambda: sampler._collector.coordinator.gateways[0].steps == 50)
+        assert sampler.collect(50, timeout=10)["obs"][:, 1].tolist() == list(range(50))
+
+
+def test_the_user_hears_when_workers_outrun_the_clients(caplog):
+    with external(spaces_from=None, env="CartPole-v1", envs=2, workers=1, lag=0) as sampler:
+        with rollmq.Client(opened(sampler, 8).address) as client:
+            for _ in range(30):
+                client._courier.post([Start(name := str(_)), Act(name, [0] * 4, action=0, version=0), End(name)], False)
+            with running(lambda stop: client.flush()):
+                until(lambda: sampler.publish() and sampler.collect(8, timeout=60) and "fresh enough" in caplog.text)
+        assert "Only 0 of" in caplog.text
+
+
+def test_a_clients_slips_are_named():
+    with external(spaces_from={"policies": {"p": PAIR}}, agent_policies={"a*": "p"}) as sampler:
+        with rollmq.Client(opened(sampler).address) as client:
+            episode = client.start_episode()
+            for call, message in (
+                (lambda: client.get_action(episode, [0, 0]), "agent=NAME"),
+                (lambda: client.get_actions(episode, {"a": [0, 0]}, masks={"ab": [1, 0, 0]}), "no observation"),
+                (lambda: client.log_action(episode, [0, 0], 1, agent="a", mask=[1, 0, 1]), "mask forbids"),
+                (lambda: client.log_action(episode, [0, 0], 1, agent="a", logp=0.5), "cannot be 0.5"),
+            ):
+                with pytest.raises(rollmq.UsageError, match=message):
+                    call()
+            client.log_action(episode, [0, 0], 2, agent="a", mask=[1, 0, 1], logp=0)
+        with pytest.raises(rollmq.Error, match="is closed"):
+            client.start_episode()

@@ -240,11 +240,12 @@ def test_a_graph_reads_no_file(place):
 def test_a_graph_chooses_no_options_and_no_library(monkeypatch):
     monkeypatch.setenv("ORT_LOAD_CONFIG_FROM_MODEL", "1")
     graph = model(name="location")
-    graph.metadata_props.add(key="ort_config", value=json.dumps({"session_options": {"enable_profiling": 1}}))
     assert Network(graph.SerializeToString())([np.float32([1])])[0].tolist() == [8]
-    assert not list(Path().glob("*.json"))
     graph.graph.node[0].domain = graph.opset_import.add(domain="libplugin.so", version=1).domain
     with pytest.raises(rollmq.Error, match="not a registered function/op"):
+        Network(graph.SerializeToString())
+    graph.metadata_props.add(key="ort_config", value=json.dumps({"session_options": {"enable_profiling": 1}}))
+    with pytest.raises(rollmq.Error, match="may choose no options"):
         Network(graph.SerializeToString())
 
 

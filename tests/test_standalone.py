@@ -100,6 +100,8 @@ def test_parts_that_would_share_a_name_are_refused():
 def test_the_command_overwrites_only_an_earlier_export(cli):
     folder = Path(shutil.copytree(ROOT / "tests/fixtures/run-1", "run"))
     assert cli("export", "run").wait().out.strip() == "run/export.onnx"
+    cli("export", folder, "--masks", "--out", "masked.onnx").wait()
+    assert b"action_mask" in Path("masked.onnx").read_bytes()
     assert export(folder, None, None) == Path("run/export.onnx")
     shutil.copy("run/policy.onnx", "copy.onnx")
     Path("notes.onnx").write_text("notes")

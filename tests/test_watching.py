@@ -158,18 +158,18 @@ def test_plot_joins_seeds_and_names_what_else_differs(cli):
     for name, seed, change in (("a", 0, {}), ("b", 1, {}), ("c", 0, {"lag": 1}), ("d", 0, {"env": "_$x^$<b>"})):
         file = shutil.copytree(ROOT / "tests/fixtures/run-1", Path(name)) / "settings.json"
         file.write_text(json.dumps(json.loads(file.read_text()) | {"seed": seed, "lag": 0} | change))
-    cli("plot", *"abcd", "--out", "new/p.svg", "--metric", "entropy", "--metric", "value_loss").wait()
+    cli("plot", *"abcd", "--out", "new/p.svg", "--metric", "mean_q", "--metric", "value_loss").wait()
     texts = {node.text for node in ElementTree.parse("new/p.svg").iter()}
     assert {
-        "CartPole-v1, ppo, lag=0 (2 runs)",
-        "CartPole-v1, ppo, lag=1",
-        "_$x^$<b>, ppo",
-        "entropy",
+        "CartPole-v1, dqn, lag=0 (2 runs)",
+        "CartPole-v1, dqn, lag=1",
+        "_$x^$<b>, dqn",
+        "mean_q",
         "value_loss",
     } <= texts
-    assert imageio.imread(_plotting.plot([Path("a")], ["entropy"], Path("p.PNG"))).shape[:2] == (540, 960)
+    assert imageio.imread(_plotting.plot([Path("a")], ["mean_q"], Path("p.PNG"))).shape[:2] == (540, 960)
     for folder, metric, out, message in (
-        ("a", "entrpy", "p.png", "entropy"),
+        ("a", "mean_p", "p.png", "mean_q"),
         ("a", "lr", "p.doc", "svg"),
         ("new", "lr", "p.png", "no run"),
     ):

@@ -47,6 +47,14 @@ class Chooser:
             raise SpaceError("the action mask allows no action")
         return allowed
 
+    def check_logged(self, action: Arrays, mask: np.ndarray | None, logp: float | None) -> None:
+        if logp is not None and logp > 1e-4 and mask_width(self.layouts.action):
+            raise SpaceError(f"logp is the logarithm of a probability, so it cannot be {logp:g}")
+        if mask is not None:
+            params = np.where(mask, np.float32(0), np.float32(-np.inf))[None]
+            if not np.isfinite(self.actions.logp(params, [array[None] for array in action], False, False)).all():
+                raise SpaceError("the action is one that its mask forbids")
+
     def choose(self, obs: Arrays, mask: np.ndarray | None, state: np.ndarray | None, deterministic: bool) -> Choice:
         """All have a row for each observation. No state is an episode's first."""
         count, network = len(obs[0]), self.network

@@ -58,7 +58,7 @@ class Service:
         self._heard = self._listened = self._told = 0.0
         self._revision: tuple[str, int] | None = None
         self._stopping = self._resting = self._released = False
-        self._trouble = ""
+        self._role, self._trouble = "Gateway" if launch.doors else "Worker", ""
 
     def serve(self) -> bool:
         """Returns on SIGTERM (false), or when no learner has come since the last one finished (true)."""
@@ -99,7 +99,7 @@ class Service:
                 self._listen(0.05)
 
     def _rollout(self, spec: RunSpec) -> Source:
-        log.info("Worker %s joins run %r", self._launch.name, self._launch.run)
+        log.info("%s %s joins run %r", self._role, self._launch.name, self._launch.run)
         self._pulse.timeout = spec.step_timeout
         if self._outlet:
             return self._outlet.join(spec)
@@ -175,7 +175,7 @@ class Service:
             )
         if silence > 2 and (self._told <= self._heard or now - self._told > 30):
             self._told = now
-            log.info("Worker %s is waiting for a learner on run %r%s", self._launch.name, run, self._trouble)
+            log.info("%s %s is waiting for a learner on run %r%s", self._role, self._launch.name, run, self._trouble)
         return True
 
     def _leave(self) -> None:

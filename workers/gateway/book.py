@@ -65,6 +65,7 @@ class Book:
         self._lingering: OrderedDict[tuple[Episode, str], float] = OrderedDict()
         self._seats: list[int] = []
         self._numbers, self._rng = itertools.count(), np.random.default_rng()
+        self._turns = itertools.count(), itertools.count()  # for tasks: in evaluation, and in training
         self._lives = 0
         self._most_lives = min(MAX_OPEN, MAX_OPEN_BYTES // max(one.obs.nbytes for one in self.layouts))
         self.follow(order, networks)
@@ -110,7 +111,7 @@ class Book:
         if len(self._episodes) >= MAX_OPEN:
             raise UsageError(f"{MAX_OPEN:,} episodes are running, which is a gateway's limit. End some, or add one")
         number, tasks = next(self._numbers), len(self.order.tasks) or 1
-        era, task = event.began or (self.order.era, number)
+        era, task = event.began or (self.order.era, next(self._turns[event.training]))
         seat = self._seats.pop() if self._seats else len(self._episodes)
         episode = self._episodes[key] = Episode(seat, number, era, task % tasks, event.training, self.now)
         return episode
@@ -123,6 +124,7 @@ class Book:
         if event.action is None:
             return Ask(episode, life, self._open(episode, event.agent, life, obs, mask), result)
         action = read_action(chooser.layouts.action, event.action)
+        chooser.check_logged(action, mask, event.logp)
         state = None if event.state is None else np.array(event.state, np.float32)
         if state is not None and len(state) != chooser.state_width:
             raise UsageError(f"the state has {len(state)} entries, and the policy's has {chooser.state_width}")
