@@ -43,13 +43,13 @@ def serve(url: str, run: str, bind: str = LOOPBACK, advertise: str = "", keys: C
                 _guard(front, back, keys, stack)
             bound = _bind(front, host, port), _bind(back, host, port and port + 1)
             sockets.pop_all()
-        threading.Thread(target=_forward, args=(front, back), daemon=True).start()
+        (forwarding := threading.Thread(target=_forward, args=(front, back), daemon=True)).start()
         if advertise:
             host, port = parse_bind(advertise, "--advertise")
             bound = f"tcp://{host}:{port}", f"tcp://{host}:{port + 1}"
         log.info("Broker for run %r: workers connect to %s, the learner to %s", run, *bound)
         control = stack.enter_context(contextlib.closing(FleetEnd(url, run)))
-        _advertise(control, Broker(*bound, keys.public if keys else ""))
+        _advertise(control, Broker(*bound, keys.public if keys else ""), forwarding)
 
 
 def _guard(front: zmq.Socket, back: zmq.Socket, keys: Credentials, stack: contextlib.ExitStack) -> None:
@@ -79,12 +79,14 @@ def _bind(end: zmq.Socket, host: str, port: int) -> str:
 
 def _forward(front: zmq.Socket, back: zmq.Socket) -> None:
     with front, back, contextlib.suppress(zmq.ContextTerminated):
-        zmq.proxy(front, back)
+        while True:
+            with contextlib.suppress(zmq.Again):  # libzmq's proxy gives up when a peer leaves at the wrong moment
+                zmq.proxy(front, back)
 
 
-def _advertise(control: FleetEnd, notice: Broker) -> None:
+def _advertise(control: FleetEnd, notice: Broker, forwarding: threading.Thread) -> None:
     last = None
-    while True:
+    while forwarding.is_alive():
         try:
             state = "A learner is connected" if control.report(notice) else "Waiting for a learner"
         except RedisDown:
@@ -92,3 +94,4 @@ def _advertise(control: FleetEnd, notice: Broker) -> None:
         if state != last:
             log.info(last := state)
         time.sleep(0.2)
+    raise Error("The broker has stopped passing messages on. Start it again.")

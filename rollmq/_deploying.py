@@ -30,7 +30,7 @@ def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
     own = {field.name: field for field in dataclasses.fields(TrainSettings) if field.name not in _THE_ENGINES}
     plan = Blueprint(
         env,
-        tuple(word for key, value in given.items() if key in own for word in _words(own[key], value)),
+        tuple(word for key in own if key in given for word in _words(own[key], given[key])),
         settings.run,
         os.path.relpath(keys, file.parent) if engine is compose else str(keys),
         settings.workers,

@@ -274,7 +274,7 @@ def test_fuzzed_space_files_are_refused_or_read():
 def test_an_rllink_chunk_makes_the_rows_that_its_steps_would_one_by_one(count):
     rng, link, plain = np.random.default_rng(count), Link(book := new_book()), new_book()
     obs, actions = rng.random((2 * count + 1, 2)).tolist(), rng.integers(3, size=2 * count).tolist()
-    rewards, logps = rng.random((2, 2 * count)).tolist()
+    rewards, logps = (-rng.random((2, 2 * count))).tolist()
     for at in (0, count):
         span = slice(at, at + count)
         one = events.Chunk(obs[at : at + count + 1], actions[span], rewards[span], logps[span], is_terminated=at > 0)

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 import redis as redis_py
+import zmq
 from conftest import ROOT, children, free_port, metrics, needs_tls, until
 from envs import notes
 from memory import MemorySampler, fingerprint
 
 import rollmq
+from rollmq.brokers.broker import serve
 from rollmq.brokers.control import statuses
 from rollmq.brokers.server import binary
 from rollmq.workers import shelf
@@ -160,3 +162,16 @@ def test_the_shelf_survives_a_frozen_neighbour_and_forgets_old_policies(tmp_path
     shelf.tidy(tmp_path, ["../a"])
     assert [shelf.fetch(tmp_path, name, lambda _: None) for name in ("../a", "b")] == [b"graph", None]
     assert shelf.fetch(tmp_path / "gone", "c", lambda _: b"direct") == b"direct"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_broker_outlives_a_peers_leaving_and_never_advertises_a_dead_proxy(redis, monkeypatch):
+    faults = [zmq.Again(), zmq.Again(), zmq.ZMQError(zmq.EFAULT)]
+
+    def proxy(*_):
+        raise faults.pop(0)
+
+    monkeypatch.setattr(zmq, "proxy", proxy)
+    with pytest.raises(rollmq.Error, match="stopped passing"):
+        serve(redis.url, "default")
+    assert not faults

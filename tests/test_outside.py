@@ -175,7 +175,7 @@ def test_training_goes_on_with_the_same_client_after_the_learner_is_killed(cli):
     first = cli("train", "--external", "--spaces-from", "spaces.json", "--iterations", 10**6, *flags)
     with running(counting(address, 0, timeout=90)):
         until(lambda: len(metrics("run")) >= 3)
-        assert f"gateway at {address}" in cli("status", "run").wait().out
+        assert re.search(f"gateway .*\n.* {address} ", cli("status", "run").wait().out)
         first.signal(signal.SIGKILL)
         first.process.wait()
         until(
