@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -87,9 +88,9 @@ def test_a_real_api_server_accepts_the_manifests_under_the_restricted_standard(h
     workers = "deployment", "-l", "app.kubernetes.io/component=worker"
     output(*kubectl, "scale", *workers, "--replicas=50")
     assert json.loads(output(*kubectl, "get", *workers, "-o", "json"))["items"][0]["spec"]["replicas"] == 50
-    secrets = output(*kubectl, "get", "secrets", "-o", "name")
+    made = output(*kubectl, "get", "secrets", "-o", "name")
     text = Path("kubernetes.yaml").read_text()
-    assert sorted(secrets.replace("secret/", "").split()) == sorted(
+    assert sorted(made.replace("secret/", "").split()) == sorted(
         line.split()[-1] for line in text.splitlines() if "secretName" in line
     )
     Path("loose.yaml").write_text(text.replace("runAsNonRoot: true", "runAsNonRoot: false"))
@@ -198,6 +199,7 @@ def test_slurm_runs_the_job_through_a_preemption_and_a_time_limit(hosts, keys, c
 
 def test_a_ray_cluster_runs_the_fleet(hosts, keys, calm, short, monkeypatch):
     hosts.connect("hub")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     monkeypatch.setenv("RAY_TMPDIR", str(short))
     monkeypatch.setenv("RAY_ADDRESS", f"{(hub := hosts.addresses['hub'])}:6379")
     head = ["--head", "--block", "--num-cpus=2", f"--node-ip-address={hub}", "--object-store-memory=100000000"]
