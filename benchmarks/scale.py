@@ -1,42 +1,78 @@
 """What a fleet of 10, 100 and 1,000 workers costs the learner, Redis and a broker.
 
-A stand-in is a worker's own service loop on a thread, with its own connections, policy session and one CartPole. All
-share this machine, so an iteration is begun at a fixed period, as it would be by simulators on machines of their own.
+A stand-in is a worker's own protocol and rollout loop, with one CartPole, a connection to Redis and one to the broker.
+Those of a host take turns in one process, and share its policy. All run on this machine, so an iteration is begun at a
+fixed period, as it would be by simulators on machines of their own.
 """
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
 import resource
+import selectors
 import statistics
 import subprocess
-import sys
-import threading
 import time
 
 import psutil
 import redis
+import zmq
 from common import ENV, command, finish, free_address, spread, until
 
+from rollmq.brokers.control import FleetEnd
+from rollmq.brokers.keys import Keys
 from rollmq.brokers.server import binary
-from rollmq.workers.launch import Launch, env_source
-from rollmq.workers.service import Service
+from rollmq.brokers.sockets import Sender
+from rollmq.schemas import messages
+from rollmq.workers import protocol
+from rollmq.workers.factories import resolve
+from rollmq.workers.pools import InlinePool
+from rollmq.workers.pulse import Pulse
+from rollmq.workers.rollout import Rollout
 
-SIZES, HOSTS, HORIZON, PERIOD, ROUNDS = (10, 100, 1000), 2, 8, 5.0, 7
+SIZES, HOSTS, HORIZON, PERIOD, ROUNDS = (10, 100, 1000), 2, 8, 3.0, 9
+
+
+def stand_in(name, url, control, fetch, context):
+    """It does what workers/service.py does, and yields its socket where that would wait for Redis."""
+
+    def rollout(spec):
+        return Rollout(spec, InlinePool(resolve(ENV, {}), spec, Pulse()))
+
+    worker = protocol.Worker(messages.Identity(name, "stand-in", os.getpid(), ENV, max_slots=1), rollout, fetch)
+    (sender := Sender())._context = context
+    link, keys = redis.Connection(**redis.connection.parse_url(url), protocol=2), Keys("default")
+    cursors = dict.fromkeys((keys.key("board").encode(), keys.key("plan", name).encode()), b"0")
+    while True:
+        if session := worker.session:
+            while session.work(0.1, time.monotonic):
+                pass
+            if broker := session.broker:
+                sender.aim(broker, session.attempt)
+                session.send(sender.send)
+            if report := session.report(time.monotonic()):
+                control.report(report)
+        wait = min((session.board.beat if session else messages.BEAT_SECONDS) / 2, 2.0)
+        link.send_command("XREAD", "BLOCK", int(1000 * wait), "STREAMS", *cursors, *cursors.values())
+        yield link._sock
+        for key, entries in link.read_response() or ():
+            cursors[key], (_, data) = entries[-1]
+            worker.receive(messages.decode(data))
 
 
 def stand_ins(url, host, count):
-    def work(service):
-        while service._patient():
-            service._turn()
-
     os.nice(10)  # the parts that are measured come first
-    sys.setswitchinterval(0.05)
+    protocol.Network = functools.lru_cache(2)(protocol.Network)
+    control, selector, context = FleetEnd(url, "default"), selectors.DefaultSelector(), zmq.Context()
+    fetch = functools.lru_cache(2)(control.policy)
     for number in range(count):
-        launch = Launch(env_source(ENV), url, "default", max_slots=1, name=f"{host}-{number}")
-        threading.Thread(target=work, args=(Service(launch),)).start()
-    threading.Event().wait()
+        loop = stand_in(f"{host}-{number}", url, control, fetch, context)
+        selector.register(next(loop), selectors.EVENT_READ, loop)
+    while True:
+        for key, _ in selector.select():
+            next(key.data)
 
 
 def measure(size):
@@ -52,7 +88,7 @@ def measure(size):
         url = f"redis://{(address := free_address())}"
         parts = {"redis": start(binary(), "--bind", "127.0.0.1", "--port", address.split(":")[1], "--save", "")}
         parts |= {"broker": start(*command("broker", "--redis", url)), "learner": psutil.Process()}
-        sampler = stack.enter_context(rollmq.Sampler(redis=url, envs=size, worker_timeout=60))
+        sampler = stack.enter_context(rollmq.Sampler(redis=url, envs=size, wait=40))
         for host in range(HOSTS):
             fleet = multiprocessing.get_context("spawn").Process(target=stand_ins, args=(url, host, size // HOSTS))
             fleet.start()

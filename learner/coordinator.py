@@ -13,6 +13,7 @@ from rollmq.learner.strikes import Strikes, strike
 from rollmq.schemas import parcels
 from rollmq.schemas.errors import EnvError, Error, ProtocolError
 from rollmq.schemas.messages import (
+    BEAT_SECONDS,
     BLOCK,
     CREDIT_BYTES,
     Board,
@@ -34,7 +35,8 @@ from rollmq.schemas.parcels import Frames
 from rollmq.schemas.rows import Layouts, policy_layouts
 from rollmq.schemas.spaces import show
 
-BOARD_SECONDS = 0.5
+BEATS_PER_SECOND = 250  # of a whole fleet: a larger one repeats itself less often, to spare Redis
+MAX_BEAT_SECONDS = 10.0
 BROKER_SECONDS = 2.0
 HOLD_SECONDS = 3.0  # how long slots wait for a local worker that is starting
 GATHER_SECONDS = 0.3  # and for the rest of a fleet, after its first worker
@@ -371,12 +373,15 @@ class Coordinator:
         if self.ledger.stream:
             self._give_credit(self.ledger.stream)
         outgoing: list[Downward] = [self._plan(member) for member in self.members.values() if member.stale]
-        if now - self._board_at >= BOARD_SECONDS:
+        slowest = min(self.rules.worker_timeout / 4, MAX_BEAT_SECONDS)
+        beat = max(min(len(self.members) / BEATS_PER_SECOND, slowest), BEAT_SECONDS)
+        if now - self._board_at >= 1.25 * beat:
             self._board_at, brokers = now, tuple(sorted(broker.front for broker in self.brokers))
             spaces = None if all(member.admitted for member in self.gateways) else self.spaces
             revision, orders = next(self._counter), self.ledger.orders
             keys = {broker.front: broker.key for broker in self.brokers if broker.key}
-            outgoing.append(Board(self.incarnation, revision, self.spec, brokers, orders, self.closed, spaces, keys))
+            board = Board(self.incarnation, revision, self.spec, brokers, orders, self.closed, spaces, keys, beat)
+            outgoing.append(board)
         return outgoing
 
     def _give_credit(self, order: Order) -> None:

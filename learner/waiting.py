@@ -22,7 +22,7 @@ def waiting(coordinator: Coordinator, hints: dict[str, str], now: float) -> Wait
         return Waiting("this run's own workers to start and import the env", True)
     if coordinator.free:
         count = len(coordinator.free) * spec.instance_size
-        full = members and all(member.identity.max_slots is not None for member in members)
+        full = members and not coordinator.holding and all(member.identity.max_slots is not None for member in members)
         why = ", and all workers are at their --max-slots" if full else ""
         return Waiting(
             f"a worker: {count} of {spec.slots // spec.ranks} slots have none{why}. Add one with: {hints['worker']}",

@@ -15,6 +15,8 @@ PROTOCOL = 1
 MAX_MESSAGE_BYTES = 256 << 20
 CREDIT_BYTES = 64 << 20  # a worker stops stepping while this much is unacknowledged
 
+BEAT_SECONDS = 0.4  # between repeats of a board or a report, in a small fleet
+
 DEFAULT_ADDRESS = "127.0.0.1:7878"  # of a gateway
 SHARED = "default"
 MAX_AGENT_NAME = 100
@@ -188,6 +190,7 @@ class Board(Struct, frozen=True, tag="board"):
     closed: bool = False
     spaces: EnvSpaces | None = None  # for gateways, while one waits for them
     broker_keys: dict[str, str] = {}  # the public key of each broker that has one
+    beat: Annotated[float, Meta(gt=0, le=60)] = BEAT_SECONDS
 
 
 class Plan(Struct, frozen=True, tag="plan"):

@@ -10,6 +10,7 @@ from memory import MemorySampler, fingerprint
 
 import rollmq
 from rollmq.learner import ledger, placement
+from rollmq.learner.coordinator import Coordinator, Rules
 from rollmq.learner.waiting import waiting
 from rollmq.schemas import messages
 from rollmq.schemas.messages import Death
@@ -202,3 +203,16 @@ def test_the_log_is_dropped_at_each_seeded_reset():
     for _ in range(50):
         sampler.collect(5)
         assert len(sampler._progress.border.trails[0].log) <= 4
+
+
+@pytest.mark.parametrize(("size", "timeout", "beat"), [(10, 10, 0.4), (500, 10, 2), (1000, 10, 2.5), (1000, 1, 0.4)])
+def test_a_large_fleet_repeats_itself_less_often_but_within_its_deadline(size, timeout, beat):
+    spec = messages.RunSpec(size)
+    coordinator = Coordinator("i", spec, Rules(worker_timeout=timeout), ledger.first_border(spec), None)
+    for name in map(str, range(size)):
+        coordinator.receive(messages.Report("i", messages.Identity(name, "host", 1), 1, 0, 0, 0, {}), 0.0)
+    assert (board := coordinator.tick(0.0)[-1]).beat == beat
+    session = MemorySampler(Counter, envs=1)
+    session.collect(1)
+    (session := session.fleet.workers["w0"].session).board = board
+    assert [bool(session.report(1000 + share * beat)) for share in (0, 0.9, 1.1)] == [True, False, True]

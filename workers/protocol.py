@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = "Rollout | Outlet"
 
-REPORT_SECONDS = 0.4
 CUT_SECONDS = 1.0  # a long order is delivered in parts, so that a crash costs little of it
 STREAM_CUT_SECONDS = 0.1
 
@@ -183,7 +182,7 @@ class Session:
         """At once when there is news, and otherwise as a heartbeat."""
         rollout, plan = self.rollout, self._plan
         news = plan.revision if plan.leases else 0, len(rollout.built) > 0, rollout.building, tuple(rollout.failures)
-        if news == self._said and now - self._said_at < REPORT_SECONDS and not (leaving or urgent):
+        if news == self._said and now - self._said_at < self.board.beat and not (leaving or urgent):
             return None
         self._said, self._said_at = news, now
         self._serial += 1

@@ -14,7 +14,7 @@ from rollmq.brokers.control import FleetEnd
 from rollmq.brokers.sockets import Sender
 from rollmq.schemas.clock import Watch
 from rollmq.schemas.errors import Timeout
-from rollmq.schemas.messages import Board, Identity, RunSpec
+from rollmq.schemas.messages import BEAT_SECONDS, Board, Identity, RunSpec
 from rollmq.workers import shelf
 from rollmq.workers.launch import Launch
 from rollmq.workers.pools import InlinePool, Pool, ThreadPool
@@ -125,6 +125,10 @@ class Service:
             self._sender.aim(broker, session.attempt, session.board.broker_keys.get(broker, ""))
             session.send(self._sender.send)
 
+    @property
+    def _beat(self) -> float:
+        return self._worker.session.board.beat if self._worker.session else BEAT_SECONDS
+
     def _turn(self) -> None:
         session = self._worker.session
         stint = STREAM_LISTEN_SECONDS if session and session.streaming else LISTEN_SECONDS
@@ -135,7 +139,7 @@ class Service:
             if session and (report := session.report(time.monotonic())):
                 self._control.report(report)
             if not worked or time.monotonic() - self._listened >= stint:
-                self._listen(0 if worked else 0.2)
+                self._listen(0 if worked else min(self._beat / 2, 2.0))
             self._trouble = ""
         except RedisDown as error:
             self._trouble = f" (Redis does not answer: {error})"
@@ -164,7 +168,7 @@ class Service:
     def _patient(self) -> bool:
         now = self._watch.advance(time.monotonic())
         silence, run = now - self._heard, self._launch.run
-        if silence > 2:
+        if overdue := silence > 5 * self._beat:
             self._control.reread()
         if silence >= self._launch.wait:
             if self._released:
@@ -173,7 +177,7 @@ class Service:
                 f"No learner came for run {run!r} in {silence:.0f} s{self._trouble}. "
                 "Start `rollmq train` with the same --redis and --run, or raise --wait."
             )
-        if silence > 2 and (self._told <= self._heard or now - self._told > 30):
+        if overdue and (self._told <= self._heard or now - self._told > 30):
             self._told = now
             log.info("%s %s is waiting for a learner on run %r%s", self._role, self._launch.name, run, self._trouble)
         return True
