@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import random
 import socket
 import statistics
 import subprocess
@@ -42,8 +43,13 @@ def children(pid, word):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """The next port is free too, for a broker. Both lie below those that the kernel gives to outgoing connections."""
+    while True:
+        port = random.randrange(10_000, 30_000, 2)
+        with contextlib.suppress(OSError):
+            for one in (port, port + 1):
+                socket.create_server(("127.0.0.1", one)).close()
+            return f"127.0.0.1:{port}"
 
 
 def iterations(folder):

@@ -37,9 +37,13 @@ def until(condition, seconds=60, what="the condition"):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The next one is free too, for a broker. Both lie below those that the kernel gives to outgoing connections."""
+    while True:
+        port = 10_000 + 2 * secrets.randbelow(10_000)
+        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port
 
 
 @pytest.fixture(autouse=True)
