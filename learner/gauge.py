@@ -6,8 +6,8 @@ WINDOW_SECONDS = 10.0
 ADVICE = {
     "simulators": "Add workers, or make the envs faster; where their speeds differ, try --stream.",
     "inference": "Add workers, or use a smaller network.",
-    "network": "Raise --horizon, overlap with --lag 1, --compress images, or add brokers.",
-    "learner": "Overlap with --lag 1, take fewer gradient steps, or use --device cuda.",
+    "network": "Raise --horizon or --lag, --compress images, or add brokers.",
+    "learner": "Take fewer gradient steps, or use --device cuda; a strict run can also overlap with --lag 1.",
 }
 
 
