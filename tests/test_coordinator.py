@@ -211,8 +211,8 @@ def test_a_large_fleet_repeats_itself_less_often_but_within_its_deadline(size, t
     coordinator = Coordinator("i", spec, Rules(worker_timeout=timeout), ledger.first_border(spec), None)
     for name in map(str, range(size)):
         coordinator.receive(messages.Report("i", messages.Identity(name, "host", 1), 1, 0, 0, 0, {}), 0.0)
-    assert (board := coordinator.tick(0.0)[-1]).beat == beat
-    session = MemorySampler(Counter, envs=1)
-    session.collect(1)
-    (session := session.fleet.workers["w0"].session).board = board
+    board, sampler = coordinator.tick(0.0)[-1], MemorySampler(Counter, envs=1)
+    assert board.beat == beat
+    sampler.collect(1)
+    (session := sampler.fleet.workers["w0"].session).board = board
     assert [bool(session.report(1000 + share * beat)) for share in (0, 0.9, 1.1)] == [True, False, True]

@@ -1,0 +1,19 @@
+"""PufferLib's vectoriser, with a process on each core. Setups: whole, or halves, where one steps while the other acts."""
+
+import loop
+import torch
+import work
+from pufferlib import emulation, vector
+
+options = work.arguments()
+torch.set_num_threads(1)
+envs = vector.make(
+    lambda **_: emulation.GymnasiumPufferEnv(env_creator=options.make),
+    backend=vector.Multiprocessing,
+    num_envs=options.slots,
+    num_workers=work.CORES,
+    batch_size=options.slots // (2 if options.setup == "halves" else 1),
+)
+envs.async_reset()
+loop.race(options, envs.single_action_space, envs.recv()[0], lambda actions: envs.send(actions) or envs.recv())
+envs.close()

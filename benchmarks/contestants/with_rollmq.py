@@ -1,0 +1,41 @@
+"""Setups: strict, lag or stream; or envpool, which samples EnvPool's env under a lag."""
+
+import tempfile
+import time
+
+import work
+
+import rollmq
+
+options = work.arguments()
+env, settings = f"{work.__file__}:{options.workload}", {"envs": options.slots, "workers": work.CORES}
+settings |= {"strict": {}, "stream": {"stream": True}}.get(options.setup, {"lag": 1})
+if options.workload == "native" or options.setup == "envpool":
+    settings["envs_per_instance"] = options.slots // work.CORES
+if options.setup == "envpool":
+    env, settings["env_args"] = f"{work.__file__}:pooled", {"workload": options.workload}
+if options.workload == "uneven":
+    settings["env_concurrency"] = "threads"
+
+with tempfile.TemporaryDirectory() as out:
+    if options.job == "solve":
+        for iteration in rollmq.iterate("CartPole-v1", seed=options.seed, steps=200_000, out=out):
+            if iteration.metrics["mean_return"] >= work.SOLVED:
+                work.report(time.time())
+                break
+    elif options.job == "train":
+        ppo = {"epochs": work.EPOCHS, "minibatch": options.batch // work.MINIBATCHES}
+        iterations, counts = rollmq.iterate(env, steps=10**9, set=ppo, out=out, **settings), [0]
+
+        def train():
+            counts.append(next(iterations).metrics["steps"])
+            return counts[-1] - counts[-2]
+
+        train()  # under a lag, the first two batches were sampled together
+        work.report(work.rate(train, options.seconds))
+        iterations.close()
+    else:
+        with rollmq.Sampler(env, **settings) as sampler:
+            sampler.publish(rollmq.Policy(sampler.observation_space, sampler.action_space))
+            sampler.collect(options.batch)
+            work.report(work.rate(lambda: sampler.collect(options.batch) and options.batch, options.seconds))

@@ -1,0 +1,79 @@
+"""The workloads, and the clock. Each script beside this one runs one contestant once, in that contestant's venv."""
+
+import argparse
+import random
+import time
+
+import gymnasium
+
+HORIZON, EPOCHS, MINIBATCHES, CORES = 64, 4, 4, 2
+SLOTS = {"cheap": 64, "physics": 64, "pixels": 16, "uneven": 16, "native": 2048}
+SOLVED = 475  # the mean return of the last 100 episodes of training
+
+
+class Uneven(gymnasium.Wrapper):
+    """CartPole behind a wait that is lognormal, with a mean of 10 ms and a sigma of 1."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.waits = random.Random()
+
+    def step(self, action):
+        time.sleep(self.waits.lognormvariate(-0.5, 1) / 100)
+        return super().step(action)
+
+
+def cheap():
+    return gymnasium.make("CartPole-v1")
+
+
+def physics():
+    # Peers that need Gymnasium 0.29 have only v4, which steps the same model.
+    return gymnasium.make("HalfCheetah-v5" if "HalfCheetah-v5" in gymnasium.registry else "HalfCheetah-v4")
+
+
+def pixels():
+    wrappers = gymnasium.wrappers
+    env = wrappers.AtariPreprocessing(gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1))
+    return (getattr(wrappers, "FrameStackObservation", None) or wrappers.FrameStack)(env, 4)
+
+
+def native(num_envs):
+    return gymnasium.make_vec("CartPole-v1", num_envs)
+
+
+def pooled(num_envs, workload, threads=1, slot=0):
+    import envpool
+
+    name = {"cheap": "CartPole-v1", "physics": "HalfCheetah-v5", "pixels": "Pong-v5"}[workload]
+    return envpool.make(name, "gymnasium", num_envs=num_envs, num_threads=threads, seed=slot)
+
+
+uneven = Uneven
+
+
+def arguments():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workload", choices=SLOTS)
+    parser.add_argument("job", choices=("sample", "train", "solve"))
+    parser.add_argument("setup")
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    options.slots, options.make = SLOTS[options.workload], globals()[options.workload]
+    options.batch = options.slots * HORIZON
+    return options
+
+
+def rate(iteration, seconds):
+    """`iteration` returns its env steps. The first is not timed."""
+    iteration()
+    started, steps = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < seconds:
+        steps += iteration()
+    return steps / elapsed
+
+
+def report(figure):
+    """Steps per second; or, for `solve`, the time of day at which it was solved."""
+    print(f"\nresult {figure}", flush=True)
