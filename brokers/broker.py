@@ -72,7 +72,9 @@ def _bind(end: zmq.Socket, host: str, port: int) -> str:
         address = socket.gethostbyname(host)
         end.bind(f"tcp://{address}:{port or '*'}")
     except (OSError, zmq.ZMQError) as error:
-        raise Error(f"Cannot listen on {host}:{port}: {error}. Choose another address with --bind.") from None
+        raise Error(
+            f"Cannot listen on {host}:{port}: {error}. Choose another --bind; it takes its port and the next."
+        ) from None
     bound = end.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
     return f"tcp://{socket.gethostname() if address == '0.0.0.0' else address}:{bound}"
 

@@ -35,7 +35,9 @@ def client(url: str, timeout: float = 5.0) -> redis.Redis:
     try:
         result = redis.Redis.from_url(url, **options)
     except ValueError:
-        raise UsageError(f"{redact(url)!r} is not a Redis URL. Write it as redis://HOST:PORT.") from None
+        raise UsageError(
+            f"{redact(url)!r} is not a Redis URL. Write it as redis://HOST:PORT, or with --keys rediss://HOST:PORT."
+        ) from None
     if "protocol" in result.connection_pool.connection_kwargs:
         raise UsageError("Leave `protocol` out of the Redis URL: it changes the shape of Redis's replies.")
     return result
@@ -74,12 +76,21 @@ def reach(url: str, seconds: float, quiet: float = 1.0) -> None:
                 return
             except RedisDown as error:
                 waited = time.monotonic() - started
+                if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                    raise Error(
+                        f"Redis at {redact(url)} has a certificate that is not known here. If `rollmq keygen` made it, "
+                        f"add --keys; for a Redis of your own, add ?ssl_ca_certs=FILE to the URL. {error}"
+                    ) from None
+                # One that speaks TLS hangs up on a client that does not.
+                hung_up = url.startswith("redis:") and re.search("reset by peer|closed by server", str(error))
+                advice = "If it has TLS, write rediss:// and add --keys" if hung_up else "Start redis-server there"
                 if waited >= seconds:
                     raise Timeout(
-                        f"Cannot reach Redis at {redact(url)}: {error}. Start redis-server there, or correct --redis. "
-                        "One that `rollmq keygen` set up needs rediss:// and --keys."
+                        f"Cannot reach Redis at {redact(url)}: {error}. {advice}, or correct --redis."
                     ) from None
                 if waited >= quiet and not told:
-                    log.warning("Waiting up to %g s for Redis at %s (--connect-timeout)", seconds, redact(url))
+                    log.warning(
+                        "Waiting up to %g s for Redis at %s (--connect-timeout). %s", seconds, redact(url), advice
+                    )
                     told = True
                 time.sleep(0.01 if waited < quiet else 0.2)

@@ -11,6 +11,7 @@ from msgspec import Meta
 from torch import Tensor, nn
 
 from rollmq.learner import returns
+from rollmq.learner.adam import Adam
 from rollmq.learner.buffer import Buffer
 from rollmq.learner.distribution import Distribution
 from rollmq.learner.normalise import CLIP, Moments, Normalised
@@ -82,8 +83,8 @@ class Experience:
     explained_variance: float
 
 
-def adam(weights: list[Any], settings: Any) -> torch.optim.Optimizer:
-    return torch.optim.Adam(weights, settings.lr, eps=1e-5, fused=True)
+def adam(weights: list[Any], settings: Any) -> Adam:
+    return Adam(weights, settings.lr, eps=1e-5)
 
 
 class Agent(nn.Module):

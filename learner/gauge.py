@@ -6,7 +6,7 @@ WINDOW_SECONDS = 10.0
 ADVICE = {
     "simulators": "Add workers, or make the envs faster; where their speeds differ, try --stream.",
     "inference": "Add workers, or use a smaller network.",
-    "network": "Raise --horizon or --lag, --compress images, or add brokers.",
+    "network": "Raise --horizon or --lag, use --compress zstd, or add brokers.",
     "learner": "Take fewer gradient steps, or use --device cuda; a strict run can also overlap with --lag 1.",
 }
 

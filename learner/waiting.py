@@ -35,6 +35,9 @@ def waiting(coordinator: Coordinator, hints: dict[str, str], now: float) -> Wait
             fronts = ", ".join(broker.front for broker in coordinator.brokers)
             what = f"fragments that worker {member.label} has sent. Can it, and this machine, reach {fronts}?"
             return Waiting(what, True)
+    for member in members:
+        if member.tokens and (silence := now - member.heard) > max(coordinator.rules.worker_timeout / 3, 1):
+            return Waiting(f"worker {member.label}, which has been silent for {silence:.0f} s")
     if slow := max((member for member in members if member.busy), key=lambda m: m.busy.seconds, default=None):  # type: ignore[union-attr]
         assert slow.busy
         where = f"slot {slow.busy.slot} on {slow.identity.host}"

@@ -51,7 +51,7 @@ _LAZY = {
     "train": "_training",
 }
 _NOT_SLIM = ("cryptography", "fastapi", "onnx", "pydantic", "safetensors", "starlette", "torch", "uvicorn", "yaml")
-_EXTRAS = dict.fromkeys(("imageio", "imageio_ffmpeg", "matplotlib", "prometheus_client", "tensorboard"), "watch")
+_EXTRAS = dict.fromkeys(("imageio_ffmpeg", "matplotlib", "prometheus_client", "tensorboard"), "watch")
 
 
 def __getattr__(name: str) -> Any:

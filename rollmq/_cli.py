@@ -120,7 +120,7 @@ def train(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = Fals
                     show(run.share_done, iteration.metrics)
     except KeyboardInterrupt:
         if run.saved and not run.settings.rank:
-            print(f"Saved a checkpoint. Continue with: rollmq train --resume --out {run.out}", file=sys.stderr)
+            print(f"Saved a checkpoint. Continue with: {run.resume_command}", file=sys.stderr)
         raise
     if not run.settings.rank:
         _display.summary(dataclasses.asdict(run.result()), as_json)

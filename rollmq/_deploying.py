@@ -2,18 +2,24 @@
 
 import dataclasses
 import json
+import logging
 import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 import rollmq
+from rollmq._monitors import prometheus_address
 from rollmq._settings import DeploySettings, TrainSettings, convert, flag, gather
 from rollmq.brokers import credentials
 from rollmq.deploy import compose, kubernetes, ray, slurm
 from rollmq.deploy.blueprint import Blueprint
 from rollmq.schemas.errors import Error, UsageError, suggest
+
+log = logging.getLogger("rollmq")
 
 ENGINES: dict[str, Any] = {"compose": compose, "kubernetes": kubernetes, "slurm": slurm, "ray": ray}
 _THE_ENGINES = ("run", "keys", "workers", "out", "resume", "heartbeat", "connect_timeout")
@@ -26,6 +32,8 @@ def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
     given = gather(DeploySettings, keywords)
     settings = _checked(env, given, contained=engine in (compose, kubernetes))
     file, keys = Path(settings.out or ".").expanduser() / engine.FILE, Path(settings.keys or "keys").expanduser()
+    if keys.is_file():
+        raise UsageError(f"`deploy` hands out every role's key. Give --keys their folder, such as {keys.parent}.")
     credentials.read(keys / "worker.key", "worker")
     own = {field.name: field for field in dataclasses.fields(TrainSettings) if field.name not in _THE_ENGINES}
     plan = Blueprint(
@@ -58,6 +66,10 @@ def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings
     if isinstance(settings.algo, str) and "." not in settings.algo:  # the user's own code may exist only over there
         own = rollmq._import("_recipes").find_algorithm(settings.algo).Settings
         convert(own, settings.set, f"--set, for {settings.algo}: ")
+    if settings.prometheus:
+        prometheus_address(settings.prometheus, settings.insecure)
+    if ":" not in env and env not in gymnasium.registry:
+        log.warning("Gymnasium has no env %r here. Workers will fail unless theirs has", env)
     for name in ("redis", "external", "ranks"):
         if getattr(settings, name) != getattr(TrainSettings, name):
             raise UsageError(

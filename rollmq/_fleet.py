@@ -96,6 +96,8 @@ def _locate(kind: type, folder: Path | None, keywords: dict[str, Any]) -> dict[s
     """A live run's folder knows its address, apart from a password."""
     given = gather(kind, keywords)
     if folder:
+        if not folder.is_dir():
+            raise UsageError(f"{folder} is not a folder. Give the one that is --out in training.")
         try:
             given = json.loads((folder / LOCK).read_bytes()) | given
         except (OSError, ValueError):

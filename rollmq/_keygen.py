@@ -47,6 +47,8 @@ def keygen(folder: Path, add: list[str], revoke: list[str]) -> list[str]:
                 f"{name!r} cannot name a worker's key. Use a-z, digits, - and _, and not broker, learner or default."
             )
     folder, new = folder.expanduser(), not (folder.expanduser() / "broker.key").exists()
+    if new and (add or revoke):
+        raise UsageError(f"{folder} holds no keys to change. Name the set's folder, or make one without these flags.")
     if not new and not add and not revoke:
         raise UsageError(f"{folder} already holds keys. Change them with --add or --revoke, or name a new folder.")
     try:

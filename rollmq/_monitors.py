@@ -64,13 +64,18 @@ class _Figures:
             yield family(f"worker_{name}", ["worker", "host"], {(w["name"], w["host"]): w[name] for w in workers})
 
 
+def prometheus_address(address: str, insecure: bool) -> tuple[str, int]:
+    host, port = parse_address(address, "--prometheus")
+    if not insecure and not is_loopback(host, "--prometheus"):
+        raise UsageError("--prometheus has no key, so anybody who reaches it sees the run. Add --insecure if so.")
+    return host, port
+
+
 @contextlib.contextmanager
 def prometheus(
     address: str, insecure: bool, run: str, status: Callable[[], Mapping[str, Any]]
 ) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    host, port = parse_address(address, "--prometheus")
-    if not insecure and not is_loopback(host, "--prometheus"):
-        raise UsageError("--prometheus has no key, so anybody who reaches it sees the run. Add --insecure if so.")
+    host, port = prometheus_address(address, insecure)
     client, figures = rollmq._need("prometheus_client"), _Figures(run, status)
     registry = client.CollectorRegistry()
     registry.register(figures)

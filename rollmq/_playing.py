@@ -138,7 +138,6 @@ def _video_file(settings: EvalSettings) -> str:
         raise UsageError(f"--video takes a file that ends in .mp4 or .gif, not {settings.video}.")
     if settings.redis:
         raise UsageError("--video films an env on this machine. Leave out --redis.")
-    rollmq._need("imageio")
     rollmq._need("imageio_ffmpeg")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

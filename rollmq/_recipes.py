@@ -135,7 +135,7 @@ def _device_of_rank(settings: TrainSettings) -> str:
     ranks, objects = settings.ranks, settings.envs // settings.envs_per_instance
     if launched_ranks() != ranks:
         raise UsageError(
-            f"This run has {ranks} ranks. Start it with: torchrun --nproc-per-node {ranks} -m rollmq train"
+            f"This run has {ranks} ranks. Start it with: torchrun --nproc-per-node {ranks} -m -- rollmq train ..."
         )
     if settings.stream or settings.external or settings.episodes_per_iteration or settings.algo == "maml":
         raise UsageError(

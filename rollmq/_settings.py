@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.jsonable import as_json
-from rollmq.schemas.messages import DEFAULT_ADDRESS, Codec, RunSpec
+from rollmq.schemas.messages import DEFAULT_ADDRESS, Compression, RunSpec
 
 Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0)]
@@ -70,7 +70,9 @@ class Sampling(Fleet):
     worker_timeout: Annotated[float, Meta(ge=1, le=1e9)] = setting(
         10.0, "The silence after which a worker loses its slots.", "SECONDS", fixed=False
     )
-    compress: Codec = setting("none", "Compress rows on their way: for images.", "none|lz4|zstd", fixed=False)
+    compress: Compression = setting(
+        "auto", "Compress rows on their way; auto is lz4 for images.", "auto|none|lz4|zstd", fixed=False
+    )
 
     def spec(self) -> RunSpec:
         from rollmq.schemas.rows import RESERVED

@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import re
+import shlex
 import time
 import weakref
 from collections.abc import Callable, Generator
@@ -20,7 +21,7 @@ from rollmq import _monitors
 from rollmq._rate import Rate
 from rollmq._recipes import launched_ranks, recipe_for, with_preset
 from rollmq._sampler import Sampler, check_env
-from rollmq._settings import TrainSettings, convert, gather, with_mode
+from rollmq._settings import TrainSettings, convert, flag, gather, with_mode
 from rollmq._stored import CALLABLE, read_settings, refuse_changes, same_code, to_store
 from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
 from rollmq.brokers.connection import redact
@@ -133,6 +134,19 @@ class Run:
         if self.settings.iterations:
             return self._trainer.checkpoint.state.iteration / self.settings.iterations
         return self._trainer.steps / self.settings.steps
+
+    @property
+    def resume_command(self) -> str:
+        """With the settings that the folder does not keep."""
+        words = ["torchrun", f"--nproc-per-node={self.settings.ranks}", "-m", "--"] * (self.settings.ranks > 1)
+        words += ["rollmq", "train", "--resume", "--out", str(self.out)]
+        for field in dataclasses.fields(TrainSettings):
+            value = getattr(self.settings, field.name)
+            if field.name not in (*self._to_store, "resume", "out") and value != field.default:
+                words += [flag(field), redact(value) if field.name == "redis" else str(value)][
+                    : 1 + (value is not True)
+                ]
+        return shlex.join(words)
 
     def iterations(self) -> Generator[Iteration, None, None]:
         settings = self.settings

@@ -25,6 +25,7 @@ BLOCK = 1 << 20  # a run's own slots lie in the first block, and each gateway is
 Task = dict[str, Any]
 Count = Annotated[int, Meta(ge=0)]
 Codec = Literal["none", "lz4", "zstd"]
+Compression = Literal["auto", "none", "lz4", "zstd"]
 
 
 class Space(Struct, frozen=True, omit_defaults=True):
@@ -64,7 +65,7 @@ class RunSpec(Struct, frozen=True):
     agent_policies: dict[str, str] = {}  # a pattern of agent names: the policy of those that match
     pause: bool = False  # outside simulators wait for each new version
     episode_timeout: float = 300.0  # the silence after which theirs are given up
-    compress: Codec = "none"
+    compress: Compression = "none"
     rank: Count = 0  # of the learner's processes, each of which has its own share of the slots
     ranks: Annotated[int, Meta(ge=1)] = 1
 

@@ -11,12 +11,20 @@ from msgspec.structs import replace
 from rollmq.schemas import messages
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.heads import mask_width
-from rollmq.schemas.messages import BLOCK, Extras, Parcel
+from rollmq.schemas.messages import BLOCK, Codec, Extras, Parcel, RunSpec
 from rollmq.schemas.rows import Layouts, Rows, breaks, from_arrow, nested_to_arrow, no_rows, to_arrow
 
 MAX_PARCEL_BYTES = 64 << 20
 
 Frames = Sequence[bytes | memoryview]
+
+
+def codec_for(spec: RunSpec, layouts: Sequence[Layouts]) -> Codec:
+    """A stack repeats the frames of the row before it, so LZ4 sends each once, and for less than a copy costs."""
+    if spec.compress != "auto":
+        return spec.compress
+    leaves = [leaf for one in layouts for leaf in one.obs.leaves]
+    return "lz4" if any(leaf.dtype == np.uint8 and leaf.size >= 1024 for leaf in leaves) else "none"
 
 
 def encode(parcel: Parcel, rows: Sequence[Rows], layouts: Sequence[Layouts]) -> Frames:

@@ -150,6 +150,7 @@ def hosts(tag):
 @pytest.fixture
 def keys(tag):
     """The folder `keys`, as `rollmq keygen` fills it."""
+    keygen(Path("keys"), [], [])
     keygen(Path("keys"), ["spare"], [])
     return Path("keys").absolute()
 

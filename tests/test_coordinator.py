@@ -216,3 +216,13 @@ def test_a_large_fleet_repeats_itself_less_often_but_within_its_deadline(size, t
     sampler.collect(1)
     (session := sampler.fleet.workers["w0"].session).board = board
     assert [bool(session.report(1000 + share * beat)) for share in (0, 0.9, 1.1)] == [True, False, True]
+
+
+def test_a_wait_names_the_worker_that_has_gone_silent():
+    (sampler := MemorySampler(Counter, envs=2)).collect(2)
+    (member,) = sampler.fleet.coordinator.members.values()
+    assert "silent" not in waiting(sampler.fleet.coordinator, {}, member.heard + 1).what
+    assert (
+        f"{member.label}, which has been silent for 5 s"
+        in waiting(sampler.fleet.coordinator, {}, member.heard + 5).what
+    )

@@ -76,6 +76,8 @@ def test_a_config_file_becomes_flags_and_a_changed_file_is_kept(keys):
         ("slurm", {"redis": "redis://hub"}, "Leave out --redis"),
         ("ray", {"envs": 3, "envs_per_instance": 2}, "multiple"),
         ("ray", {"set": {"lrr": 1}}, "Did you mean 'lr'"),
+        ("ray", {"prometheus": "0.0.0.0:9000"}, "Add --insecure"),
+        ("ray", {"keys": "keys/worker.key"}, "their folder"),
         ("ray", {"algo": "pop"}, "Unknown algorithm"),
         ("compose", {"algo": "../own.py"}, "will not be there in a container"),
     ],

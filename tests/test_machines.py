@@ -15,6 +15,7 @@ from envs import notes
 from memory import MemorySampler, fingerprint
 
 import rollmq
+from rollmq._training import Run
 from rollmq.brokers.broker import serve
 from rollmq.brokers.control import statuses
 from rollmq.brokers.server import binary
@@ -175,3 +176,8 @@ def test_a_broker_outlives_a_peers_leaving_and_never_advertises_a_dead_proxy(red
     with pytest.raises(rollmq.Error, match="stopped passing"):
         serve(redis.url, "default")
     assert not faults
+
+
+def test_the_hint_to_resume_keeps_the_fleet():
+    run = Run("CartPole-v1", {"out": "my run", "redis": "redis://:x@hub", "workers": 0, "keys": "k", "envs": 2})
+    assert run.resume_command == "rollmq train --resume --out 'my run' --redis 'redis://***@hub' --keys k --workers 0"

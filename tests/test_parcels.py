@@ -5,7 +5,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from conftest import ROOT
-from envs import Echo
+from envs import Echo, counter
+from gymnasium import spaces
 from memory import MemorySampler, fingerprint
 
 from rollmq.schemas import messages, parcels
@@ -128,3 +129,22 @@ def test_compression_changes_no_row_and_inflates_to_no_more_than_is_declared(cod
     ):
         with pytest.raises(ProtocolError, match=message):
             decode([messages.encode(msgspec.structs.replace(parcel, sizes=sizes)), frame, ends], layouts())
+
+
+def test_each_frame_of_a_stack_crosses_the_wire_once():
+    def noise(self):
+        return np.stack(
+            [
+                np.random.default_rng([self.t + n, id(self)]).integers(256, size=(84, 84), dtype=np.uint8)
+                for n in range(4)
+            ]
+        )
+
+    sampler, sizes = (
+        MemorySampler(counter(noise, None, spaces.Box(0, 255, (4, 84, 84), np.uint8), length=1000), envs=2),
+        [],
+    )
+    accept = sampler.fleet.coordinator.accept
+    sampler.fleet.coordinator.accept = lambda frames, now: (sizes.extend(map(len, frames)), accept(frames, now))
+    assert sampler.collect(200)["obs"].shape == (200, 4, 84, 84)
+    assert 1 < sum(sizes) / 200 / 84**2 < 1.2  # each fragment begins and ends with a whole stack

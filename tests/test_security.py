@@ -91,6 +91,14 @@ def test_a_key_file_of_another_fleet_sends_no_password(keys, locked):
                 stranger.ping()
 
 
+@needs_tls
+def test_a_url_or_a_worker_without_keys_is_told_what_it_lacks(locked):
+    with pytest.raises(rollmq.Error, match="add --keys; for a Redis of your own"):
+        reach(locked, 600)
+    with pytest.raises(rollmq.Timeout, match="write rediss://"):
+        reach(locked.replace("rediss", "redis"), 0)
+
+
 def test_a_worker_with_a_wrong_key_is_told_so_and_the_run_goes_on(cli, keys, redis):
     shutil.copy(keys / "spare.key", "revoked.key")
     cli("keygen", keys, "--revoke", "spare").wait()
@@ -186,6 +194,8 @@ def test_keygen_keeps_its_files_closed_and_overwrites_none(keys):
     ):
         with pytest.raises(rollmq.UsageError, match=message):
             keygen(keys, add, revoke)
+    with pytest.raises(rollmq.UsageError, match="holds no keys"):
+        keygen(Path("kyes"), ["new"], [])
     assert before == {file.name: file.read_bytes() for file in keys.iterdir()}
     keygen(keys, ["new"], ["spare"])
     assert sorted(credentials.read(keys, "broker").workers) == ["new", "worker"]

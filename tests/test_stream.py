@@ -91,7 +91,8 @@ def test_what_is_too_old_is_dropped_and_counted_and_returns_stay_right(max_lag):
         assert len(batch) >= 30 and batch["version"].min() >= sampler.version - max_lag
         assert (batch["next_obs"][:, 0] == batch["t"] + 1).all()
         scores, delivered = score(scores, batch, 0)[0], delivered + len(batch)
-        sampler.publish()
+        for _ in range(max(max_lag, 1)):  # so that a row which misses a batch or two is too old
+            sampler.publish()
     assert sampler.dropped_rows == sampler._steps - delivered > 0 and set(scores.returns) == {4}
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -22,6 +23,7 @@ from torch import nn
 
 import rollmq
 from rollmq.learner import checkpoint, folder
+from rollmq.learner.adam import Adam
 
 SMALL = {"envs": 5, "horizon": 16, "steps": 800, "max_episode_steps": 21, "reseed_steps": 30, "set": {"epochs": 2}}
 ENV = "Pendulum-v1"
@@ -98,7 +100,7 @@ def test_break_saves_and_resume_ends_where_an_unbroken_run_does(unbroken):
 
 
 def test_an_interrupt_inside_an_update_saves_the_border_before_it(unbroken, monkeypatch):
-    calls, step = iter(range(99)), torch.optim.Adam.step
+    calls, step = iter(range(99)), Adam.step
 
     def interrupted(self):
         step(self)
@@ -106,7 +108,7 @@ def test_an_interrupt_inside_an_update_saves_the_border_before_it(unbroken, monk
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(torch.optim.Adam, "step", interrupted)
+        patch.setattr(Adam, "step", interrupted)
         rollmq.train(ENV, out="run", workers=1, **SMALL)
     assert rollmq.train(out="run", resume=True, workers=1).weights_sha256 == unbroken.weights_sha256
 
@@ -139,7 +141,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(unbroken):
 
 def test_a_live_folder_gives_its_status_and_refuses_a_second_learner(cli):
     for _ in rollmq.iterate(ENV, workers=1, out="run", **SMALL):
-        assert "5 slots, 80 steps" in cli("status", "run").wait().out
+        assert re.search(r"steps 80,.*slots: 5,", cli("status", "run").wait().out, re.S)
         with pytest.raises(rollmq.Error, match="Another learner is running in run"):
             rollmq.train(out="run", resume=True)
         break
@@ -222,3 +224,20 @@ def test_a_run_from_a_later_release_is_refused(unbroken, monkeypatch):
     monkeypatch.setattr(checkpoint, "FORMAT", 0)
     with pytest.raises(rollmq.Error, match="has format 1, and this rollmq reads up to 0"):
         rollmq.train(out="run", resume=True)
+
+
+def test_our_adam_gives_the_bits_of_torchs():
+    torch.manual_seed(0)
+    start = [torch.randn(5, 3), torch.randn(4, dtype=torch.float64), torch.randn(2)]
+    ours, theirs = ([value.clone().requires_grad_() for value in start] for _ in range(2))
+    for weights, optimiser in (
+        (ours, Adam(ours, 0.1, 1e-5)),
+        (theirs, torch.optim.Adam(theirs, 0.1, eps=1e-5, fused=True)),
+    ):
+        for step in range(6):
+            optimiser.zero_grad()
+            sum(weight.sin().sum() for weight in weights[: 2 + step % 2]).backward()  # the last is not always used
+            optimiser.param_groups[0]["lr"] *= 0.9
+            optimiser.step()
+            optimiser.load_state_dict(optimiser.state_dict())
+    assert all(map(torch.equal, ours, theirs)) and not any(map(torch.equal, ours, start))

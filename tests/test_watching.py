@@ -1,6 +1,7 @@
 """Status, the dashboard, plots, TensorBoard, Prometheus and videos."""
 
 import base64
+import contextlib
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import urllib.error
 import urllib.request
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import imageio.v2 as imageio
@@ -25,6 +27,7 @@ import rollmq
 from rollmq import _plotting
 from rollmq._curves import Curves
 from rollmq.learner.gauge import Gauge, verdict
+from rollmq.workers.camera import film
 
 SMALL = {"envs": 2, "horizon": 32, "workers": 1, "set": {"epochs": 1}}
 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
@@ -194,13 +197,20 @@ def test_tensorboard_and_prometheus_get_the_runs_figures():
 
 
 @pytest.mark.parametrize("name", ["new/-a b.mp4", "a.gif"])
-def test_a_video_has_a_frame_for_each_step(cli, name, monkeypatch):
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+def test_a_video_has_a_frame_for_each_step(cli, name):
     folder = ROOT / "tests/fixtures/run-1"
     summary = cli("eval", folder, "--episodes", 1, "--max-episode-steps", 7, "--json", "--video", name).summary()
     frames = np.array(imageio.mimread(name), int)
     assert summary["mean_length"] == 7 and frames.shape[1:3] == (400, 600) and np.abs(frames[0] - frames[-1]).max() > 50
-    assert len(frames) == 8 or name.endswith(".gif")  # which merges frames that are alike
+    assert len(frames) == 8
+
+
+def test_a_gif_is_written_as_it_goes_and_not_under_the_deadline_of_close():
+    rng = np.random.default_rng(0)
+    env = SimpleNamespace(reset=list, step=list, render=lambda: rng.integers(256, size=(128, 128, 3), dtype=np.uint8))
+    film(env, "a.gif")
+    with contextlib.closing(env):
+        until(lambda: env.step() or (Path("a.gif").exists() and Path("a.gif").stat().st_size), 20)
 
 
 def test_an_env_that_does_not_render_is_named(cli):

@@ -1,37 +1,42 @@
 """Films an env for `rollmq eval --video`, in the process where it lives."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
-import imageio.v2 as imageio
+import imageio_ffmpeg
 import numpy as np
 
 from rollmq.schemas.errors import UsageError
 
-MAX_FRAMES = 3000  # a GIF's are all kept in memory until it is closed
+# A palette for each frame, so that ffmpeg writes as it goes and closing the env stays quick.
+_PALETTES = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
+_GIF = {"codec": "gif", "pix_fmt_out": "pal8", "macro_block_size": 1, "output_params": ["-vf", _PALETTES]}
 
 
 def film(env: Any, path: str) -> None:
     """Hooks into the object itself, because no one wrapper suits all kinds of env."""
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a screen
     rate = (getattr(env, "metadata", None) or {}).get("render_fps") or 30
-    pace = (
-        {"duration": 1000 / rate, "loop": 0} if path.lower().endswith(".gif") else {"fps": rate, "macro_block_size": 2}
-    )
-    writer, frames, close = imageio.get_writer(path, **pace), 0, getattr(env, "close", lambda: None)
+    options = _GIF if path.lower().endswith(".gif") else {"macro_block_size": 2}
+    writer: Any = None
+    close = getattr(env, "close", lambda: None)
 
     def filmed(call: Callable[..., Any]) -> Callable[..., Any]:
         def act(*arguments: Any, **keywords: Any) -> Any:
-            nonlocal frames
-            result, frames = call(*arguments, **keywords), frames + 1
-            if frames <= MAX_FRAMES:
-                writer.append_data(_picture(env))
+            nonlocal writer
+            result, frame = call(*arguments, **keywords), _picture(env)
+            if not writer:
+                writer = imageio_ffmpeg.write_frames(path, frame.shape[1::-1], fps=rate, **options)
+                writer.send(None)
+            writer.send(np.ascontiguousarray(frame[..., :3], np.uint8))
             return result
 
         return act
 
     def finish() -> None:
         try:
-            if frames:
+            if writer:
                 writer.close()
         finally:
             close()
@@ -47,7 +52,7 @@ def _picture(env: Any) -> np.ndarray:
     except NotImplementedError:
         frame = None
     frame = frame[0] if isinstance(frame, tuple | list) and frame else frame  # a vector env gives one for each slot
-    if not isinstance(frame, np.ndarray) or frame.ndim != 3:
+    if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] < 3:
         raise UsageError(
             "--video needs an env whose `render` returns an RGB array. Give its factory a parameter `render_mode`"
         )

@@ -145,7 +145,9 @@ class Session:
             seconds = self._busy_seconds - self._posted_seconds, self._inference
             self._posted_seconds, self._inference = self._busy_seconds, 0.0
             sender = self.board.incarnation, self.identity.name, self._made
-            parcel = Parcel(*sender, cut.fragments, cut.extras, seconds, self.board.spec.compress)
+            parcel = Parcel(
+                *sender, cut.fragments, cut.extras, seconds, parcels.codec_for(self.board.spec, self.rollout.layouts)
+            )
             frames = parcels.encode(parcel, cut.rows, self.rollout.layouts)
             steps = sum(map(self.board.spec.steps_in, cut.fragments))
             self._outbox.append(Unacknowledged(self._made, frames, sum(map(len, frames)), steps))

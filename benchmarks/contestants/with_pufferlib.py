@@ -1,4 +1,4 @@
-"""PufferLib's vectoriser, with a process on each core. Setups: whole, or halves, where one steps while the other acts."""
+"""PufferLib's vectoriser, with a process on each core. Setups: whole, or halves, which step and act in turns."""
 
 import loop
 import torch

@@ -19,7 +19,10 @@ if options.workload == "uneven":
 
 with tempfile.TemporaryDirectory() as out:
     if options.job == "solve":
-        for iteration in rollmq.iterate("CartPole-v1", seed=options.seed, steps=200_000, out=out):
+        slots, epochs, lr = work.SOLVERS[options.setup]
+        ppo = {"epochs": epochs, "lr": lr, "minibatch": 32 * slots, "gamma": 0.98, "gae_lambda": 0.8}
+        settings = {"envs": slots, "horizon": 32, "set": ppo | {"normalise_reward": False, "normalise_obs": False}}
+        for iteration in rollmq.iterate("CartPole-v1", seed=options.seed, steps=work.SOLVE_STEPS, out=out, **settings):
             if iteration.metrics["mean_return"] >= work.SOLVED:
                 work.report(time.time())
                 break

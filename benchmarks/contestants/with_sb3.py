@@ -1,4 +1,4 @@
-"""Stable-Baselines3. Setups: inline or processes; for `solve`, RL Zoo's settings (zoo) or rollmq's (same)."""
+"""Stable-Baselines3. Setups: inline or processes; for `solve`, one of `work.SOLVERS`."""
 
 import time
 
@@ -7,7 +7,7 @@ import torch
 import work
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
 
 
 class UntilSolved(BaseCallback):
@@ -21,13 +21,11 @@ class UntilSolved(BaseCallback):
 
 
 def solve(options):
-    if options.setup == "zoo":
-        envs, settings = VecMonitor(DummyVecEnv([work.cheap] * 8)), {"n_steps": 32, "batch_size": 256, "n_epochs": 20}
-        settings |= {"gae_lambda": 0.8, "learning_rate": lambda x: x * 1e-3, "clip_range": lambda x: x * 0.2}
-    else:
-        envs = VecNormalize(VecMonitor(DummyVecEnv([work.cheap] * 16)), gamma=0.98)
-        settings = {"n_steps": 64, "batch_size": 512, "gae_lambda": 0.9, "learning_rate": lambda x: x * 3e-3}
-    PPO("MlpPolicy", envs, gamma=0.98, seed=options.seed, device="cpu", **settings).learn(200_000, UntilSolved())
+    slots, epochs, lr = work.SOLVERS[options.setup]
+    settings = {"n_steps": 32, "batch_size": 32 * slots, "n_epochs": epochs, "learning_rate": lambda left: left * lr}
+    envs = VecMonitor(DummyVecEnv([work.cheap] * slots))
+    model = PPO("MlpPolicy", envs, gamma=0.98, gae_lambda=0.8, seed=options.seed, device="cpu", **settings)
+    model.learn(work.SOLVE_STEPS, UntilSolved())
 
 
 def race(options):

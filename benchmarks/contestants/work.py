@@ -9,6 +9,8 @@ import gymnasium
 HORIZON, EPOCHS, MINIBATCHES, CORES = 64, 4, 4, 2
 SLOTS = {"cheap": 64, "physics": 64, "pixels": 16, "uneven": 16, "native": 2048}
 SOLVED = 475  # the mean return of the last 100 episodes of training
+SOLVE_STEPS = 150_000
+SOLVERS = {"zoo": (8, 20, 1e-3), "light": (16, 8, 3e-3)}  # slots, epochs and a falling rate; the rest is RL Zoo's
 
 
 class Uneven(gymnasium.Wrapper):

@@ -1,0 +1,128 @@
+"""Every workload, beside every peer that can run it. Each peer gets a venv of its own, which is made if absent.
+
+The first round tries all of a contestant's setups, and the others repeat its best. Contestants take turns within a
+round, and each ratio is taken within one.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from common import finish, spread
+
+from rollmq.workers.processes import TAG, kill_family
+
+HERE = Path(__file__).parent
+ENVS = ["gymnasium[mujoco]", "ale-py", "opencv-python-headless"]
+PACKAGES = {
+    "sb3": ["stable-baselines3==2.9.2", *ENVS],
+    "rllib": ["ray[rllib]==2.61.0", *ENVS],
+    "torchrl": ["torchrl==0.15.0", *ENVS],
+    "sample_factory": ["sample-factory==2.1.1", "numpy<2"],
+    "pufferlib": ["pufferlib==1.0.1", "mujoco", "imageio", "ale-py"],
+    "envpool": ["envpool==1.2.5"],
+}
+SAMPLERS = {"sb3": "inline", "rllib": "inline runners", "torchrl": "inline sync async", "pufferlib": "whole halves"}
+POOLED = {"rollmq envpool": "envpool", "envpool": "1 2"}
+RACES = {
+    "cheap sample": {"limit": "-", "rollmq": "lag", "rollmq strict": "strict", **SAMPLERS, **POOLED},
+    "cheap train": {
+        "rollmq": "lag",
+        "rollmq strict": "strict",
+        "sb3": "inline",
+        "rllib": "inline runners",
+        "sample_factory": "inline 1 2",
+    },
+    "native sample": {"limit": "-", "rollmq": "lag"},
+    "physics sample": {"limit": "-", "rollmq": "lag", **SAMPLERS, "sb3": "inline processes", **POOLED},
+    "pixels sample": {"limit": "-", "rollmq": "lag", **SAMPLERS, "sb3": "inline processes", **POOLED},
+    "uneven train": {"limit": "-", "rollmq": "stream", "sb3": "processes", "rllib": "runners", "sample_factory": "16"},
+    "cheap solve": {"rollmq": "zoo light", "sb3": "zoo light"},
+}
+# Ours, what it is set against, and the least ratio. For `solve` the ratio is of the times, theirs over ours.
+TARGETS = {
+    "cheap sample": [("rollmq", "limit", 0.8), ("rollmq", "best peer", 2.5), ("rollmq envpool", "envpool", 1)],
+    "cheap train": [("rollmq", "best peer", 2), ("rollmq strict", "best peer", 1.6)],
+    "native sample": [("rollmq", "limit", 0.6)],
+    "physics sample": [("rollmq", "limit", 0.85), ("rollmq", "best peer", 2), ("rollmq envpool", "envpool", 1)],
+    "pixels sample": [("rollmq", "limit", 0.85), ("rollmq", "best peer", 1), ("rollmq envpool", "envpool", 1)],
+    "uneven train": [("rollmq", "limit", 0.9)],
+    "cheap solve": [("rollmq", "best peer", 2)],
+}
+
+
+def python_for(name, venvs):
+    if name not in PACKAGES:
+        return sys.executable
+    if not (ready := venvs / name / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", ready.parent], check=True)
+        wanted = ["torch", "-c", HERE.parent / "constraints.txt", *PACKAGES[name]]
+        subprocess.run([ready.parent / "bin/pip", "install", "--quiet", *wanted], check=True)
+        ready.touch()
+    return ready.parent / "bin/python"
+
+
+def turn(race, name, setup, seed, options):
+    """Steps per second, or for `solve` solutions per second. Where there is no figure, the reason."""
+    script = HERE / "contestants" / f"{name if name == 'limit' else 'with_' + name.split()[0]}.py"
+    seconds = options.seconds * (2 if race == "uneven train" else 1)
+    command = [python_for(name, options.venvs), script, *race.split(), setup, f"--seconds={seconds}", f"--seed={seed}"]
+    tag, began = f"peers-{os.getpid()}/", time.time()
+    environment = os.environ | {TAG: tag, "RAY_USAGE_STATS_ENABLED": "0"}
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
+    except subprocess.TimeoutExpired:
+        return "it took over 120 s"
+    finally:
+        kill_family(tag)
+    if not (found := re.search(r"^result (\S+)", done.stdout, re.M)):
+        return done.stderr.strip().splitlines()[-1][:200] if done.returncode else "it did not reach the goal"
+    return 1 / (float(found[1]) - began) if race.endswith("solve") else float(found[1])
+
+
+def hold(race, options):
+    setups, rounds, failures = {name: words.split() for name, words in RACES[race].items()}, [], {}
+    for seed in range(options.rounds):
+        rounds.append({})
+        for name in setups:
+            tried = {setup: turn(race, name, setup, seed, options) for setup in setups[name]}
+            print(race, name, tried, flush=True)
+            failures |= {f"{name}, {setup}, round {seed}": why for setup, why in tried.items() if isinstance(why, str)}
+            if ran := {setup: figure for setup, figure in tried.items() if not isinstance(figure, str)}:
+                setups[name] = [max(ran, key=ran.get)]
+                rounds[-1][name] = max(ran.values())
+    figures = {name: found for name in setups if (found := [one[name] for one in rounds if name in one])}
+    shown = {
+        name: spread([1 / x for x in xs], 1) if race.endswith("solve") else spread(xs, None)
+        for name, xs in figures.items()
+    }
+    for one in rounds:
+        one["best peer"] = max((one[name] for name in one.keys() & PACKAGES.keys() - {"envpool"}), default=None)
+    ratios, targets = {}, {}
+    for ours, other, least in TARGETS[race]:
+        values = [one[ours] / one[other] for one in rounds if one.get(ours) and one.get(other)]
+        ratios[f"{ours} / {other}"] = ratio = spread(values) if values else None
+        if other == "best peer" and all(least * (one[other] or 0) > one.get("limit", float("inf")) for one in rounds):
+            least = 1  # that multiple would pass the limit
+        targets[f"{race}: {ours} at least {least} x {other}"] = bool(ratio) and ratio["median"] >= least
+    best = {name: setups[name][0] for name in figures}
+    return {"figures": shown, "setups": best, "ratios": ratios, "failures": failures}, targets
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--venvs", type=Path, default=HERE.parent / "build/peers")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=4, help="of each turn, after its warm-up")
+    options = parser.parse_args()
+    held = {race: hold(race, options) for race in RACES}
+    targets = {words: met for _, verdicts in held.values() for words, met in verdicts.items()}
+    finish("peers", {race: figures for race, (figures, _) in held.items()}, targets)
+
+
+if __name__ == "__main__":
+    main()
