@@ -8,7 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import gymnasium
 import zmq
 from common import command, finish, free_address, spread
 
@@ -20,12 +19,8 @@ from rollmq.brokers.sockets import open_socket
 SIZES, ROUNDS, SECONDS = (10, 100, 1000), 5, 1.5
 FRAMES = [bytes(size) for size in (8_000, 130_000, 3_000)]  # about a parcel of 32 CartPoles and 64 steps
 WINDOW = 64  # messages under way; in a run, credit bounds them
+PONG = f"{Path(__file__).parent}/contestants/work.py:pixels"
 SPAWN = multiprocessing.get_context("spawn")
-
-
-def pong():
-    env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1))
-    return gymnasium.wrappers.FrameStackObservation(env, 4)
 
 
 def bare_proxy(port, keys):
@@ -101,7 +96,7 @@ def compression():
 
     with contextlib.ExitStack() as stack:
         samplers = {
-            codec: stack.enter_context(rollmq.Sampler(pong, envs=16, workers=2, compress=codec))
+            codec: stack.enter_context(rollmq.Sampler(PONG, envs=16, workers=2, compress=codec))
             for codec in ("none", "lz4", "zstd")
         }
         _, *rounds = [{codec: turn(sampler) for codec, sampler in samplers.items()} for _ in range(ROUNDS + 1)]

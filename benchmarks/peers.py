@@ -23,34 +23,46 @@ PACKAGES = {
     "rllib": ["ray[rllib]==2.61.0", *ENVS],
     "torchrl": ["torchrl==0.15.0", *ENVS],
     "sample_factory": ["sample-factory==2.1.1", "numpy<2"],
-    "pufferlib": ["pufferlib==1.0.1", "mujoco", "imageio", "ale-py"],
+    "pufferlib": ["pufferlib==1.0.1", "psutil", "mujoco", "imageio", "ale-py"],
     "envpool": ["envpool==1.2.5"],
 }
 SAMPLERS = {"sb3": "inline", "rllib": "inline runners", "torchrl": "inline sync async", "pufferlib": "whole halves"}
-POOLED = {"rollmq envpool": "envpool", "envpool": "1 2"}
+POOLED = {"rollmq envpool": "envpool1 envpool4", "envpool": "1 2"}
 RACES = {
-    "cheap sample": {"limit": "-", "rollmq": "lag", "rollmq strict": "strict", **SAMPLERS, **POOLED},
+    "cheap sample": {"limit": "-", "rollmq": "lag1 lag4", "rollmq strict": "lag0", **SAMPLERS, **POOLED},
     "cheap train": {
-        "rollmq": "lag",
-        "rollmq strict": "strict",
+        "rollmq": "lag1",
+        "rollmq strict": "lag0",
         "sb3": "inline",
         "rllib": "inline runners",
         "sample_factory": "inline 1 2",
     },
-    "native sample": {"limit": "-", "rollmq": "lag"},
-    "physics sample": {"limit": "-", "rollmq": "lag", **SAMPLERS, "sb3": "inline processes", **POOLED},
-    "pixels sample": {"limit": "-", "rollmq": "lag", **SAMPLERS, "sb3": "inline processes", **POOLED},
-    "uneven train": {"limit": "-", "rollmq": "stream", "sb3": "processes", "rllib": "runners", "sample_factory": "16"},
+    "native sample": {"limit": "-", "rollmq": "lag1 lag4"},
+    "physics sample": {"limit": "-", "rollmq": "lag1 lag4", **SAMPLERS, "sb3": "inline processes", **POOLED},
+    "pixels sample": {"limit": "-", "rollmq": "lag1 lag4", **SAMPLERS, "sb3": "inline processes", **POOLED},
+    "uneven train": {
+        "limit": "-",
+        "rollmq": "stream",
+        "rollmq strict": "lag0",
+        "sb3": "processes",
+        "rllib": "runners",
+        "sample_factory": "16",
+    },
     "cheap solve": {"rollmq": "zoo light", "sb3": "zoo light"},
 }
 # Ours, what it is set against, and the least ratio. For `solve` the ratio is of the times, theirs over ours.
 TARGETS = {
-    "cheap sample": [("rollmq", "limit", 0.8), ("rollmq", "best peer", 2.5), ("rollmq envpool", "envpool", 1)],
+    "cheap sample": [
+        ("rollmq", "limit", 0.8),
+        ("rollmq", "sb3", 2),
+        ("rollmq", "best peer", 2.5),
+        ("rollmq envpool", "envpool", 1),
+    ],
     "cheap train": [("rollmq", "best peer", 2), ("rollmq strict", "best peer", 1.6)],
     "native sample": [("rollmq", "limit", 0.6)],
     "physics sample": [("rollmq", "limit", 0.85), ("rollmq", "best peer", 2), ("rollmq envpool", "envpool", 1)],
     "pixels sample": [("rollmq", "limit", 0.85), ("rollmq", "best peer", 1), ("rollmq envpool", "envpool", 1)],
-    "uneven train": [("rollmq", "limit", 0.9)],
+    "uneven train": [("rollmq", "limit", 0.9), ("rollmq", "sb3", 3), ("rollmq strict", "sb3", 2)],
     "cheap solve": [("rollmq", "best peer", 2)],
 }
 

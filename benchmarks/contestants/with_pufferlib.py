@@ -3,8 +3,10 @@
 import loop
 import torch
 import work
+from ale_py.registration import register_v5_envs
 from pufferlib import emulation, vector
 
+register_v5_envs()  # which ale-py does by itself only for a newer Gymnasium
 options = work.arguments()
 torch.set_num_threads(1)
 envs = vector.make(

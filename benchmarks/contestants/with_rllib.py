@@ -29,7 +29,7 @@ config.env_runners(
     num_env_runners=runners,
     num_envs_per_env_runner=options.slots // max(runners, 1),
     rollout_fragment_length=work.HORIZON,
-    gym_env_vectorize_mode="ASYNC" if options.workload == "uneven" else "SYNC",
+    gym_env_vectorize_mode="async" if options.workload == "uneven" else "sync",
 )
 config.training(
     train_batch_size_per_learner=options.batch, minibatch_size=options.batch // work.MINIBATCHES, num_epochs=work.EPOCHS

@@ -1,4 +1,4 @@
-"""Setups: strict, lag or stream; or envpool, which samples EnvPool's env under a lag."""
+"""Setups: lagK or stream; or envpoolK, which samples EnvPool's env under that lag."""
 
 import tempfile
 import time
@@ -9,10 +9,10 @@ import rollmq
 
 options = work.arguments()
 env, settings = f"{work.__file__}:{options.workload}", {"envs": options.slots, "workers": work.CORES}
-settings |= {"strict": {}, "stream": {"stream": True}}.get(options.setup, {"lag": 1})
-if options.workload == "native" or options.setup == "envpool":
+settings |= {"stream": True} if options.setup == "stream" else {"lag": int(options.setup[-1])}
+if options.workload == "native" or options.setup.startswith("envpool"):
     settings["envs_per_instance"] = options.slots // work.CORES
-if options.setup == "envpool":
+if options.setup.startswith("envpool"):
     env, settings["env_args"] = f"{work.__file__}:pooled", {"workload": options.workload}
 if options.workload == "uneven":
     settings["env_concurrency"] = "threads"
@@ -40,5 +40,6 @@ with tempfile.TemporaryDirectory() as out:
     else:
         with rollmq.Sampler(env, **settings) as sampler:
             sampler.publish(rollmq.Policy(sampler.observation_space, sampler.action_space))
-            sampler.collect(options.batch)
+            for _ in range(1 + settings["lag"]):  # what was sampled ahead during the start
+                sampler.collect(options.batch)
             work.report(work.rate(lambda: sampler.collect(options.batch) and options.batch, options.seconds))
