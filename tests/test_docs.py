@@ -14,7 +14,7 @@ from conftest import ROOT, free_port, needs_cpp
 from rollmq import _cli, _settings
 from rollmq.learner.algorithms import NAMES, algorithm
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The first is how these tests were started, and test_packaging.py does the installs in a venv of its own.
 ELSEWHERE = re.compile(r"^(\./run test|pip install|python benchmarks/).*$", re.M)
 
