@@ -5,6 +5,7 @@ round, and each ratio is taken within one.
 """
 
 import argparse
+import json
 import os
 import re
 import subprocess
@@ -13,10 +14,13 @@ import time
 from pathlib import Path
 
 from common import finish, spread
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from rollmq.workers.processes import TAG, kill_family
 
 HERE = Path(__file__).parent
+RECORD = HERE / "results/peers.json"
 ENVS = ["gymnasium[mujoco]", "ale-py", "opencv-python-headless"]
 PACKAGES = {
     "sb3": ["stable-baselines3==2.9.2", *ENVS],
@@ -125,15 +129,32 @@ def hold(race, options):
     return {"figures": shown, "setups": best, "ratios": ratios, "failures": failures}, targets
 
 
+def draw(record):
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    for place, race in enumerate(RACES, 1):
+        axes = figure.add_subplot(2, 4, place, title=race)
+        axes.set_xlabel("seconds; less is better" if race.endswith("solve") else "steps/s")
+        for name, found in reversed(record[race]["figures"].items()):
+            colour = "C0" if name.startswith("rollmq") else "lightgrey" if name == "limit" else "C1"
+            spans = [[found["median"] - found["min"]], [found["max"] - found["median"]]]
+            axes.barh(name, found["median"], xerr=spans, color=colour)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.savefig(HERE.parent / "docs/peers.png", dpi=90)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--venvs", type=Path, default=HERE.parent / "build/peers")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=4, help="of each turn, after its warm-up")
+    parser.add_argument("--only", choices=RACES, help="one race; the record keeps the others")
     options = parser.parse_args()
-    held = {race: hold(race, options) for race in RACES}
-    targets = {words: met for _, verdicts in held.values() for words, met in verdicts.items()}
-    finish("peers", {race: figures for race, (figures, _) in held.items()}, targets)
+    record = json.loads(RECORD.read_text()) if options.only else {"targets": {}}
+    for race in [options.only] if options.only else RACES:
+        record[race], targets = hold(race, options)
+        record["targets"] = {words: met for words, met in record["targets"].items() if race not in words} | targets
+    draw(record)
+    finish("peers", {race: record[race] for race in RACES}, record["targets"])
 
 
 if __name__ == "__main__":

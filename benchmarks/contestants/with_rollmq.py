@@ -9,7 +9,7 @@ import rollmq
 
 options = work.arguments()
 env, settings = f"{work.__file__}:{options.workload}", {"envs": options.slots, "workers": work.CORES}
-settings |= {"stream": True} if options.setup == "stream" else {"lag": int(options.setup[-1])}
+settings |= {"lag": int(options.setup[-1])} if options.setup[-1].isdecimal() else {"stream": True}
 if options.workload == "native" or options.setup.startswith("envpool"):
     settings["envs_per_instance"] = options.slots // work.CORES
 if options.setup.startswith("envpool"):
