@@ -24,7 +24,9 @@ def read_spaces(value: Any) -> EnvSpaces:
     several = isinstance(value, dict) and "policies" in value
     _check_keys(value, "the file", ("policies",) if several else ("observation", "action"), ("format", "multi_agent"))
     if value.get("format", FORMAT) != FORMAT:
-        raise SpaceError(f"it has format {value['format']!r}, and this rollmq reads {FORMAT}. Upgrade rollmq")
+        raise SpaceError(
+            f"it has format {value['format']!r}, and this rollmq reads {FORMAT}. Write that number, or upgrade rollmq"
+        )
     if not isinstance(multi_agent := value.get("multi_agent", several), bool):
         raise SpaceError("multi_agent must be true or false")
     if not several:

@@ -218,11 +218,9 @@ def test_a_large_fleet_repeats_itself_less_often_but_within_its_deadline(size, t
     assert [bool(session.report(1000 + share * beat)) for share in (0, 0.9, 1.1)] == [True, False, True]
 
 
-def test_a_wait_names_the_worker_that_has_gone_silent():
+def test_a_wait_names_the_worker_that_has_gone_silent_before_its_leases_end():
     (sampler := MemorySampler(Counter, envs=2)).collect(2)
-    (member,) = sampler.fleet.coordinator.members.values()
-    assert "silent" not in waiting(sampler.fleet.coordinator, {}, member.heard + 1).what
-    assert (
-        f"{member.label}, which has been silent for 5 s"
-        in waiting(sampler.fleet.coordinator, {}, member.heard + 5).what
-    )
+    coordinator = sampler.fleet.coordinator
+    coordinator.rules, (member,) = Rules(worker_timeout=10), coordinator.members.values()
+    assert "silent" not in waiting(coordinator, {}, member.heard + 1).what
+    assert f"{member.label}, which has been silent for 5 s" in waiting(coordinator, {}, member.heard + 5).what
