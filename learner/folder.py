@@ -71,7 +71,9 @@ class RunFolder:
         if (is_run and not resume) or (taken and not is_run):
             self.close()
             if is_run:
-                raise UsageError(f"{path} already holds a run. Continue it with --resume, or choose another --out.")
+                raise UsageError(
+                    f"{path} already holds a run. Continue it with --resume, remove it, or choose another --out."
+                )
             raise UsageError(
                 f"{path} holds {taken[0]} but no {SETTINGS}, and would be overwritten. Choose another --out."
             )

@@ -17,9 +17,13 @@ from rollmq.schemas.errors import UsageError
 def adapt(sampler: Sampler, folder: Path, stored: dict[str, Any], tasks: int, steps: int) -> None:
     """Leaves the sampler with an adapted policy for each task."""
     checkpoint, _ = read_checkpoint(folder)
-    if not checkpoint or stored["policy"] == CALLABLE or stored["agent_policies"]:
+    if not checkpoint:
+        raise UsageError(f"--adapt-steps needs the run's checkpoint, and {folder} has none.")
+    if stored["agent_policies"]:
+        raise UsageError("--adapt-steps needs a run with one policy, and this one has --agent-policy.")
+    if stored["policy"] == CALLABLE:
         raise UsageError(
-            "--adapt-steps needs the run's checkpoint, and one policy that is built in or named by --policy."
+            "--adapt-steps cannot rebuild a Python callable's network. Train with --policy FILE.py:FACTORY."
         )
     if stored["algo"] not in ("maml", "ppo", "a2c", "impala"):
         raise UsageError("--adapt-steps follows a policy gradient, so it needs a run of MAML, PPO, A2C or IMPALA.")

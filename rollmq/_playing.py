@@ -117,6 +117,8 @@ def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[st
     tasks = curriculum.tasks_for(max(curriculum.planned, default=1)) or (_last_tasks(folder) if same_env else None)
     if tasks and "episodes" not in given:  # so that each task is played equally often
         settings = dataclasses.replace(settings, episodes=-(-settings.episodes // len(tasks)) * len(tasks))
+    if tasks and settings.episodes < len(tasks):
+        raise UsageError(f"There are {len(tasks)} tasks, so some would not be played. Raise --episodes.")
     if settings.adapt_steps and not tasks:
         raise UsageError("--adapt-steps needs --tasks to adapt to.")
     if settings.video:

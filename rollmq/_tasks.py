@@ -1,7 +1,9 @@
 """Where a run's tasks come from, iteration by iteration."""
 
+import inspect
 import io
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,12 @@ def _parse(data: bytes | str, source: str) -> Any:
 
 
 def read_tasks(path: Path) -> Tasks:
+    if str(path).startswith(("[", "{")) and not os.path.exists(path):
+        raise UsageError("Tasks come from a file. Save that JSON as tasks.json, and name it.")
+    if os.path.isdir(path):
+        raise UsageError(
+            f"{path} is a folder. Name the tasks' file; in `rollmq tasks` it comes before the run's folder."
+        )
     return as_tasks(_parse(read_bytes(path, MAX_BYTES), str(path)), str(path))
 
 
@@ -75,7 +83,7 @@ def resolve_tasks(tasks: Any) -> Any:
             raise UsageError(f"{tasks} holds no tasks.")
         return {"changes": [{"iteration": change["iteration"], "tasks": change["tasks"]} for change in record]}
     if isinstance(tasks, str):
-        names_code = ":" in tasks and tasks.rpartition(":")[2].isidentifier() and not Path(tasks).exists()
+        names_code = ":" in tasks and tasks.rpartition(":")[2].isidentifier() and not os.path.exists(tasks)
         return tasks if names_code else read_tasks(Path(tasks))
     if isinstance(tasks, dict) and tasks.keys() == {"changes"} and isinstance(tasks["changes"], list):
         return {"changes": [_change(change, f"tasks: change {i}") for i, change in enumerate(tasks["changes"])]}
@@ -95,6 +103,10 @@ class Curriculum:
             self.planned = {1: tuple(source)}
         elif source is not None:
             self._function = source if callable(source) else find_callable(source)
+            try:
+                inspect.signature(self._function).bind(None)
+            except TypeError:
+                raise UsageError("A task function takes one argument, a NumPy generator: def tasks(rng).") from None
         self.by_hand: dict[int, Tasks] = {}  # kept apart, so that the plan still holds where one is rejected
         self.steady = not self._function and self.planned.keys() <= {1}
 

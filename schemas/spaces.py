@@ -53,7 +53,8 @@ class Leaf:
         if array.dtype.kind not in "biuf":
             raise SpaceError(f"{self.name} must hold numbers, but it is {value!r:.80}")
         if array.shape != (wanted := (*lead, *self.shape)):
-            raise SpaceError(f"{self.name} has shape {array.shape}, but its space has shape {wanted}")
+            rows = f", and {lead[0]} rows of that make {wanted}" if lead else ""
+            raise SpaceError(f"{self.name} has shape {array.shape}, but its space has shape {self.shape}{rows}")
         if array.dtype == self.dtype:
             return array
         with np.errstate(all="ignore"):

@@ -318,3 +318,16 @@ def test_rollmq_tasks_changes_a_live_run(cli):
     assert [change["iteration"] for change in read_record(Path("run/tasks.jsonl"))] == [1, landed]
     rollmq.train(ECHO, tasks="run/tasks.jsonl", iterations=len(played), out="again", **SMALL)
     assert Path("run/policy.onnx").read_bytes() == Path("again/policy.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("tasks", "message"),
+    [(lambda: [{}], "takes one argument"), ('[{"goal": 1}]', "come from a file"), (".", "is a folder")],
+)
+def test_slips_in_giving_tasks_are_named(tasks, message):
+    with pytest.raises(rollmq.UsageError, match=message):
+        rollmq.train("CartPole-v1", tasks=tasks, iterations=1)
+
+
+def test_eval_leaves_no_task_out(cli):
+    assert "some would not be played" in cli("eval", ROOT / "tests/fixtures/run-1", "--episodes", 1).wait(2).err

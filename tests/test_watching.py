@@ -199,7 +199,10 @@ def test_tensorboard_and_prometheus_get_the_runs_figures():
 @pytest.mark.parametrize("name", ["new/-a b.mp4", "a.gif"])
 def test_a_video_has_a_frame_for_each_step(cli, name):
     folder = ROOT / "tests/fixtures/run-1"
-    summary = cli("eval", folder, "--episodes", 1, "--max-episode-steps", 7, "--json", "--video", name).summary()
+    Path("one.json").write_text("[{}]")
+    summary = cli(
+        "eval", folder, "--episodes", 1, "--tasks", "one.json", "--max-episode-steps", 7, "--json", "--video", name
+    ).summary()
     frames = np.array(imageio.mimread(name), int)
     assert summary["mean_length"] == 7 and frames.shape[1:3] == (400, 600) and np.abs(frames[0] - frames[-1]).max() > 50
     assert len(frames) == 8

@@ -39,7 +39,7 @@ class BatchedAdapter:
         resets_itself, groups = bool(getattr(self._sim, "resets_itself", False)), []
         for steps in result if isinstance(result, list | tuple) else [result]:
             if not isinstance(steps, Steps):
-                raise SpaceError(f"`reset_envs` and `step_envs` must return rollmq.Steps, not {type(steps).__name__}")
+                raise SpaceError("`reset_envs` and `step_envs` must return rollmq.Steps, or a list of them")
             if not len(ids := self._ids(steps.ids)):
                 continue
             if self._waiting[ids].any():
