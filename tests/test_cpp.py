@@ -113,6 +113,9 @@ def test_an_episode_outlives_a_timeout_and_its_gateway_and_no_step_comes_twice(c
             patiently("start")
             first = patiently("act", obs=[0, 0])
             (gateway := psutil.Process(gateway_of(sampler))).suspend()
+            until(
+                lambda: gateway.status() == psutil.STATUS_STOPPED
+            )  # until one thread takes the signal, the others run
             cpp("reward", reward=1)
             with pytest.raises(rollmq.Timeout):
                 cpp("act", obs=[0, 1])
