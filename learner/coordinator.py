@@ -295,10 +295,9 @@ class Coordinator:
         return [member for member in self.members.values() if member.identity.ports and not member.refusal]
 
     def _grant_block(self, member: Member) -> None:
-        taken = {slot for other in self.gateways if other is not member for slot in other.tokens}
+        taken = {slot for other in self.gateways for slot in other.tokens}
         slot, token = next(n for n in itertools.count(BLOCK, BLOCK) if n not in taken), next(self._counter)
         member.tokens, member.unconfirmed = {slot: token}, {slot: (Lease(slot, token, Position()), token)}
-        member.built, member.stale = {}, True
 
     def _grant(self, slot: int, member: Member) -> None:
         self._release(slot)

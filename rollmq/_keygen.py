@@ -52,9 +52,7 @@ def keygen(folder: Path, add: list[str], revoke: list[str]) -> list[str]:
     if not new and not add and not revoke:
         raise UsageError(f"{folder} already holds keys. Change them with --add or --revoke, or name a new folder.")
     try:
-        files = _new_set() if new else {"redis.conf": (folder / "redis.conf").read_text()}
-        broker = _decode(files["broker.key"]) if new else credentials.read(folder, "broker")
-        files = _amended(files, broker, add, revoke)
+        files = _new_set() if new else _amended(folder, add, revoke)
         for name in files.keys() - (set() if new else {"broker.key", "redis.conf"}):
             if (folder / name).exists():
                 raise UsageError(f"{folder / name} would be overwritten. Move it away, or name another folder.")
@@ -79,8 +77,9 @@ def _new_set() -> dict[str, str]:
     return files | {"redis.pem": pem, "redis.conf": REDIS_CONF + "".join(map(_user, members)), ".gitignore": "*\n"}
 
 
-def _amended(files: dict[str, str], broker: Credentials, add: list[str], revoke: list[str]) -> dict[str, str]:
-    files, workers = dict(files), dict(broker.workers)
+def _amended(folder: Path, add: list[str], revoke: list[str]) -> dict[str, str]:
+    files, broker = {"redis.conf": (folder / "redis.conf").read_text()}, credentials.read(folder, "broker")
+    workers = dict(broker.workers)
     for name in revoke:
         if not workers.pop(name, None):
             raise UsageError(f"No worker's key is called {name!r}. There are: {', '.join(workers) or 'none'}.")
@@ -107,10 +106,6 @@ def _user(member: Credentials) -> str:
 
 def _encode(member: Credentials) -> str:
     return msgspec.json.format(msgspec.json.encode(member)).decode() + "\n"
-
-
-def _decode(text: str) -> Credentials:
-    return msgspec.json.decode(text, type=Credentials)
 
 
 def _certificate() -> tuple[str, str]:

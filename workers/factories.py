@@ -36,7 +36,7 @@ class Factory:
 
     def build(self, slot: int, spec: RunSpec) -> Any:
         if self.video and not slot:
-            from rollmq.workers.camera import film  # imageio is optional
+            from rollmq.workers.camera import film  # imageio_ffmpeg is optional
 
             film(env := self._build(slot, spec, {"render_mode": "rgb_array"}), self.video)
             return env
