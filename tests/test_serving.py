@@ -61,6 +61,18 @@ class Client:
             link.sendall(data)
         return link
 
+    def caught_up(self, *links):
+        """Waits until the server has accepted these and read all that they sent, which `sendall` does not."""
+        ours, theirs = {f"{link.getsockname()[1]:04X}" for link in links}, f"{self.port:04X}"
+        ends = {pair for port in ours for pair in ((port, theirs), (theirs, port))}
+
+        def settled():
+            rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+            # The fifth column has the two queues. The tenth is the inode, which `accept` gives.
+            return {(row[1][-4:], row[2][-4:]) for row in rows if row[4] == "00000000:00000000" and row[9] != "0"}
+
+        until(lambda: ends <= settled(), what="the server to catch up")
+
     def is_well(self):
         return self.act(OBS, policy="plain")["action"] in CHOICE and "Traceback" not in self.command.err
 
@@ -184,7 +196,10 @@ def test_a_huge_length_head_or_count_of_chunks_is_refused_before_its_end(server)
 
 def test_a_flood_of_connections_loses_its_oldest(server):
     with contextlib.ExitStack() as stack:
-        links = [stack.enter_context(server.connect()) for _ in range(MAX_CONNECTIONS)]
+        links = []
+        while len(links) < MAX_CONNECTIONS:  # in parts that fit the backlog
+            links += [stack.enter_context(server.connect()) for _ in range(64)]
+            server.caught_up(*links[-64:])
         assert server.is_well()
         status, text = refusal(links[0])
     assert status == 503 and "512 connections" in text
@@ -194,6 +209,7 @@ def test_unfinished_bodies_are_dropped_from_the_largest_down(server):
     body, size = encode({"obs": OBS, "policy": "plain"}), 3 << 20
     with contextlib.ExitStack() as stack:
         modest, largest = server.connect(head(len(body))), server.connect(head(4 << 20) + b" " * (size + (1 << 19)))
+        server.caught_up(largest)
         for _ in range(MAX_HELD_BYTES // size + 2):
             stack.enter_context(server.connect(head(4 << 20) + b" " * size))
         status, text = refusal(largest)
