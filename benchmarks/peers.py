@@ -52,7 +52,7 @@ RACES = {
         "rllib": "runners",
         "sample_factory": "16",
     },
-    "cheap solve": {"rollmq": "zoo light", "sb3": "zoo light"},
+    "cheap solve": {"rollmq": "zoo0 light0 light1", "sb3": "zoo light"},
 }
 # Ours, what it is set against, and the least ratio. For `solve` the ratio is of the times, theirs over ours.
 TARGETS = {

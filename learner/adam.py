@@ -29,7 +29,7 @@ class Adam:
         options: dict[str, Any] = {"lr": self.param_groups[0]["lr"], "eps": self._eps, "beta1": 0.9, "beta2": 0.999}
         for group in groups.values():
             weights, gradients, means, squares, steps = zip(*group, strict=True)
-            torch._foreach_add_(steps, 1)
+            torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))  # a number would be wrapped for each
             torch._fused_adam_(
                 weights, gradients, means, squares, (), steps, weight_decay=0, amsgrad=False, maximize=False, **options
             )

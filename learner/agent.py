@@ -15,7 +15,7 @@ from rollmq.learner.adam import Adam
 from rollmq.learner.buffer import Buffer
 from rollmq.learner.distribution import Distribution
 from rollmq.learner.normalise import CLIP, Moments, Normalised
-from rollmq.learner.policy import Output, call
+from rollmq.learner.policy import Output, Policy, call
 from rollmq.learner.team import ALONE, Team
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
@@ -178,7 +178,10 @@ class Agent(nn.Module):
         return Output(torch.cat(params), torch.cat(values).cpu().numpy(), None if state is None else torch.cat(states))
 
     def _call(self, obs: list[Tensor], state: Tensor | None) -> Output:
-        output = call(self.policy.module, self.layouts.obs.nest(obs), state)
+        module, nested = self.policy.module, self.layouts.obs.nest(obs)
+        if type(module) is Policy:
+            return Output(*module._forward(nested, state, fuse=True))
+        output = call(module, nested, state)
         if not isinstance(output.value, Tensor) or output.value.numel() != len(obs[0]):
             raise UsageError(
                 "To be trained, a policy's forward must return (params, value), with one value for each row."
@@ -230,13 +233,13 @@ class Agent(nn.Module):
         self._shared(loss).backward()
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        if not np.isfinite(size := norm.item()) or not np.isfinite(loss.item()):
+        if not math.isfinite(size := norm.item()) or not math.isfinite(loss.item()):
             raise Error(
                 f"The loss is {loss.item()} and its gradient's norm {size}, so these weights were not published. "
                 "Lower the learning rate (--set lr=...), or check the scale of rewards and observations."
             )
         if size > (limit := getattr(self.settings, "max_grad_norm", math.inf)):
-            torch._foreach_mul_(gradients, limit / size)
+            torch._foreach_mul_(gradients, norm.new_tensor(limit / size))  # a number would be wrapped for each
         self.optimiser.step()
         return norm
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rollmq.learner.distribution import Distribution, action_layout
+from rollmq.learner.fused import fused
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.heads import heads
 from rollmq.schemas.spaces import Layout, Leaf, describe, layout
@@ -16,25 +17,7 @@ CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
 LOG_STD_RANGE = -10.0, 2.0
 
 
-class _TanhBySigmoid(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(y := (x + x).sigmoid_().mul_(2).sub_(1))
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
-
-
-class _Tanh(nn.Module):
-    """On a CPU torch's own tanh can take longer than the layer before it, and its sigmoid is far quicker."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _TanhBySigmoid.apply(x) if x.is_cpu and not torch.jit.is_tracing() and x.numel() > 8192 else x.tanh()
-
-
-ACTIVATIONS = {"tanh": _Tanh, "relu": nn.ReLU}
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
 class Output(NamedTuple):
@@ -147,9 +130,16 @@ class _Tower(nn.Module):
         self.cell = CELLS[cell](inputs, inputs) if cell else None
         self.state_size = inputs * {None: 0, "gru": 1, "lstm": 2}[cell]
         self.head = _linear(inputs, outputs, gain)
+        self._fusable = activation == "tanh" and bool(hidden)
 
-    def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
-        x = self.body(x)
+    def forward(self, x: Tensor, state: Any, fuse: bool = False) -> tuple[Tensor, Any]:
+        if fuse and self._fusable and x.is_cpu:
+            layers: list[Any] = list(self.body)[::2]
+            if self.cell is None:
+                return fused(x, [*layers, self.head], len(layers)), state
+            x = fused(x, layers, len(layers))
+        else:
+            x = self.body(x)
         if isinstance(self.cell, nn.LSTMCell):
             half = self.state_size // 2
             x, memory = self.cell(x, (state[:, :half], state[:, half:]))
@@ -191,12 +181,16 @@ class Policy(nn.Module):
         self.state_size = 2 * self.actor.state_size
 
     def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
+        return self._forward(obs, state, fuse=False)
+
+    def _forward(self, obs: Any, state: Tensor | None, fuse: bool) -> tuple[Tensor, ...]:
+        """Only our own updates fuse, as users may want hooks, autocast or second derivatives."""
         if (state is None) != (self.state_size == 0):
             raise UsageError('A recurrent policy takes (obs, state), with batch["state"]; any other takes obs alone.')
         features = self.encoder(obs)
         half = self.actor.state_size
-        params, acting = self.actor(features, None if state is None else state[:, :half])
-        value, judging = self.critic(features, None if state is None else state[:, half:])
+        params, acting = self.actor(features, None if state is None else state[:, :half], fuse)
+        value, judging = self.critic(features, None if state is None else state[:, half:], fuse)
         if len(self.log_std):
             pieces, spreads, start = [], iter(self.log_std), 0
             for size, box in self._sizes:

@@ -139,12 +139,18 @@ def test_a_runtime_whose_rows_depend_on_the_batch_size_gets_a_fixed_one(monkeypa
     assert network([obs])[0][18:].tobytes() == network([obs[18:]])[0].tobytes()
 
 
-def test_the_quick_tanh_is_tanh():
-    policy, x = rollmq.Policy(BOX, CHOICE), torch.linspace(-9, 9, 10_000, requires_grad=True)
-    ours, theirs = policy.actor.body[1](x), x.tanh()
-    assert "Sigmoid" in type(ours.grad_fn).__name__
-    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)), atol=1e-6, rtol=0)
+@pytest.mark.parametrize("rows", [5, 500])  # on either side of the switch to a quicker tanh
+@pytest.mark.parametrize("options", [{}, {"recurrent": "gru"}, {"hidden": (40, 7, 64)}])
+def test_fused_layers_give_the_values_and_gradients_of_plain_ones(rows, options):
+    torch.manual_seed(0)
+    policy, obs = rollmq.Policy(BOX, BOX, **options), torch.randn(rows, 4, requires_grad=True)
+    shake(policy)
+    state = torch.randn(rows, policy.state_size) if policy.state_size else None
+    ours, plain = policy._forward(obs, state, fuse=True), policy(obs, state)
+    pulls = [torch.randn_like(part) / rows for part in plain]
+    assert str(ours[1].grad_fn.next_functions).count("_Layers") == (state is None)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(y, [obs, *policy.parameters()], pulls) for y in (ours, plain)))
 
 
 def test_publishing_again_and_again_keeps_no_copies_of_the_weights():

@@ -155,13 +155,17 @@ def test_envpool_is_reproducible_until_a_crash_which_is_reported():
 
     samplers = [MemorySampler(make, envs=8, envs_per_instance=4, workers=workers) for workers in (1, 2)]
     batch, again = (sampler.collect(800) for sampler in samplers)
-    assert len(batch) == 800 and fingerprint(batch) == fingerprint(again)
+    resets = len(set(zip(batch["slot"], batch["episode"], strict=True))) - 8  # each takes a step
+    assert 800 - resets - 8 <= len(batch) <= 800 - resets and fingerprint(batch) == fingerprint(again)
     assert (batch["terminated"] == (np.abs(batch["next_obs"][:, 2]) > 0.2094395)).all()
     assert (np.sign(batch["next_obs"][:, 1] - batch["obs"][:, 1]) == 2 * batch["action"] - 1).all()
     samplers[0].fleet.kill("w0")
     samplers[0].fleet.join()
     assert samplers[0].collect(8)["t"].tolist() == [0] * 8
     assert samplers[0].tally.inexact_restarts == 2
+    short = MemorySampler(make, envs=4, envs_per_instance=4, max_episode_steps=12).collect(800)
+    assert short["t"].max() == 11 and (short["truncated"] | short["terminated"])[short["t"] == 11].all()
+    assert (np.abs(short["obs"][short["t"] == 0]) <= 0.05).all()
     with pytest.raises(rollmq.EnvError, match="batch_size"):
         MemorySampler(partial(make, batch_size=2), envs=4, envs_per_instance=4).collect(4)
 

@@ -114,8 +114,9 @@ class Actions:
                 total -= np.logaddexp(0, np.where(value, -logits, logits)).sum(1)
             for choice, picked in zip(choices, (value - head.leaf.low.ravel()).T if choices else (), strict=True):
                 logits = _wide(params[:, choice])
-                logits -= logits[np.arange(len(logits)), logits.argmax(1), None]
-                total += logits[np.arange(len(logits)), picked] - np.log(np.exp(logits).sum(1))
+                logits -= _wide(logits.T).max(0)[:, None]  # far quicker than along short rows
+                places = np.arange(0, logits.size, logits.shape[1]) + picked
+                total += logits.take(places) - np.log(np.exp(logits).sum(1))
         return total.astype(np.float32)
 
     def blocked(self, masks: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ class BatchedAdapter:
             )
         self._sim, self._keys = sim, (MASK, *spec.info_keys)
         self._waiting = np.zeros(sim.num_envs, np.bool_)  # for an action, or for us to reset them
+        self._all = np.arange(sim.num_envs)
         spaces = EnvSpaces({SHARED: describe_both(sim.single_observation_space, sim.single_action_space)})
         seedable = getattr(sim, "seedable", True)
         self.facts = Facts("batched", spaces, seedable and getattr(sim, "replayable", True), seedable)
@@ -55,7 +56,8 @@ class BatchedAdapter:
     def _ids(self, given: Any) -> np.ndarray:
         array, count = np.asarray(given), len(self._waiting)
         if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
-            ids = array.astype(np.intp)
+            if (ids := array.astype(np.intp)).tobytes() == self._all.tobytes():
+                return self._all
             if not len(ids) or (ids.min() >= 0 and ids.max() < count and np.bincount(ids).max() == 1):
                 return ids
         raise SpaceError(f"`ids` must be distinct numbers below {count}, not {given!r:.80}")

@@ -50,6 +50,8 @@ class Entries:
         return np.array(values)[self._ranks[picks]]
 
     def counts(self, picks: np.ndarray) -> list[int]:
+        if len(self._slots) == 1:
+            return [len(picks)]
         return np.bincount(self._ranks[picks], minlength=len(self._slots)).tolist()
 
     def acted_since(self, steps: Sequence[int]) -> np.ndarray:
@@ -84,8 +86,8 @@ def _sum_up(views: Sequence[Entries], instances: Sequence[Instance]) -> None:
     for view in views:
         counts = view.counts(picks := view.unsummed([instance.seeded for instance in instances]))
         view.table.meta["summed"][picks] = 1
-        for column in (*view.table.obs, view.table.meta["reward"]):
-            for instance, data in zip(instances, view.split(column[picks], counts), strict=True):
+        for values in (*(column.take(picks, 0) for column in view.table.obs), view.table.meta["reward"][picks]):
+            for instance, data in zip(instances, view.split(values, counts), strict=True):
                 instance.checksums[stream] = zlib.crc32(data, instance.checksums[stream])
             stream += 1
 

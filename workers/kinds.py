@@ -178,7 +178,8 @@ class Batched(Instance):
             self._t[subs] = np.where(going, t, -1)
             self.asks[0] = np.concatenate([self.asks[0], indices[going]])
             self._askers = np.concatenate([self._askers, subs[going]])
-            self.ended(subs[~going & (t > 0)].tolist())
+            if self.order and self.order.episodes:
+                self.ended(subs[~going & (t > 0)].tolist())
             if not resets_itself:
                 self.idle = sorted({*self.idle, *subs[~going].tolist()})
 

@@ -22,11 +22,12 @@ def episode_seed(seed: int, slot: int, episode: int) -> int:
 
 def uniforms(keys: np.ndarray, steps: np.ndarray, width: int) -> np.ndarray:
     """For each key, `width` numbers strictly between 0 and 1, from that step's place in a SplitMix64 sequence."""
-    x = (keys + steps * np.uint64(width))[:, None] + np.arange(width, dtype=np.uint64)
+    # Transposed, because NumPy is slow on short rows.
+    x = np.arange(width, dtype=np.uint64)[:, None] + (keys + steps * np.uint64(width))
     x *= _GOLDEN
     x ^= x >> 30
     x *= _FIRST
     x ^= x >> 27
     x *= _SECOND
     x ^= x >> 31
-    return ((x >> 12) + 0.5) * 2.0**-52
+    return (((x >> 12).view(np.int64) + 0.5) * 2.0**-52).T

@@ -27,7 +27,8 @@ from rollmq.workers.pulse import BUILD, CALLS, RESET, STEP
 from rollmq.workers.script import Script
 from rollmq.workers.table import Table
 
-CUT_BYTES = 8 << 20  # tables are cut when they hold this much, which keeps parcels small
+CUT_BYTES = 12 << 20  # tables are cut when they hold this much, which keeps parcels small
+PART_BYTES = 16 << 20  # where one turn has filled them beyond this, the cut is made in parts
 _SLOT = attrgetter("slot")
 
 
@@ -191,7 +192,7 @@ class Rollout:
         if replaying := [instance for instance in settled if instance.script]:
             cutting.prune(self.tables, replaying, everyone)
         due = [instance for instance in settled if instance.step > instance.position.step and not instance.script]
-        count = min(len(due), sum(table.size * table.entry_bytes for table in self.tables) // (2 * CUT_BYTES) + 1)
+        count = min(len(due), sum(table.size * table.entry_bytes for table in self.tables) // PART_BYTES + 1)
         cuts = []
         for part in (due[index * len(due) // count : (index + 1) * len(due) // count] for index in range(count)):
             self.steps += sum(instance.step - instance.position.step for instance in part)

@@ -38,6 +38,8 @@ class GymVector:
         self._obs = layout(describe(env.single_observation_space, "observation_space"), "obs")
         self._action = layout(describe(env.single_action_space, "action_space"), "action")
         self._all, self._mask_width = np.arange(self.num_envs), mask_width(self._action)
+        # A sub-env that is about to reset itself is given some valid action, which it ignores.
+        self._any_actions = [np.clip(leaf.empty(self.num_envs), leaf.low, leaf.high) for leaf in self._action.leaves]
         self.resets_itself = False
 
     def reset_envs(self, ids: np.ndarray, seeds: list[int] | None, tasks: list[Task] | None) -> list[Steps]:
@@ -45,10 +47,9 @@ class GymVector:
             raise SpaceError(f"{type(self._base).__name__} cannot take a task for each sub-env. Use plain envs")
         if len(ids) < self.num_envs and not self._masks:
             raise SpaceError(f"{type(self._base).__name__} cannot reset one sub-env, so set its own time limit")
-        # Vector wrappers often refuse a partial reset, so they get one only where nothing else will do.
-        self.resets_itself = not tasks and self._mode is not AutoresetMode.DISABLED
-        if self._masks and self._env is self._base and self._mode is AutoresetMode.NEXT_STEP:
-            self.resets_itself = False
+        # Vector wrappers often refuse a partial reset, and EnvPool's costs as much as a step of all its sub-envs.
+        by_us = self._masks and self._env is self._base and not self._pool and self._mode is AutoresetMode.NEXT_STEP
+        self.resets_itself = not (tasks or by_us or self._mode is AutoresetMode.DISABLED)
         if not tasks:
             return [self._reset(ids, seeds, {})]
         if len(ids) == self.num_envs and any(task != tasks[0] for task in tasks):
@@ -71,7 +72,7 @@ class GymVector:
     def _reset(self, ids: np.ndarray, seeds: Sequence[int] | None, task: Task) -> Steps:
         options = dict(task)
         if len(ids) < self.num_envs:
-            options["reset_mask"] = np.isin(self._all, ids)
+            options["reset_mask"] = np.bincount(ids, minlength=self.num_envs) > 0
         seed: Any = None
         if seeds and self._wraps_envs:
             seed = list(map(dict(zip(ids.tolist(), seeds, strict=True)).get, range(self.num_envs)))
@@ -83,8 +84,7 @@ class GymVector:
         return Steps(ids, self._pick(obs, ids), info=self._info(info, ids))
 
     def step_envs(self, ids: np.ndarray, actions: Any) -> list[Steps]:
-        # A sub-env that is about to reset itself is given some valid action, which it ignores.
-        full = [np.clip(leaf.empty(self.num_envs), leaf.low, leaf.high) for leaf in self._action.leaves]
+        full = [array.copy() for array in self._any_actions]
         for array, given in zip(full, self._action.pick(actions), strict=True):
             array[ids] = given
         obs, reward, terminated, truncated, info = self._env.step(self._action.nest(full))

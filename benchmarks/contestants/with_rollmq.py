@@ -1,4 +1,4 @@
-"""Setups: lagK or stream; or envpoolK, which samples EnvPool's env under that lag."""
+"""Setups: lagK or stream; envpoolK, which samples EnvPool's env under lag K; for `solve`, a solver's name and a lag."""
 
 import tempfile
 import time
@@ -19,9 +19,10 @@ if options.workload == "uneven":
 
 with tempfile.TemporaryDirectory() as out:
     if options.job == "solve":
-        slots, epochs, lr = work.SOLVERS[options.setup]
+        slots, epochs, lr = work.SOLVERS[options.setup[:-1]]
         ppo = {"epochs": epochs, "lr": lr, "minibatch": 32 * slots, "gamma": 0.98, "gae_lambda": 0.8}
-        settings = {"envs": slots, "horizon": 32, "set": ppo | {"normalise_reward": False, "normalise_obs": False}}
+        settings |= {"envs": slots, "horizon": 32, "set": ppo | {"normalise_reward": False, "normalise_obs": False}}
+        settings["workers"] -= settings["lag"]  # the update needs a core beside them
         for iteration in rollmq.iterate("CartPole-v1", seed=options.seed, steps=work.SOLVE_STEPS, out=out, **settings):
             if iteration.metrics["mean_return"] >= work.SOLVED:
                 work.report(time.time())

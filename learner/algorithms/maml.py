@@ -54,7 +54,7 @@ Pair = tuple[TaskData, TaskData]  # a task's rows before and after adaptation
 
 
 class _NoCritic(nn.Module):
-    def forward(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
+    def forward(self, features: Tensor, state: Any, fuse: bool) -> tuple[Tensor, Any]:
         return features.new_zeros(len(features), 1), state
 
 
