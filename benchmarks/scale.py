@@ -26,6 +26,7 @@ from rollmq.brokers.keys import Keys
 from rollmq.brokers.server import binary
 from rollmq.brokers.sockets import Sender
 from rollmq.schemas import messages
+from rollmq.schemas.graphs import OnnxNetwork
 from rollmq.workers import protocol
 from rollmq.workers.factories import resolve
 from rollmq.workers.pools import InlinePool
@@ -41,7 +42,10 @@ def stand_in(name, url, control, fetch, context):
     def rollout(spec):
         return Rollout(spec, InlinePool(resolve(ENV, {}), spec, Pulse()))
 
-    worker = protocol.Worker(messages.Identity(name, "stand-in", os.getpid(), ENV, max_slots=1), rollout, fetch)
+    def network(key):
+        return (graph := fetch(key)) and OnnxNetwork(graph)
+
+    worker = protocol.Worker(messages.Identity(name, "stand-in", os.getpid(), ENV, max_slots=1), rollout, network)
     (sender := Sender())._context = context
     link, keys = redis.Connection(**redis.connection.parse_url(url), protocol=2), Keys("default")
     cursors = dict.fromkeys((keys.key("board").encode(), keys.key("plan", name).encode()), b"0")

@@ -12,6 +12,7 @@ import zmq
 from rollmq.brokers.connection import RedisDown
 from rollmq.brokers.control import FleetEnd
 from rollmq.brokers.credentials import Credentials
+from rollmq.brokers.doors import parse_address
 from rollmq.brokers.sockets import open_socket
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.messages import Broker
@@ -23,10 +24,10 @@ LOOPBACK = "127.0.0.1:0"
 
 
 def parse_bind(bind: str, flag: str = "--bind") -> tuple[str, int]:
-    host, _, port = bind.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or int(port) > 65534:
-        raise UsageError(f"{flag} takes HOST:PORT with a port up to 65534, such as 127.0.0.1:5555, not {bind!r}.")
-    return "0.0.0.0" if host == "*" else host, int(port)
+    host, port = parse_address(bind, flag)
+    if port == 65535:
+        raise UsageError(f"{flag} takes its port and the next, so HOST:PORT needs a port up to 65534.")
+    return "0.0.0.0" if host == "*" else host, port
 
 
 def serve(url: str, run: str, bind: str = LOOPBACK, advertise: str = "", keys: Credentials | None = None) -> None:

@@ -1,4 +1,4 @@
-"""TCP ports that programs other than rollmq's own connect to."""
+"""TCP addresses, and the ports that programs other than rollmq's own connect to."""
 
 import ipaddress
 import os

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from rollmq.learner import returns
 from rollmq.learner.adam import Adam
 from rollmq.learner.buffer import Buffer
+from rollmq.learner.devices import Uploader
 from rollmq.learner.distribution import Distribution
 from rollmq.learner.normalise import CLIP, Moments, Normalised
 from rollmq.learner.policy import Output, Policy, call
 from rollmq.learner.team import ALONE, Team
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.rows import Layouts, Rows
+from rollmq.schemas.rows import MASK, Layouts, Rows
 from rollmq.schemas.spaces import Arrays, to_gym
 
 Count = Annotated[int, Meta(ge=1)]
@@ -106,6 +107,7 @@ class Agent(nn.Module):
         self.return_moments = Moments()
         self.buffer: Buffer | None = None
         self.layouts, self.settings, self.device = layouts, settings, torch.device(device)
+        self.tensor = Uploader(self.device)
         self.peers = peers  # the run's agents, this one included
         self.observation_space, self.action_space = to_gym(layouts.spaces.observation), to_gym(layouts.spaces.action)
         self.discounted: dict[str, float] = {}  # the running episodes' returns, which scale the rewards
@@ -118,15 +120,11 @@ class Agent(nn.Module):
         except ValueError as error:
             raise UsageError(f"The optimiser refuses its settings: {error}. Correct --set.") from error
         self.team, averaging = team, team.averaging(self.weights)
-        self._shared = (
-            averaging.__call__ if averaging else lambda loss: loss
-        )  # not a submodule, so not in the checkpoint
-
-    def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        # The method, as a submodule would be in the checkpoint.
+        self._shared = averaging.__call__ if averaging else lambda loss: loss
 
     def inputs(self, rows: Rows) -> Inputs:
-        mask, state = (rows.columns.get(name) for name in ("action_mask", "state"))
+        mask, state = (rows.columns.get(name) for name in (MASK, "state"))
         return Inputs(
             self.prepared(rows.obs),
             [self.tensor(array) for array in rows.action],

@@ -44,6 +44,16 @@ def read_checkpoint(folder: Path, names: tuple[str, ...] = (CURRENT, PREVIOUS)) 
     return None, False
 
 
+def _unborn(folder: Path) -> Checkpoint | None:
+    """That of a run which ended within its first iteration, and which a new one may therefore replace."""
+    if (folder / SETTINGS).exists() and not (folder / METRICS).exists():
+        with contextlib.suppress(Error):
+            found, damaged = read_checkpoint(folder)
+            if found and not damaged and not found.state.iteration:
+                return found
+    return None
+
+
 class RunFolder:
     """Holding one keeps any other learner out of it."""
 
@@ -62,6 +72,16 @@ class RunFolder:
         except BlockingIOError:
             self._lock.close()
             raise Error(f"Another learner is running in {path}. Stop it, or choose another --out.") from None
+        if not resume and (unborn := _unborn(path)):
+            with self._writing():
+                for file in (
+                    *map(policy_file, (None, *unborn.state.spaces.policies)),
+                    TASKS,
+                    PREVIOUS,
+                    CURRENT,
+                    SETTINGS,
+                ):
+                    (path / file).unlink(missing_ok=True)
         is_run = (path / SETTINGS).exists()
         taken = [
             name

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rollmq.learner.policy import is_image, state_size
 from rollmq.learner.team import ALONE, Team
+from rollmq.schemas.rows import MASK
 from rollmq.schemas.spaces import Arrays, Layout
 
 CLIP = 10.0
@@ -55,8 +56,8 @@ class Normalised(nn.Module):
         super().__init__()
         self.module, self._obs, self.state_size = module, obs, state_size(module)
         self.register_buffer("epsilon", None)
-        self.squash = False
-        wanted = [enabled and x.kind == "box" and not is_image(x) and x.path != ("action_mask",) for x in obs.leaves]
+        self.enabled, self.squash = enabled, False
+        wanted = [enabled and x.kind == "box" and not is_image(x) and x.path != (MASK,) for x in obs.leaves]
         self.moments = nn.ModuleList(
             Moments(x.shape) if on else nn.Identity() for x, on in zip(obs.leaves, wanted, strict=True)
         )

@@ -1,16 +1,18 @@
-"""The built-in policy, and how any policy is called. docs/sampler.md has the contract for users' own."""
+"""The built-in policies, and how any policy is called. docs/sampler.md has the contract for users' own."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
+import msgspec
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rollmq.learner.distribution import Distribution, action_layout
 from rollmq.learner.fused import fused
 from rollmq.schemas.errors import UsageError
-from rollmq.schemas.heads import heads
+from rollmq.schemas.heads import heads, ranges
 from rollmq.schemas.spaces import Layout, Leaf, describe, layout
 
 CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
@@ -24,6 +26,24 @@ class Output(NamedTuple):
     params: Tensor
     value: Any = None
     state: Any = None
+
+
+class Design(msgspec.Struct, frozen=True):
+    """All that it takes to build a built-in policy again."""
+
+    kind: Literal["actor_critic", "direct", "in_units"]
+    hidden: tuple[int, ...]
+    activation: str
+    recurrent: str | None
+
+    def build(self, *spaces: Any) -> nn.Module:
+        return BUILT_IN[self.kind](*spaces, hidden=self.hidden, activation=self.activation, recurrent=self.recurrent)
+
+
+def built_by(factory: Callable[..., Any], observation_space: Any, action_space: Any) -> nn.Module:
+    if not isinstance(module := factory(observation_space, action_space), nn.Module):
+        raise UsageError(f"The policy's factory must return a torch.nn.Module, not a {type(module).__name__}.")
+    return module
 
 
 def state_size(module: nn.Module) -> int:
@@ -168,6 +188,7 @@ class Policy(nn.Module):
         super().__init__()
         if activation not in ACTIVATIONS or (recurrent is not None and recurrent not in CELLS):
             raise UsageError(f"`activation` is one of {list(ACTIVATIONS)}, and `recurrent` one of {list(CELLS)}.")
+        self._design = Design("actor_critic", tuple(map(int, hidden)), activation, recurrent)
         self.encoder = Encoder(layout(describe(observation_space, "observation_space"), "obs"))
         self._action = action_layout(action_space)
         features, hidden = self.encoder.width, () if self.encoder.deep else hidden
@@ -212,10 +233,9 @@ class Direct(nn.Module):
         self, observation_space: Any, action_space: Any, *, hidden: Sequence[int], activation: str, recurrent: None
     ) -> None:
         super().__init__()
-        self.encoder, action = (
-            Encoder(layout(describe(observation_space, "observation_space"), "obs")),
-            action_layout(action_space),
-        )
+        self._design = Design("direct", tuple(hidden), activation, recurrent)
+        self.encoder = Encoder(layout(describe(observation_space, "observation_space"), "obs"))
+        action = action_layout(action_space)
         hidden, width = () if self.encoder.deep else hidden, Distribution.width(action)
         self.tower = _Tower(self.encoder.width, hidden, activation, recurrent, width, 0.01)
         low, high = torch.full((width,), -torch.inf), torch.full((width,), torch.inf)
@@ -230,3 +250,33 @@ class Direct(nn.Module):
     def forward(self, obs: Any) -> Tensor:
         params, _ = self.tower(self.encoder(obs), None)
         return params.clamp(self.get_buffer("low"), self.get_buffer("high")) if self._clamps else params
+
+
+class _NoCritic(nn.Module):
+    def forward(self, features: Tensor, state: Any, fuse: bool) -> tuple[Tensor, Any]:
+        return features.new_zeros(len(features), 1), state
+
+
+class InUnits(Policy):
+    """MAML's. A fixed inner rate only suits a fixed scale, so a bounded Box is steered in halves of its range."""
+
+    def __init__(self, *spaces: Any, **options: Any) -> None:
+        super().__init__(*spaces, **options)
+        self._design = msgspec.structs.replace(self._design, kind="in_units")
+        self.add_module("critic", _NoCritic())  # the baseline is fitted to each task
+        width = Distribution.width(self._action)
+        scale, shift = np.ones(width, np.float32), np.zeros(width, np.float32)
+        for head in heads(self._action):
+            if head.leaf.kind == "box":
+                _, middle, half = ranges(head.leaf)
+                scale[head.start : head.start + len(half)] = half
+                shift[head.start : head.stop] = np.concatenate([middle, np.log(half)])
+        self.register_buffer("scale", torch.from_numpy(scale), persistent=False)
+        self.register_buffer("shift", torch.from_numpy(shift), persistent=False)
+
+    def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
+        params, value = super().forward(obs)
+        return params * self.get_buffer("scale") + self.get_buffer("shift"), value
+
+
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {"actor_critic": Policy, "direct": Direct, "in_units": InUnits}

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,8 @@ from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.graphs import Graph
 from rollmq.schemas.jsonable import as_tasks
-from rollmq.schemas.messages import BLOCK, EnvSpaces, Order, Task
+from rollmq.schemas.messages import BLOCK, EnvSpaces, Order, RunSpec, Spaces, Task
+from rollmq.schemas.rows import Layouts
 from rollmq.schemas.spaces import show, to_gym
 
 log = logging.getLogger("rollmq")
@@ -78,7 +79,7 @@ class BaseSampler:
         self._collector, self._spec, self._pace = collector, collector.coordinator.spec, pace
         self._state = _State(progress)
         self._numbers = itertools.count(1 + max((t.position.order for t in progress.border.trails.values()), default=0))
-        self._exporters: dict[str, Any] = {}
+        self._encoders: dict[str, Callable[[Any], bytes]] = {}
         self._unseen_keys = set(self._spec.info_keys)
         self._outside_made = self._outside_kept = 0
         self._judge_at = 20
@@ -87,11 +88,13 @@ class BaseSampler:
     @property
     def observation_space(self) -> Any:
         """One env's, or one agent's. Where agents are mapped to policies, a dict with one for each policy."""
-        return self._per_policy([to_gym(spaces.observation) for _, spaces in sorted(self._spaces.policies.items())])
+        return self._spec.per_policy(
+            [to_gym(spaces.observation) for _, spaces in sorted(self._spaces.policies.items())]
+        )
 
     @property
     def action_space(self) -> Any:
-        return self._per_policy([to_gym(spaces.action) for _, spaces in sorted(self._spaces.policies.items())])
+        return self._spec.per_policy([to_gym(spaces.action) for _, spaces in sorted(self._spaces.policies.items())])
 
     @property
     def version(self) -> int:
@@ -234,7 +237,7 @@ class BaseSampler:
         self._note_unseen_keys(batches := [batch for batch, _ in parts])
         if finished.tally.outside_steps:
             self._note_outside(finished.tally.outside_steps, batches)
-        return self._per_policy(batches)
+        return self._spec.per_policy(batches)
 
     def _note_outside(self, made: int, batches: list[Batch]) -> None:
         """Workers, or quick clients, may fill batches faster than a slow client ends a step."""
@@ -265,6 +268,10 @@ class BaseSampler:
         return spaces
 
     @property
+    def _layouts(self) -> dict[str, Layouts]:
+        return dict(zip(sorted(self._spaces.policies), self._collector.coordinator.layouts, strict=True))
+
+    @property
     def _progress(self) -> Progress:
         return self._state.progress
 
@@ -279,9 +286,6 @@ class BaseSampler:
     def _check_open(self) -> None:
         if self._closed:
             raise Error("This Sampler is closed. Make a new one.")
-
-    def _per_policy(self, values: list[Any]) -> Any:
-        return dict(zip(self._spec.policy_names, values, strict=True)) if self._spec.agent_policies else values[0]
 
     def _by_name(self, policy: Any) -> Mapping[str, Any]:
         names = self._spec.policy_names
@@ -302,11 +306,20 @@ class BaseSampler:
                 theirs, ours = (show(EnvSpaces({name: pair})) for pair in (policy._spaces, spaces))
                 raise UsageError(f"The policy was made for other spaces. It has {theirs}; the env has {ours}.")
             return policy._data
-        if name not in self._exporters:
-            from rollmq.learner.export import Exporter  # torch is needed only now
+        if name not in self._encoders:
+            self._encoders[name] = _encoder(spaces, self._spec)
+        return self._encoders[name](policy)
 
-            self._exporters[name] = Exporter(spaces)
-        return self._exporters[name](policy)
+
+def _encoder(spaces: Spaces, spec: RunSpec) -> Callable[[Any], bytes]:
+    """Torch is needed only now."""
+    if spec.worker_device:
+        from rollmq.learner.packing import Packer
+
+        return Packer(spaces, spec)
+    from rollmq.learner.export import Exporter
+
+    return Exporter(spaces)
 
 
 def _numbered(order: Order, number: int) -> Order:

@@ -1,6 +1,8 @@
 """One iteration of training: publish, collect, update."""
 
 import contextlib
+import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,10 +15,10 @@ from torch import nn
 from rollmq.learner.agent import Agent, Context
 from rollmq.learner.buffer import Buffer
 from rollmq.learner.checkpoint import Checkpoint, State, sha256
-from rollmq.learner.export import TORCH_GLOBALS
-from rollmq.learner.policy import Policy
+from rollmq.learner.policy import Policy, built_by
 from rollmq.learner.sampler import BaseSampler, Quota
 from rollmq.learner.scores import Scores, mean, score
+from rollmq.learner.study import TORCH_GLOBALS
 from rollmq.learner.team import ALONE, Team
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import UsageError
@@ -24,6 +26,8 @@ from rollmq.schemas.graphs import Graph
 from rollmq.schemas.messages import Task
 from rollmq.schemas.rows import Layouts
 from rollmq.schemas.spaces import to_gym
+
+log = logging.getLogger("rollmq")
 
 RUN_METRICS = ("iteration", "steps", "version", "max_lag", "mean_lag", "dropped_rows", "steps_per_second")
 MAX_OPPONENTS = 7  # and one that plays at random
@@ -45,15 +49,6 @@ class Recipe:
     team: Team = ALONE
 
 
-def check_device(device: str) -> None:
-    try:
-        torch.zeros(1, dtype=torch.float64, device=device).cpu()
-    except Exception as error:  # torch has a different error for each kind of device
-        raise UsageError(
-            f"Cannot use --device {device}: {str(error).splitlines()[0]:.200}. Try --device cpu."
-        ) from None
-
-
 @contextlib.contextmanager
 def repeatable(recipe: Recipe, *counters: int) -> Iterator[np.random.Generator]:
     """Fixes torch's generator and threads for a while, and gives the host program its own back."""
@@ -73,18 +68,11 @@ def repeatable(recipe: Recipe, *counters: int) -> Iterator[np.random.Generator]:
 
 def build_agents(recipe: Recipe, layouts: Mapping[str, Layouts], tensors: Mapping[str, np.ndarray]) -> dict[str, Agent]:
     agents, settings = {}, recipe.settings
+    options = {name: getattr(settings, name) for name in ("hidden", "activation", "recurrent")}
+    factory = recipe.make_policy or functools.partial(getattr(recipe.algorithm, "network", Policy), **options)
     with repeatable(recipe, 0):
         for name, one in layouts.items():
-            spaces = to_gym(one.spaces.observation), to_gym(one.spaces.action)
-            if recipe.make_policy is None:
-                network = {
-                    "hidden": settings.hidden,
-                    "activation": settings.activation,
-                    "recurrent": settings.recurrent,
-                }
-                module: nn.Module = getattr(recipe.algorithm, "network", Policy)(*spaces, **network)
-            elif not isinstance(module := recipe.make_policy(*spaces), nn.Module):
-                raise UsageError(f"The policy's factory must return a torch.nn.Module, not a {type(module).__name__}.")
+            module = built_by(factory, to_gym(one.spaces.observation), to_gym(one.spaces.action))
             agents[name] = Agent(module, one, settings, recipe.algorithm, recipe.device, len(layouts), recipe.team)
             if tensors:
                 _load(agents[name], name, tensors)
@@ -131,11 +119,14 @@ class Trainer:
 
     def __init__(self, sampler: BaseSampler, recipe: Recipe, checkpoint: Checkpoint | None) -> None:
         self._sampler, self._recipe = sampler, recipe
-        spaces, coordinator = sampler._spaces, sampler._collector.coordinator
+        # Before the wait for workers, which hides most of the time that importing it takes.
+        from rollmq.learner.export import Exporter
+
+        spaces = sampler._spaces
         if recipe.self_play and not spaces.multi_agent:
             raise UsageError("--self-play needs a PettingZoo env.")
-        self._layouts = dict(zip(coordinator.spec.policy_names, coordinator.layouts, strict=True))
-        self._agents = build_agents(recipe, self._layouts, checkpoint.tensors if checkpoint else {})
+        self._agents = build_agents(recipe, sampler._layouts, checkpoint.tensors if checkpoint else {})
+        self._exporters = {name: Exporter(pair) for name, pair in spaces.policies.items()}
         self.checkpoint = checkpoint or Checkpoint(State(spaces, sampler._progress), _tensors(self._agents))
         self.batches: dict[str, Batch] = {}  # the last iteration's; MAML's are those before adaptation
 
@@ -148,7 +139,18 @@ class Trainer:
         return self.checkpoint.state.progress.border.steps(self._sampler._spec) * self._recipe.team.size
 
     def graphs(self) -> dict[str, bytes]:
-        """The checkpoint's policies. Only between iterations, or after `roll_back`."""
+        """The checkpoint's policies as ONNX, if they export. Only between iterations, or after `roll_back`."""
+        if not self._sampler._spec.worker_device:
+            return self._travelling()
+        try:
+            return {name: export(self._agents[name].policy) for name, export in self._exporters.items()}
+        except UsageError:
+            self._travelling()  # which refuses a module that is wrong in torch too
+            log.warning("The policy does not export to ONNX, so `rollmq.load`, `serve` and `export` will not take it")
+            self._exporters = {}
+            return {}
+
+    def _travelling(self) -> dict[str, bytes]:
         return {name: self._sampler._graph(name, agent.policy) for name, agent in self._agents.items()}
 
     def roll_back(self) -> None:
@@ -263,7 +265,7 @@ class Trainer:
 
     def _opponents(self, state: State) -> tuple[bytes, ...]:
         if self._recipe.self_play and state.iteration % self._recipe.self_play == 0:
-            return (*state.opponents, *self.graphs().values())[-MAX_OPPONENTS:]
+            return (*state.opponents, *self._travelling().values())[-MAX_OPPONENTS:]
         return state.opponents
 
 

@@ -3,6 +3,7 @@
 The names in `__all__` and the `rollmq` command are the public surface. All submodules are private.
 """
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +70,9 @@ def _import(module: str) -> Any:
 
 
 def _need(module: str) -> Any:
+    collecting = gc.isenabled()
     try:
+        gc.disable()  # imports make much and free little, so collections would take a fifth of torch's time
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if extra := _EXTRAS.get(error.name or ""):
@@ -77,3 +80,6 @@ def _need(module: str) -> Any:
         if error.name not in _NOT_SLIM:
             raise
         raise Error(f"This needs {error.name}, which the slim install leaves out. Install all of rollmq.") from None
+    finally:
+        if collecting:
+            gc.enable()

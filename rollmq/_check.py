@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollmq._settings import Iterating, gather
+from rollmq._gathering import gather
+from rollmq._settings import Iterating
 from rollmq._tasks import Curriculum, resolve_tasks
 from rollmq.learner.ledger import Ledger, Piece, first_border
 from rollmq.schemas.errors import EnvError

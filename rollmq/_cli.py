@@ -33,6 +33,21 @@ LiveFolder = Annotated[Path | None, typer.Argument(metavar="[DIR]", help="The ru
 AsJson = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, on the last line.")]
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"rollmq {version('rollmq')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the release.")] = False,
+) -> None:
+    pass
+
+
 def command(kind: type, name: str | None = None, only: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], None]:
     """Gives a command an option for each setting. Those that were given reach it as its first argument."""
     fields = [field for field in dataclasses.fields(kind) if not only or field.name in only]

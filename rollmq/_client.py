@@ -18,13 +18,13 @@ from rollmq._channel import Channel
 from rollmq._courier import Courier, Posted
 from rollmq.brokers import doors
 from rollmq.schemas import events
-from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.errors import Error, SpaceError, UsageError, sentence
 from rollmq.schemas.events import Act, End, Event, Result, Reward, Start
-from rollmq.schemas.graphs import Network
+from rollmq.schemas.graphs import OnnxNetwork
 from rollmq.schemas.messages import DEFAULT_ADDRESS, RunSpec, Task
 from rollmq.schemas.rows import policy_layouts
 from rollmq.schemas.spacefile import read_spaces
-from rollmq.schemas.spaces import Arrays, SpaceError, to_gym
+from rollmq.schemas.spaces import Arrays, to_gym
 from rollmq.schemas.values import read_action, read_value, write_value
 from rollmq.workers.choosing import Chooser
 
@@ -77,11 +77,11 @@ class Client:
     @property
     def observation_space(self) -> Any:
         """Where agents are mapped to policies, a dict with one for each policy."""
-        return self._per_policy([to_gym(layouts.spaces.observation) for layouts in self._layouts])
+        return self._spec.per_policy([to_gym(layouts.spaces.observation) for layouts in self._layouts])
 
     @property
     def action_space(self) -> Any:
-        return self._per_policy([to_gym(layouts.spaces.action) for layouts in self._layouts])
+        return self._spec.per_policy([to_gym(layouts.spaces.action) for layouts in self._layouts])
 
     @property
     def version(self) -> int:
@@ -203,9 +203,6 @@ class Client:
         if self._closed:
             raise Error("This Client is closed. Make a new one.")
 
-    def _per_policy(self, values: list[Any]) -> Any:
-        return dict(zip(self._spec.policy_names, values, strict=True)) if self._spec.agent_policies else values[0]
-
     # Episodes.
 
     @property
@@ -283,7 +280,7 @@ class Client:
         results = [posted[key].result or Result() for key in asked]
         for result in results:
             if result.error:
-                raise UsageError(f"{result.error[0].upper()}{result.error[1:]}.")
+                raise UsageError(sentence(result.error[0].upper() + result.error[1:]))
         return results
 
     def _wait(self, posted: Sequence[Posted] = ()) -> None:
@@ -306,7 +303,7 @@ class Client:
         if self._local and self._policy[:2] != (self._courier.gateway, self._courier.version):
             reply = self._courier.policy()
             choosers = [
-                [Chooser(layouts, Network(base64.b64decode(graph)), self._rng) for graph in reply["policies"][name]]
+                [Chooser(layouts, OnnxNetwork(base64.b64decode(graph)), self._rng) for graph in reply["policies"][name]]
                 or [Chooser(layouts, None, self._rng)]
                 for name, layouts in zip(self._spec.policy_names, self._layouts, strict=True)
             ]
@@ -338,7 +335,7 @@ def _as_usage_error(agent: str) -> Any:
     try:
         yield
     except SpaceError as error:
-        raise UsageError(f"{f'Agent {agent!r}: ' if agent else ''}{error}.") from None
+        raise UsageError(sentence(f"Agent {agent!r}: {error}" if agent else str(error))) from None
 
 
 def _number(value: Any, what: str) -> float:

@@ -17,7 +17,8 @@ from fastapi.security import HTTPBasic, HTTPBasicCredentials
 
 from rollmq import _fleet
 from rollmq._curves import Curves, thinned
-from rollmq._settings import DashboardSettings, gather
+from rollmq._gathering import gather
+from rollmq._settings import DashboardSettings
 from rollmq._stored import read_settings
 from rollmq.brokers.doors import open_door, parse_address, shown, token
 from rollmq.schemas.errors import Error, UsageError

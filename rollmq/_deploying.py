@@ -12,8 +12,9 @@ from typing import Any
 import gymnasium
 
 import rollmq
+from rollmq._gathering import convert, gather
 from rollmq._monitors import prometheus_address
-from rollmq._settings import DeploySettings, TrainSettings, convert, flag, gather
+from rollmq._settings import DeploySettings, TrainSettings, flag
 from rollmq.brokers import credentials
 from rollmq.deploy import compose, kubernetes, ray, slurm
 from rollmq.deploy.blueprint import Blueprint
@@ -70,10 +71,11 @@ def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings
         prometheus_address(settings.prometheus, settings.insecure)
     if ":" not in env and env not in gymnasium.registry:
         log.warning("Gymnasium has no env %r here. Workers will fail unless theirs has", env)
-    for name in ("redis", "external", "ranks"):
+    for name in ("redis", "external", "ranks", "worker_device"):
         if getattr(settings, name) != getattr(TrainSettings, name):
             raise UsageError(
-                f"`deploy` lays out one learner, a Redis and workers. Leave out --{name}, and edit its file."
+                "`deploy` lays out one learner, a Redis and workers without torch. "
+                f"Leave out --{name.replace('_', '-')}, and edit its file."
             )
     if not isinstance(settings.tasks, str | None):
         raise UsageError("`deploy` passes settings as flags. Save the tasks as JSON, and name that file.")

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rollmq._gathering import gather
 from rollmq._outside import open_doors
-from rollmq._settings import Address, BrokerSettings, Fleet, GatewaySettings, WorkerSettings, gather
+from rollmq._settings import Address, BrokerSettings, Fleet, GatewaySettings, WorkerSettings
 from rollmq.brokers import broker, credentials
 from rollmq.brokers.connection import RedisDown, reach, redact
 from rollmq.brokers.control import FleetEnd, statuses
@@ -21,10 +22,12 @@ from rollmq.schemas.errors import Error, Timeout, UsageError
 from rollmq.schemas.jsonable import as_json
 from rollmq.schemas.messages import NewTasks, Task
 from rollmq.schemas.runs import LOCK
-from rollmq.workers.launch import Launch, env_source
+from rollmq.workers.launch import Launch, env_source, policy_source
 from rollmq.workers.supervisor import Supervisor
 
 log = logging.getLogger("rollmq")
+
+UNPACKER = "rollmq.learner.packing:Unpacker"
 
 
 def _access(settings: Address, role: Role) -> tuple[str, Credentials | None]:
@@ -57,7 +60,17 @@ def run_workers(env: str, keywords: dict[str, Any]) -> None:
     source, beat = env_source(env, as_json(settings.env_args, "--env-arg")), heartbeat(settings)
     url, keys = _access(settings, "worker")
     reach(url, settings.connect_timeout)
-    launch = Launch(source, url, settings.run, settings.max_slots, wait=settings.wait, keys=keys, drain=settings.drain)
+    policy = policy_source(UNPACKER, settings.policy)
+    launch = Launch(
+        source,
+        url,
+        settings.run,
+        settings.max_slots,
+        wait=settings.wait,
+        keys=keys,
+        policy=policy,
+        drain=settings.drain,
+    )
     _keep_running(Supervisor(beat), launch, settings.procs)
 
 

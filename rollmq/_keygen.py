@@ -2,7 +2,6 @@
 
 import datetime
 import hashlib
-import os
 import re
 import secrets
 from pathlib import Path
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 
 from rollmq.brokers import credentials
 from rollmq.brokers.credentials import FORMAT, Credentials, Role
+from rollmq.learner.files import replace_file
 from rollmq.schemas.errors import Error, UsageError
 
 _REPORTING = "~rollmq:{*}:reports +hello +ping +select +eval +exists +hset +pexpire"
@@ -58,7 +58,7 @@ def keygen(folder: Path, add: list[str], revoke: list[str]) -> list[str]:
                 raise UsageError(f"{folder / name} would be overwritten. Move it away, or name another folder.")
         folder.mkdir(0o700, parents=True, exist_ok=True)
         for name, text in files.items():
-            _write(folder / name, text)
+            replace_file(folder / name, text.encode(), mode=0o600)
         for name in revoke:
             (folder / f"{name}.key").unlink(missing_ok=True)
     except OSError as error:
@@ -118,11 +118,3 @@ def _certificate() -> tuple[str, str]:
     certificate, pem = builder.sign(key, hashes.SHA256()), serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     return (certificate.public_bytes(pem) + secret).decode(), certificate.fingerprint(hashes.SHA256()).hex()
-
-
-def _write(path: Path, text: str) -> None:
-    """Closed to other users from its first byte, and never half written."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        file.write(text)
-    draft.replace(path)

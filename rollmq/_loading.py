@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from rollmq._stored import read_settings
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
-from rollmq.schemas.graphs import Graph, Network
+from rollmq.schemas.graphs import Graph, OnnxNetwork
 from rollmq.schemas.rows import Layouts
 from rollmq.schemas.runs import RECORDING, SETTINGS, policy_file
 from rollmq.schemas.spaces import to_gym
@@ -21,7 +22,7 @@ class LoadedPolicy(Graph):
     """It normalises observations as training did. `Sampler.publish` takes it too."""
 
     def __init__(self, data: bytes, seed: int | None = None) -> None:
-        self._network = Network(data)
+        self._network = OnnxNetwork(data)
         super().__init__(data, self._network.info.spaces)
         self._layouts = Layouts(self._spaces)
         self._chooser = Chooser(self._layouts, self._network, np.random.default_rng(seed))
@@ -57,6 +58,8 @@ def load(path: str | os.PathLike, policy: str | None = None, *, seed: int | None
         if (names := policy_names(file)) and policy not in names:
             raise UsageError(f"{path} has a policy for each kind of agent, so name one. {suggest(policy or '', names)}")
         file /= policy_file(policy if names else None)
+        if not file.exists() and (file.parent / SETTINGS).exists() and read_settings(file.parent).get("worker_device"):
+            raise UsageError(f"The policy of {path} does not export to ONNX, so only `eval` and `sample` can run it.")
     try:
         return LoadedPolicy(file.read_bytes(), seed)
     except OSError as error:

@@ -10,9 +10,10 @@ from typing import Any
 
 import msgspec
 
-from rollmq._settings import Ports, read_bytes
+from rollmq._gathering import read_bytes
+from rollmq._settings import Ports
 from rollmq.brokers.doors import is_loopback, open_door, parse_address, shown
-from rollmq.schemas.errors import SpaceError, UsageError
+from rollmq.schemas.errors import SpaceError, UsageError, sentence
 from rollmq.schemas.messages import DEFAULT_ADDRESS, EnvSpaces, RunSpec
 from rollmq.schemas.spacefile import read_spaces
 from rollmq.workers.launch import Doors, EnvSource, env_source
@@ -57,7 +58,7 @@ def spaces_source(given: Any, spec: RunSpec) -> tuple[EnvSource | None, EnvSpace
         hint = " For a missing bound, write null." * bool(re.search(r"(?i)[:,\[]\s*-?inf", given))
         raise UsageError(f"{where} is not valid JSON: {error}.{hint}") from None
     except SpaceError as error:
-        raise UsageError(re.sub(r"(?<![.?])\Z", ".", f"{where}: {error}")) from None
+        raise UsageError(sentence(f"{where}: {error}")) from None
     if sorted(spaces.policies) != spec.policy_names:
         raise UsageError(
             f"{where} has spaces for {sorted(spaces.policies)}, but the run's policies are {spec.policy_names}. "

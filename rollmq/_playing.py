@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 import rollmq
+from rollmq._gathering import convert, gather, with_mode
 from rollmq._loading import load, load_all
 from rollmq._rate import Rate
 from rollmq._sampler import Sampler
-from rollmq._settings import EvalSettings, SampleSettings, convert, gather, with_mode
+from rollmq._settings import EvalSettings, SampleSettings, Sampling
 from rollmq._stored import CALLABLE, read_settings, same_code
 from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
 from rollmq.learner.returns import sum_forward
@@ -32,6 +33,31 @@ FILE_SECONDS = 5.0  # the most that a kill costs a recording
 _OF_THE_ENV = ("env_args", "max_episode_steps", "envs_per_instance", "env_concurrency", "no_replay", "step_timeout")
 
 
+class _Saved:
+    """A run's policies: its ONNX files, or for workers that run torch the modules in its checkpoint."""
+
+    def __init__(self, path: Path, settings: Sampling) -> None:
+        if (
+            (path / SETTINGS).exists()
+            and not any(path.glob("policy*.onnx"))
+            and read_settings(path).get("worker_device")
+        ):
+            settings = dataclasses.replace(settings, worker_device=settings.worker_device or "cpu")
+        self._settings = settings
+        self._restored = _restore(path, "--worker-device") if settings.worker_device else None
+        self._loaded = None if self._restored else load_all(str(path))
+
+    def sampler(self, env: Any) -> Sampler:
+        return Sampler._open(env, self._settings, self._restored and self._restored.settings.policy)
+
+    def policies(self, sampler: Sampler) -> Any:
+        return self._restored.policies(sampler) if self._restored else self._loaded
+
+
+def _restore(folder: Path, need: str) -> Any:
+    return rollmq._import("_restoring").Restored(folder, need)
+
+
 def _batches(collected: Any) -> dict[str, Batch]:
     return collected if isinstance(collected, dict) else {"": collected}
 
@@ -39,13 +65,13 @@ def _batches(collected: Any) -> dict[str, Batch]:
 def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dict[str, Any]], None]) -> dict[str, Any]:
     settings = SampleSettings(**with_mode(gather(SampleSettings, keywords)))
     curriculum = Curriculum(resolve_tasks(settings.tasks), settings.seed)
-    policy = load_all(settings.policy) if settings.policy else None
+    saved = _Saved(Path(settings.policy).expanduser(), settings) if settings.policy else None
     size, rate = settings.steps_per_batch, Rate()
     streams = settings.stream or settings.external
     scores: dict[str, Scores] = {}
-    with _recording(settings.out) as record, Sampler._open(env, settings) as sampler:
-        if policy:
-            sampler.publish(policy)
+    with _recording(settings.out) as record, saved.sampler(env) if saved else Sampler._open(env, settings) as sampler:
+        if saved:
+            sampler.publish(saved.policies(sampler))
         row_bytes = sum(Layouts(spaces).obs.nbytes for spaces in sampler._spaces.policies.values())
         # The policy never changes here, so orders given ahead yield the same bytes, and no worker waits.
         most_ahead = min(ORDERS_AHEAD, CREDIT_BYTES // (size * row_bytes)) * (curriculum.steady and not streams)
@@ -123,14 +149,14 @@ def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[st
         raise UsageError("--adapt-steps needs --tasks to adapt to.")
     if settings.video:
         settings = dataclasses.replace(settings, video=_video_file(settings))
-    policy = load_all(str(folder))
+    saved = _Saved(folder, settings)
     opponents = settings.opponent and [None if settings.opponent == "random" else load(settings.opponent)]
-    with Sampler._open(env or stored["env"], settings) as sampler:
-        sampler.publish(policy, tasks, opponents=opponents or None)
+    with saved.sampler(env or stored["env"]) as sampler:
+        sampler.publish(saved.policies(sampler), tasks, opponents=opponents or None)
         summary = {}
         if tasks and settings.adapt_steps:
             summary["return_before_adaptation"] = _play(sampler, settings, tasks)["mean_return"]
-            rollmq._import("_adapting").adapt(sampler, folder, stored, len(tasks), settings.adapt_steps)
+            _restore(folder, "--adapt-steps").adapt(sampler, len(tasks), settings.adapt_steps)
         return _play(sampler, settings, tasks) | summary
 
 

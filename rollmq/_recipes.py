@@ -12,12 +12,14 @@ from typing import Any
 
 from torch.nn import Module
 
-from rollmq._settings import TrainSettings, convert
+from rollmq._gathering import convert
+from rollmq._settings import TrainSettings
 from rollmq.learner.agent import NetworkSettings
 from rollmq.learner.algorithms import NAMES, algorithm
+from rollmq.learner.devices import usable_device
 from rollmq.learner.offpolicy import ReplaySettings
 from rollmq.learner.team import Team
-from rollmq.learner.trainer import Recipe, check_device
+from rollmq.learner.trainer import Recipe
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.workers.factories import find_callable, import_code
 
@@ -100,7 +102,7 @@ def recipe_for(settings: TrainSettings) -> Recipe:
     if isinstance(chosen, ReplaySettings):
         _warn_of_waste(chosen, settings)
     device = _device_of_rank(settings) if settings.ranks > 1 else settings.device
-    check_device(device)
+    usable_device(device, "--device")
     return Recipe(
         module,
         chosen,

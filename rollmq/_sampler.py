@@ -10,9 +10,10 @@ from typing import Any, NoReturn, Self
 
 import msgspec
 
-from rollmq._fleet import heartbeat
+from rollmq._fleet import UNPACKER, heartbeat
+from rollmq._gathering import gather, with_mode
 from rollmq._outside import open_doors, spaces_source
-from rollmq._settings import EvalSettings, Paced, Sampling, gather, with_mode
+from rollmq._settings import EvalSettings, Paced, SamplerSettings, Sampling
 from rollmq._stored import code_name
 from rollmq.brokers import credentials
 from rollmq.brokers.connection import reach
@@ -23,7 +24,7 @@ from rollmq.learner.sampler import DEFAULT_MAX_LAG, BaseSampler, Pace, Progress
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.messages import EnvSpaces
 from rollmq.schemas.spaces import show
-from rollmq.workers.launch import Launch, env_source
+from rollmq.workers.launch import Launch, env_source, policy_source
 from rollmq.workers.processes import allowed_cpus
 from rollmq.workers.supervisor import Supervisor
 
@@ -39,22 +40,29 @@ class Sampler(BaseSampler):
     """
 
     def __init__(self, env: Any = None, **settings: Any) -> None:
-        self._start(env, Paced(**with_mode(gather(Paced, settings))))
+        given = with_mode(gather(SamplerSettings, settings))
+        if "policy" not in settings and not given.get("worker_device"):
+            given.pop("policy", None)  # a training run's config has one for its learner
+        self._start(env, SamplerSettings(**given), given.get("policy"))
         if self._collector.coordinator.rules.local_workers or not self._spec.slots:
             with self._closing_on_error():
                 _ = self._spaces  # so that a bad env is reported here
 
     @classmethod
-    def _open(
-        cls, env: Any, settings: Sampling, progress: Progress | None = None, spaces: EnvSpaces | None = None
-    ) -> Self:
+    def _open(cls, env: Any, settings: Sampling, policy: Any = None, *start: Any) -> Self:
         sampler = cls.__new__(cls)
-        sampler._start(env, settings, progress, spaces)
+        sampler._start(env, settings, policy, *start)
         return sampler
 
     def _start(
-        self, env: Any, settings: Sampling, progress: Progress | None = None, spaces: EnvSpaces | None = None
+        self,
+        env: Any,
+        settings: Sampling,
+        policy: Any,
+        progress: Progress | None = None,
+        spaces: EnvSpaces | None = None,
     ) -> None:
+        """`policy` is the factory of the user's own module. The last two are a checkpoint's."""
         spec, incarnation = settings.spec(), secrets.token_hex(8)
         outside = settings if isinstance(settings, Paced) and settings.external else None
         check_env(env, settings)
@@ -63,6 +71,7 @@ class Sampler(BaseSampler):
         source = env_source(env) if env is not None and workers else None
         if source and isinstance(settings, EvalSettings) and settings.video:
             source = msgspec.structs.replace(source, video=settings.video)
+        modules = policy_source(UNPACKER, policy) if source and spec.worker_device else None
         keys, beat = credentials.read(settings.keys, "learner") if settings.keys else None, heartbeat(settings)
         run = f"{settings.run}/{spec.rank}" if spec.ranks > 1 else settings.run
         stack, self._pid = contextlib.ExitStack(), os.getpid()
@@ -89,7 +98,8 @@ class Sampler(BaseSampler):
             if supervisor:
                 collector.health = lambda: supervisor.error
                 overlaps = bool(self._pace.lag or self._pace.stream)
-                supervisor.add_workers(Launch(source, url, run, parent=incarnation, yields=overlaps, keys=keys), local)
+                launch = Launch(source, url, run, parent=incarnation, yields=overlaps, keys=keys, policy=modules)
+                supervisor.add_workers(launch, local)
                 if outside:
                     supervisor.add_workers(Launch(model, url, run, parent=incarnation, doors=self._doors, keys=keys), 1)
                 supervisor.add_broker(url, run)

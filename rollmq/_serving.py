@@ -15,6 +15,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rollmq._gathering import gather
 from rollmq._serving_limits import IDLE_SECONDS, Connection
 from rollmq._serving_policies import (
     MAX_VALUES,
@@ -26,10 +27,9 @@ from rollmq._serving_policies import (
     Question,
     Questions,
 )
-from rollmq._settings import ServeSettings, gather
+from rollmq._settings import ServeSettings
 from rollmq.brokers.doors import TOKEN, open_door, shown, token
-from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.spaces import SpaceError
+from rollmq.schemas.errors import Error, SpaceError, UsageError
 
 log = logging.getLogger("rollmq")
 

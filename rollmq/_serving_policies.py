@@ -12,11 +12,11 @@ import numpy as np
 from msgspec import Meta
 
 from rollmq._loading import load, policy_names
-from rollmq.schemas.errors import Error, UsageError, suggest
+from rollmq.schemas.errors import Error, SpaceError, UsageError, suggest
 from rollmq.schemas.messages import SHARED, Space
 from rollmq.schemas.runs import policy_file
 from rollmq.schemas.spacefile import write_space
-from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.schemas.spaces import Arrays
 from rollmq.schemas.values import read_action, write_value
 from rollmq.workers.choosing import Chooser
 
@@ -124,11 +124,7 @@ class Served:
 
     def _choose(self, rows: list[tuple[Arrays, Any, np.ndarray]], deterministic: bool) -> tuple[list[Any], Any]:
         chooser, (leaves, masks, states) = self.chooser, zip(*rows, strict=True)
-        allowed = None
-        if any(mask is not None for mask in masks):
-            allowed = np.array([np.ones(chooser.actions.width, bool) if mask is None else mask for mask in masks])
-        obs = [np.array(column) for column in zip(*leaves, strict=True)]
-        choice = chooser.choose(obs, allowed, np.array(states), deterministic)
+        choice = chooser.choose_each(leaves, masks, states, deterministic)
         columns = chooser.actions.for_env(choice.actions)
         actions = [write_value(chooser.layouts.env_action, list(row)) for row in zip(*columns, strict=True)]
         return actions, choice.state.tolist() if chooser.state_width else None

@@ -3,16 +3,13 @@
 import dataclasses
 import os
 import re
-import tomllib
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from rollmq.schemas.errors import UsageError, suggest
+from rollmq.schemas.errors import UsageError
 from rollmq.schemas.jsonable import as_json
 from rollmq.schemas.messages import DEFAULT_ADDRESS, Compression, RunSpec
 
@@ -20,7 +17,6 @@ Count = Annotated[int, Meta(ge=1)]
 Whole = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 MAX_LAG = 64
-MAX_CONFIG_BYTES = 1 << 20
 
 
 def setting(default: Any, help: str, metavar: str = "N", flag: str = "", fixed: bool = True) -> Any:
@@ -73,6 +69,7 @@ class Sampling(Fleet):
     compress: Compression = setting(
         "auto", "Compress rows on their way; auto is lz4 for images.", "auto|none|lz4|zstd", fixed=False
     )
+    worker_device: str | None = setting(None, "Workers run the policy in torch there, and not as ONNX.", "cpu|cuda")
 
     def spec(self) -> RunSpec:
         from rollmq.schemas.rows import RESERVED
@@ -100,6 +97,7 @@ class Sampling(Fleet):
             tuple(dict.fromkeys(self.info_keys)),
             self.agent_policies,
             compress=self.compress,
+            worker_device=self.worker_device or "",
         )
 
 
@@ -138,12 +136,24 @@ class Paced(Ports, Sampling):
         for name in ("listen", "rllink", "spaces_from", "batch_steps"):
             if getattr(self, name) and not self.external:
                 raise UsageError(f"--{name.replace('_', '-')} is for outside simulators. Add --external.")
+        if self.external and self.worker_device:
+            raise UsageError("Outside simulators get the policy as ONNX. Leave out --worker-device.")
         if self.external and self.lag:
             raise UsageError("Outside simulators follow no schedule. Leave out --lag, or pause them with --lag 0.")
         if self.lag and (self.stream or self.max_lag is not None):
             raise UsageError(
                 "--lag follows a fixed schedule, and --stream, which --max-lag bounds, follows none. Choose one."
             )
+
+
+@dataclass(frozen=True)
+class SamplerSettings(Paced):
+    policy: Any = setting(None, "With `worker_device`, builds your own torch module in the workers.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.policy is not None and not self.worker_device:
+            raise UsageError("`policy` is a factory for workers that have a `worker_device`. Give a module to publish.")
 
 
 @dataclass(frozen=True)
@@ -220,6 +230,7 @@ class EvalSettings(Sampling):
 class WorkerSettings(Fleet):
     procs: Count = setting(1, "Worker processes.")
     max_slots: Count | None = setting(None, "The most slots that each process takes.")
+    policy: str | None = setting(None, "Builds your own module, in a run with --worker-device.", "FILE.py:FACTORY")
     drain: Seconds = setting(20.0, "The time after SIGTERM in which to deliver the steps made.", "SECONDS")
 
 
@@ -250,89 +261,5 @@ class ServeSettings:
     seed: Whole | None = setting(None, "Seeds sampled actions.")
 
 
-def with_mode(given: dict[str, Any]) -> dict[str, Any]:
-    """Outside simulators stream, unless --lag 0 is asked for."""
-    return {"stream": True} | given if given.get("external") and "lag" not in given else given
-
-
 def flag(field: dataclasses.Field) -> str:
     return "--" + (field.metadata.get("flag") or field.name.replace("_", "-"))
-
-
-def gather(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that were given, checked: those of the file `config`, and over them the keywords."""
-    given = {name: value for name, value in keywords.items() if value is not None}
-    config = given.pop("config", None)
-    written = _read_config(Path(config)) if config else {}
-    # A training run's file serves the other commands too. Its `out` and `policy` mean something else to them.
-    foreign = _names(TrainSettings).keys() - _names(kind).keys() if kind is not TrainSettings else set()
-    if kind in (ServeSettings, DashboardSettings):
-        written = {key: value for key, value in written.items() if key != "listen" or "external" not in written}
-    if kind is DeploySettings:
-        foreign |= {"out"}
-    if kind is SampleSettings and any(key.replace("-", "_") in foreign for key in written):
-        foreign |= {"out", "policy"}
-    result = convert(kind, {k: v for k, v in written.items() if k.replace("-", "_") not in foreign}, f"{config}: ")
-    for name, value in convert(kind, given).items():
-        result[name] = result.get(name, {}) | value if isinstance(value, dict) and name != "tasks" else value
-    return result
-
-
-def _names(kind: type) -> dict[str, str]:
-    """Each field by its own name, and by its flag's."""
-    fields = dataclasses.fields(kind)
-    return {name: field.name for field in fields for name in (field.name, flag(field)[2:].replace("-", "_"))}
-
-
-def convert(kind: type, given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
-    fields = {field.name: field for field in dataclasses.fields(kind)}
-    names = _names(kind)
-    result = {}
-    for key, value in given.items():
-        if (name := names.get(str(key).replace("-", "_"))) is None:
-            raise UsageError(f"{where}Unknown setting {key!r}. {_advice(str(key), fields)}")
-        if name in result:
-            raise UsageError(f"{where}The setting {name!r} is given twice, in two spellings. Remove one.")
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        value = value.item() if getattr(value, "shape", None) == () else value
-        if str(fields[name].type).startswith("tuple") and isinstance(value, str | int):
-            value = [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
-        try:
-            result[name] = (
-                value if fields[name].type is Any else msgspec.convert(value, fields[name].type, strict=False)
-            )
-        except msgspec.ValidationError as error:
-            raise UsageError(f"{where}{key} cannot be {value!r:.80}: {_wanted(fields[name], error)}.") from None
-    return result
-
-
-def _advice(key: str, fields: Mapping[str, Any]) -> str:
-    if "set" in fields and key in ("lr", "gamma", "epochs", "minibatch", "clip", "ent_coef", "gae_lambda", "hidden"):
-        return f"It is the algorithm's: write --set {key}=..., set={{{key!r}: ...}}, or put it under [set]."
-    return suggest(key, fields)
-
-
-def _wanted(field: dataclasses.Field, error: Exception) -> str:
-    if choices := re.search(r"Literal\[(.*?)\]", str(field.type)):
-        return f"choose from {choices[1]}"
-    return str(error).replace("`", "").replace("Expected", "expected")
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_bytes(path, MAX_CONFIG_BYTES).decode("utf-8-sig"))
-    except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
-
-
-def read_bytes(path: Path, limit: int) -> bytes:
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > limit:
-        raise UsageError(f"{path} is over the limit of {limit:,} bytes.")
-    return data

@@ -7,7 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rollmq._settings import TrainSettings, flag, read_bytes
+from rollmq._gathering import read_bytes
+from rollmq._settings import TrainSettings, flag
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.runs import SETTINGS, SETTINGS_FORMAT
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rollmq._settings import read_bytes
+from rollmq._gathering import read_bytes
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.jsonable import MAX_BYTES, as_tasks
 from rollmq.schemas.messages import Task

@@ -18,10 +18,11 @@ from typing import Any
 import msgspec
 
 from rollmq import _monitors
+from rollmq._gathering import convert, gather, with_mode
 from rollmq._rate import Rate
 from rollmq._recipes import launched_ranks, recipe_for, with_preset
 from rollmq._sampler import Sampler, check_env
-from rollmq._settings import TrainSettings, convert, flag, gather, with_mode
+from rollmq._settings import TrainSettings, flag
 from rollmq._stored import CALLABLE, read_settings, refuse_changes, same_code, to_store
 from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
 from rollmq.brokers.connection import redact
@@ -158,7 +159,7 @@ class Run:
             checkpoint = self._folder.load(team.gather)
             state = checkpoint.state if checkpoint else None
             start = (state.progress, state.spaces) if state else ()
-            sampler = stack.enter_context(Sampler._open(self._env, settings, *start))
+            sampler = stack.enter_context(Sampler._open(self._env, settings, settings.policy, *start))
             atexit.unregister(_close_unfinished)
             atexit.register(_close_unfinished)  # after the sampler's own hook, so that it runs before it
             self._collector, venue = sampler._collector, sampler._venue

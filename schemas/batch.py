@@ -30,9 +30,7 @@ class Batch:
         # A worker sends masks once it has seen one in `info`, which depends on its past. A batch must not.
         if layouts.mask_leaf is None and all(name in rows.columns and rows.columns[name].all() for name in MASKS):
             rows = replace(rows, columns={name: column for name, column in rows.columns.items() if name not in MASKS})
-        self._with_stale: Rows | None = (
-            None  # in a stream, these rows with those that were too old, for scoring episodes
-        )
+        self._with_stale: Rows | None = None  # in a stream, with the rows that were too old, for scoring episodes
         self._rows = rows
         self._layouts = layouts
 

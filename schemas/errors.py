@@ -46,3 +46,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     close = difflib.get_close_matches(word, known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+
+
+def sentence(text: str) -> str:
+    """An error that is meant to be quoted within another has no full stop."""
+    return text if text.endswith((".", "?")) else f"{text}."

@@ -1,4 +1,4 @@
-"""A policy as it travels: an ONNX graph from observations to parameters, with its spaces in the metadata."""
+"""A policy as it travels, a graph, and as it runs, a network: from observations to parameters."""
 
 from time import perf_counter
 
@@ -14,6 +14,7 @@ from rollmq.schemas.spaces import Arrays
 FORMAT = 1
 METADATA_KEY = "rollmq"
 OUTPUTS = ("params", "next_state")
+PACKED = b"tensors\n"  # begins a graph that is not ONNX, but the tensors of a torch module
 
 
 class GraphInfo(msgspec.Struct, frozen=True):
@@ -30,20 +31,41 @@ def input_names(leaves: int, state: int) -> list[str]:
 
 
 class Graph:
-    """A policy that is already ONNX, and so can be published without torch."""
+    """A policy that is already a graph, and so can be published without torch."""
 
     def __init__(self, data: bytes, spaces: Spaces) -> None:
         self._data, self._spaces = data, spaces
 
 
 class Network:
-    """A graph, loaded into ONNX Runtime on one thread."""
+    """Its inputs are the leaves of the observation and any state; its outputs, the parameters and any next state."""
+
+    data = b""  # its graph, where that is ONNX
+
+    def __init__(self, info: GraphInfo) -> None:
+        self.info = info
+        self.seconds = 0.0  # spent in `run`
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return self.in_blocks(inputs, self.info.block) if self.info.block else self.run(inputs)
+
+    def in_blocks(self, inputs: Arrays, block: int) -> Arrays:
+        count = len(inputs[0])
+        picks = [np.arange(start, start + block) % count for start in range(0, count, block)]
+        results = [self.run([array[pick] for array in inputs]) for pick in picks]
+        return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        raise NotImplementedError
+
+
+class OnnxNetwork(Network):
+    """In ONNX Runtime, on one thread. The graph's metadata has its `GraphInfo`."""
 
     def __init__(self, graph: bytes) -> None:
         self.data, options = graph, onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
-        self.seconds = 0.0  # spent in `run`
         # A graph may come from the network. It chooses no options, no other format and no library of operators.
         options.add_session_config_entry("session.load_model_format", "ONNX")
         try:
@@ -54,23 +76,13 @@ class Network:
             self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise Error(f"ONNX Runtime cannot load the policy: {error}") from None
-        self.info = _read_info(self._session.get_modelmeta().custom_metadata_map)
+        super().__init__(_read_info(self._session.get_modelmeta().custom_metadata_map))
         # The exporter drops inputs that the network does not use.
         names = [node.name for node in self._session.get_inputs()]
         self._inputs = [(name, -1 if name == "state" else int(name.removeprefix("obs_"))) for name in names]
         self._outputs = [node.name for node in self._session.get_outputs()]
         # The Python wrapper repeats the runtime's own checks, which for a small network is a third of the time.
         self._run, self._options = self._session._sess.run, onnxruntime.RunOptions()
-
-    def __call__(self, inputs: Arrays) -> Arrays:
-        """From the leaves of the observation, and the state if there is one, to the parameters and the next state."""
-        return self.in_blocks(inputs, self.info.block) if self.info.block else self.run(inputs)
-
-    def in_blocks(self, inputs: Arrays, block: int) -> Arrays:
-        count = len(inputs[0])
-        picks = [np.arange(start, start + block) % count for start in range(0, count, block)]
-        results = [self.run([array[pick] for array in inputs]) for pick in picks]
-        return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
 
     def run(self, inputs: Arrays) -> Arrays:
         started = perf_counter()

@@ -68,6 +68,7 @@ class RunSpec(Struct, frozen=True):
     compress: Compression = "none"
     rank: Count = 0  # of the learner's processes, each of which has its own share of the slots
     ranks: Annotated[int, Meta(ge=1)] = 1
+    worker_device: str = ""  # where workers run the policy in torch; without one they use ONNX Runtime
 
     @property
     def instances(self) -> range:
@@ -77,6 +78,10 @@ class RunSpec(Struct, frozen=True):
     @property
     def policy_names(self) -> list[str]:
         return sorted(set(self.agent_policies.values())) or [SHARED]
+
+    def per_policy(self, values: list[Any]) -> Any:
+        """As users get them: by name where agents are mapped to policies, and otherwise the only one."""
+        return dict(zip(self.policy_names, values, strict=True)) if self.agent_policies else values[0]
 
     def policy_of(self, agent: str, multi_agent: bool = True) -> int:
         """Its place in `policy_names`. An env that has no agents has one without a name."""

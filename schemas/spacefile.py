@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
-from rollmq.schemas.errors import suggest
+from rollmq.schemas.errors import SpaceError, suggest
 from rollmq.schemas.messages import SHARED, EnvSpaces, Space, Spaces
-from rollmq.schemas.spaces import MAX_DEPTH, MAX_VALUE_BYTES, SpaceError, describe, layout
+from rollmq.schemas.spaces import MAX_DEPTH, MAX_VALUE_BYTES, describe, layout
 
 FORMAT = 1
 _FIELDS = {  # those that are needed, and those that may be left out

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.messages import Space
-from rollmq.schemas.spaces import Arrays, Layout, Leaf, SpaceError
+from rollmq.schemas.spaces import Arrays, Layout, Leaf
 
 
 def read_value(layout: Layout, value: Any, *lead: int) -> Arrays:

@@ -8,9 +8,11 @@ from rollmq._sampler import pace_of
 from rollmq._settings import Paced
 from rollmq.learner.coordinator import Coordinator, Rules
 from rollmq.learner.ledger import first_border
+from rollmq.learner.packing import Unpacker
 from rollmq.learner.sampler import BaseSampler, Progress
 from rollmq.schemas import messages
 from rollmq.schemas.errors import Error
+from rollmq.schemas.graphs import PACKED, OnnxNetwork
 from rollmq.schemas.messages import Board, Broker, Death, Identity
 from rollmq.workers import protocol
 from rollmq.workers.factories import resolve
@@ -67,7 +69,7 @@ class Fleet:
         self.factory, self.settings, self.weather, self.rng = resolve(env, {}), settings, weather, random.Random(seed)
         self.now, self.mail, self.workers, self.paused, self.graphs = 0.0, [], {}, {}, {}
         self.names, self.notices, self.exits, self.crashes = itertools.count(), [], [], 0
-        self.incarnations = itertools.count()
+        self.incarnations, self.unpack = itertools.count(), Unpacker("cpu", None)
         self.restart_learner(first_border(settings.spec()), None)
         for _ in range(workers):
             self.join()
@@ -85,8 +87,12 @@ class Fleet:
             return Rollout(spec, ShuffledPool(pool, self.rng) if self.weather.shuffle else pool)
 
         identity = Identity(name, "here", 0, **identity)
-        self.workers[name] = protocol.Worker(identity, rollout, lambda key: self.graphs.get(key))
+        self.workers[name] = protocol.Worker(identity, rollout, self.fetch)
         return name
+
+    def fetch(self, name):
+        if graph := self.graphs.get(name):
+            return self.unpack(graph) if graph.startswith(PACKED) else OnnxNetwork(graph)
 
     def kill(self, name, noticed=True):
         self.crashes += 1

@@ -12,7 +12,8 @@ from conftest import ROOT, metrics, until
 from envs import notes
 
 import rollmq
-from rollmq._settings import TrainSettings, gather
+from rollmq._gathering import gather
+from rollmq._settings import TrainSettings
 from rollmq.learner.folder import read_checkpoint
 from rollmq.workers.factories import resolve
 from rollmq.workers.processes import family

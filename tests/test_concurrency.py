@@ -38,7 +38,7 @@ def concurrent(env, concurrency, **settings):
         return Rollout(spec, ProcessPool(env_source(env), spec, Pulse(), new_tag("envs")))
 
     sampler = MemorySampler(env, workers=0, env_concurrency=concurrency, **settings)
-    worker = protocol.Worker(Identity("w", "here", 0), rollout, lambda key: sampler.fleet.graphs.get(key))
+    worker = protocol.Worker(Identity("w", "here", 0), rollout, sampler.fleet.fetch)
     sampler.fleet.workers["w"] = worker
     try:
         yield sampler

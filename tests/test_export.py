@@ -7,8 +7,8 @@ from gymnasium import spaces
 from torch import nn
 
 import rollmq
-from rollmq.learner import export
-from rollmq.schemas.graphs import Network
+from rollmq.learner import export, study
+from rollmq.schemas.graphs import OnnxNetwork
 from rollmq.schemas.messages import Spaces
 from rollmq.schemas.spaces import describe, layout
 
@@ -25,7 +25,7 @@ def check(graph, module, space=BOX):
     leaves = [np.stack(parts) for parts in zip(*(flat.flatten(space.sample()) for _ in range(5)), strict=True)]
     expected = module.eval()(flat.nest(list(map(torch.from_numpy, leaves))))
     expected = expected[0] if isinstance(expected, tuple) else expected
-    np.testing.assert_allclose(Network(graph)(leaves)[0], expected.detach(), atol=1e-4, rtol=1e-4)
+    np.testing.assert_allclose(OnnxNetwork(graph)(leaves)[0], expected.detach(), atol=1e-4, rtol=1e-4)
 
 
 def shake(module):
@@ -131,11 +131,11 @@ def test_weights_that_are_not_finite_are_never_published():
 
 
 def test_a_runtime_whose_rows_depend_on_the_batch_size_gets_a_fixed_one(monkeypatch):
-    run = Network.run
-    monkeypatch.setattr(Network, "run", lambda self, x: [y + np.float32(1e-6 * len(y)) for y in run(self, x)])
-    network = Network(exporter()(nn.Linear(4, 4)))
+    run = OnnxNetwork.run
+    monkeypatch.setattr(OnnxNetwork, "run", lambda self, x: [y + np.float32(1e-6 * len(y)) for y in run(self, x)])
+    network = OnnxNetwork(exporter()(nn.Linear(4, 4)))
     obs = np.random.default_rng(0).random((21, 4), np.float32)
-    assert network.info.block == export.BLOCK
+    assert network.info.block == study.BLOCK
     assert network([obs])[0][18:].tobytes() == network([obs[18:]])[0].tobytes()
 
 

@@ -24,7 +24,7 @@ from rollmq._keygen import keygen
 from rollmq.brokers import credentials
 from rollmq.brokers.connection import client, reach
 from rollmq.brokers.sockets import objection
-from rollmq.schemas.graphs import Network
+from rollmq.schemas.graphs import OnnxNetwork
 from rollmq.schemas.protobuf import names_files
 
 
@@ -244,19 +244,19 @@ def model(place=None, name="weight"):
 @pytest.mark.parametrize("place", ["initializer", "constant", "branch"])
 def test_a_graph_reads_no_file(place):
     with pytest.raises(rollmq.Error, match="keeps tensors in other files"):
-        Network(model(place).SerializeToString())
+        OnnxNetwork(model(place).SerializeToString())
 
 
 def test_a_graph_chooses_no_options_and_no_library(monkeypatch):
     monkeypatch.setenv("ORT_LOAD_CONFIG_FROM_MODEL", "1")
     graph = model(name="location")
-    assert Network(graph.SerializeToString())([np.float32([1])])[0].tolist() == [8]
+    assert OnnxNetwork(graph.SerializeToString())([np.float32([1])])[0].tolist() == [8]
     graph.graph.node[0].domain = graph.opset_import.add(domain="libplugin.so", version=1).domain
     with pytest.raises(rollmq.Error, match="not a registered function/op"):
-        Network(graph.SerializeToString())
+        OnnxNetwork(graph.SerializeToString())
     graph.metadata_props.add(key="ort_config", value=json.dumps({"session_options": {"enable_profiling": 1}}))
     with pytest.raises(rollmq.Error, match="may choose no options"):
-        Network(graph.SerializeToString())
+        OnnxNetwork(graph.SerializeToString())
 
 
 def test_no_changed_graph_hides_a_file_that_protobuf_would_find():

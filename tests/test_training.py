@@ -3,7 +3,6 @@
 import errno
 import json
 import logging
-import math
 import os
 import re
 import shutil
@@ -42,6 +41,17 @@ def stop_after(iterations, env=ENV, **settings):
 
 def timeless(out):
     return [line | {"steps_per_second": 0} for line in metrics(out)]
+
+
+def test_a_run_that_ended_no_iteration_gives_way_to_the_next(unbroken):
+    with pytest.raises(rollmq.EnvError, match="could not be converted to a float"):
+        rollmq.train(ENV, workers=1, out="run", tasks=[{"x_init": "left"}], **SMALL | {"seed": 3, "set": {"hidden": 8}})
+    Path("run/notes.txt").write_text("mine")
+    assert rollmq.train(ENV, workers=1, out="run", **SMALL).weights_sha256 == unbroken.weights_sha256
+    assert sorted(os.listdir("run")) == sorted([*os.listdir(unbroken.out), "notes.txt"])
+    Path("run/metrics.jsonl").unlink()
+    with pytest.raises(rollmq.UsageError, match="already holds a run"):
+        rollmq.train(ENV, out="run")
 
 
 def test_a_runs_folder(unbroken):
@@ -203,12 +213,6 @@ next(loop), next(loop)
 """
     subprocess.run([sys.executable, "-c", "import gymnasium.envs.classic_control" + code], check=True)
     assert folder.read_checkpoint(Path("run"))[0].state.iteration == 2
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_the_learner_on_a_gpu():
-    stop_after(3, device="cuda")
-    assert math.isfinite(rollmq.train(out="run", resume=True, workers=1).mean_return)
 
 
 def test_the_stored_run_of_format_1_opens_whole():

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rollmq.schemas.errors import Error
+from rollmq.schemas.graphs import Network
 from rollmq.schemas.heads import Head, heads, ranges
 from rollmq.schemas.rows import Layouts
 from rollmq.schemas.spaces import Arrays
@@ -21,6 +22,15 @@ _ALMOST_ONE = 1 - 1e-7  # in float32 a squashed action can reach its bound
 
 def _wide(columns: np.ndarray) -> np.ndarray:
     return np.array(columns, np.float64, order="C")
+
+
+def steered(params: np.ndarray, mask: np.ndarray | None, network: Network | None, deterministic: bool) -> np.ndarray:
+    """A network's output under the mask, and where it is Q-values, under exploration."""
+    if mask is not None:
+        params = np.where(mask, params, np.float32(-np.inf))
+    if network and (epsilon := network.info.epsilon) is not None:
+        return epsilon_greedy(params, 0.0 if deterministic else epsilon)
+    return params
 
 
 def epsilon_greedy(values: np.ndarray, epsilon: float) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from rollmq.schemas.graphs import Network
 from rollmq.schemas.messages import Order
 from rollmq.schemas.spaces import Arrays
-from rollmq.workers.actions import epsilon_greedy
+from rollmq.workers.actions import steered
 from rollmq.workers.noise import uniforms
 from rollmq.workers.table import Table
 
@@ -82,10 +82,7 @@ class Actor:
 
     def _run(self, network: Network | None, inputs: Arrays, mask: np.ndarray | None) -> Arrays:
         outputs = network(inputs) if network else [np.zeros((len(inputs[0]), self.table.actions.width), np.float32)]
-        if mask is not None:
-            outputs[0] = np.where(mask, outputs[0], np.float32(-np.inf))
-        if network and (epsilon := network.info.epsilon) is not None:
-            outputs[0] = epsilon_greedy(outputs[0], 0.0 if self.order.deterministic else epsilon)
+        outputs[0] = steered(outputs[0], mask, network, self.order.deterministic)
         return outputs
 
     def _squashed(self, picks: np.ndarray) -> Any:

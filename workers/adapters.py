@@ -8,9 +8,11 @@ import gymnasium
 import msgspec
 import numpy as np
 
+from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.messages import SHARED, EnvSpaces, RunSpec, Spaces, Task
-from rollmq.schemas.spaces import SpaceError, describe
-from rollmq.workers.table import MASK, TERMINATED, TRUNCATED
+from rollmq.schemas.rows import MASK
+from rollmq.schemas.spaces import describe
+from rollmq.workers.table import TERMINATED, TRUNCATED
 
 # Made once, as these are tested at every step.
 _NUMBERS, _SEQUENCES = (float, int, np.floating), (tuple, list)

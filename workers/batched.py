@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.messages import SHARED, EnvSpaces, RunSpec, Task
-from rollmq.schemas.spaces import SpaceError
+from rollmq.schemas.rows import MASK
 from rollmq.schemas.steps import Steps
 from rollmq.workers.adapters import Facts, describe_both, wanted
-from rollmq.workers.table import MASK, TERMINATED, TRUNCATED
+from rollmq.workers.table import TERMINATED, TRUNCATED
 
 
 class BatchedAdapter:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rollmq.schemas.errors import Error
+from rollmq.schemas.rows import MASK
 from rollmq.workers.actor import Actor
 from rollmq.workers.adapters import as_reward, end_code, reset_parts, step_parts
 from rollmq.workers.host import Fault, fault
@@ -18,7 +19,7 @@ from rollmq.workers.instance import Instance
 from rollmq.workers.kinds import Single
 from rollmq.workers.pools import InlinePool
 from rollmq.workers.pulse import RESET, SLOT, STEP
-from rollmq.workers.table import MASK, VOID, flat_mask
+from rollmq.workers.table import VOID, flat_mask
 
 MAX_TURNS = 128
 MAX_NOISE = 1 << 17

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollmq.schemas.errors import Error
+from rollmq.schemas.errors import Error, SpaceError
 from rollmq.schemas.graphs import Network
 from rollmq.schemas.heads import mask_width
 from rollmq.schemas.rows import MASK, Layouts
-from rollmq.schemas.spaces import Arrays, SpaceError
-from rollmq.workers.actions import Actions, epsilon_greedy
+from rollmq.schemas.spaces import Arrays
+from rollmq.workers.actions import Actions, steered
 from rollmq.workers.table import flat_mask
 
 LEAST_LOGP = -80.0  # for an action from elsewhere that the policy would never take
@@ -62,10 +62,7 @@ class Chooser:
         params, *after = network([*obs, state]) if network else [np.zeros((count, self.actions.width), np.float32)]
         if not np.isfinite(params).all():
             raise Error("the policy returned NaN or infinity")
-        if mask is not None:
-            params = np.where(mask, params, np.float32(-np.inf))
-        if network and (epsilon := network.info.epsilon) is not None:
-            params = epsilon_greedy(params, 0.0 if deterministic else epsilon)
+        params = steered(params, mask, network, deterministic)
         if deterministic and network:
             noise = np.zeros(params.shape)
         else:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.messages import Extras, Fragment, Page
 from rollmq.schemas.parcels import MAX_PARCEL_BYTES
 from rollmq.schemas.rows import MASK, NEXT_MASK, Rows
-from rollmq.schemas.spaces import SpaceError
 from rollmq.workers.actor import Actor
 from rollmq.workers.instance import Instance
 from rollmq.workers.script import OPEN_ROWS, count_open, log_dtype

@@ -6,9 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import gymnasium
 
-from rollmq.schemas.errors import Error
+from rollmq.schemas.errors import Error, SpaceError
 from rollmq.schemas.messages import RunSpec
-from rollmq.schemas.spaces import SpaceError
 from rollmq.workers.adapters import Adapter, Facts, GymAdapter
 from rollmq.workers.batched import BatchedAdapter
 from rollmq.workers.factories import Factory

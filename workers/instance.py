@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.messages import Lease, Order, Position, Reset, RunSpec
-from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.schemas.spaces import Arrays
 from rollmq.workers.adapters import Facts
 from rollmq.workers.noise import episode_seed
 from rollmq.workers.script import Script, count_open

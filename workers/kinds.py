@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.schemas.errors import SpaceError
+from rollmq.schemas.spaces import Arrays
 from rollmq.workers.adapters import as_reward, end_code, reset_parts, step_parts
 from rollmq.workers.instance import Instance
 from rollmq.workers.noise import stream_key

@@ -1,6 +1,7 @@
 """What a process is told at its start, over a pipe from its parent."""
 
 import dataclasses
+import importlib.util
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
 from rollmq.schemas.messages import EnvSpaces
 
 if TYPE_CHECKING:
+    from rollmq.schemas.graphs import Network
     from rollmq.workers.factories import Factory
 
 FATAL = 3  # the exit status of a worker that would fail again; its last words say why
@@ -44,11 +46,37 @@ def env_source(env: str | Callable[..., Any], overrides: dict[str, Any] | None =
         env = spec
     elif not callable(env):
         raise UsageError(f"Pass the env's id or a function that builds it, not a {type(env).__name__}.")
+    return EnvSource("", _pickled(env, "env"), overrides or {}, path)
+
+
+class PolicySource(msgspec.Struct, frozen=True):
+    """For a run whose workers use torch: what unpacks its graphs, which lies outside this package, and any factory."""
+
+    unpacker: str
+    name: str = ""
+    pickled: bytes = b""
+
+    def open(self, device: str) -> Callable[[bytes], "Network"]:
+        from rollmq.workers.factories import find_callable
+
+        if not importlib.util.find_spec("torch"):
+            raise Error("The run has --worker-device, so this worker needs torch. Install all of rollmq.")
+        factory = cloudpickle.loads(self.pickled) if self.pickled else self.name and find_callable(self.name)
+        return find_callable(self.unpacker)(device, factory or None)
+
+
+def policy_source(unpacker: str, factory: str | Callable[..., Any] | None) -> PolicySource:
+    if factory is None or isinstance(factory, str):
+        return PolicySource(unpacker, factory or "")
+    return PolicySource(unpacker, pickled=_pickled(factory, "policy"))
+
+
+def _pickled(factory: Any, whose: str) -> bytes:
     try:
-        return EnvSource("", cloudpickle.dumps(env), overrides or {}, path)
+        return cloudpickle.dumps(factory)
     except Exception as error:
         raise UsageError(
-            f"The env's factory cannot be sent to a worker: {error}. "
+            f"The {whose}'s factory cannot be sent to a worker: {error}. "
             "Open sockets and files inside the factory, or name it as path/to/file.py:factory."
         ) from None
 
@@ -71,6 +99,7 @@ class Launch(msgspec.Struct, frozen=True):
     yields: bool = False  # it runs beside the learner's update, which must not be slowed
     doors: Doors | None = None
     keys: Credentials | None = None
+    policy: PolicySource | None = None
     drain: float = 2.0  # the seconds after SIGTERM in which to finish an env call and deliver
     # The supervisor fills in the rest.
     shelf: str = ""

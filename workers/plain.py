@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec import msgpack
 
-from rollmq.schemas.spaces import SpaceError
+from rollmq.schemas.errors import SpaceError
 
 _ARRAY, _TUPLE, _SCALAR = 1, 2, 3
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -82,3 +82,10 @@ def allowed_cpus() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(count, math.ceil(int(quota) / int(period)))
     return count
+
+
+def read_words(file: IO[bytes]) -> str:
+    """What a dead process wrote to this file, without faulthandler's list of modules. Closes the file."""
+    with file:
+        file.seek(0)
+        return file.read(20_000).decode(errors="replace").partition("\nExtension modules:")[0].strip()

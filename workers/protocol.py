@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rollmq.workers.gateway.outlet import Outlet
 
 Source: TypeAlias = "Rollout | Outlet"
+Fetch = Callable[[str], Network | None]  # by a graph's name; None where it cannot be had now
 
 CUT_SECONDS = 1.0  # a long order is delivered in parts, so that a crash costs little of it
 STREAM_CUT_SECONDS = 0.1
@@ -35,7 +36,7 @@ class Unacknowledged:
 class Session:
     """A worker's dealings with one incarnation of the learner."""
 
-    def __init__(self, identity: Identity, board: Board, rollout: Source, fetch: Callable[[str], bytes | None]) -> None:
+    def __init__(self, identity: Identity, board: Board, rollout: Source, fetch: Fetch) -> None:
         self.identity, self.board, self.rollout, self._fetch = identity, board, rollout, fetch
         self._plan = Plan(board.incarnation, identity.name, 0, {}, (), 0, admitted=False)
         self._tokens: dict[int, int] = {}
@@ -155,8 +156,8 @@ class Session:
     def _load(self, order: Order) -> bool:
         networks = {}
         for name in order.graphs:
-            if name not in self._networks and (graph := self._fetch(name)) is not None:
-                self._networks[name] = Network(graph)
+            if name not in self._networks and (network := self._fetch(name)):
+                self._networks[name] = network
             if name not in self._networks:
                 return False
             networks[name] = self._networks[name]
@@ -208,9 +209,7 @@ class Session:
 class Worker:
     """Follows whichever learner holds the run, and starts afresh with each."""
 
-    def __init__(
-        self, identity: Identity, rollouts: Callable[[RunSpec], Source], fetch: Callable[[str], bytes | None]
-    ) -> None:
+    def __init__(self, identity: Identity, rollouts: Callable[[RunSpec], Source], fetch: Fetch) -> None:
         self._identity, self._rollouts, self._fetch = identity, rollouts, fetch
         self.session: Session | None = None
         self._past: deque[str] = deque(maxlen=64)

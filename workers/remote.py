@@ -24,7 +24,7 @@ from rollmq.workers.adapters import Facts
 from rollmq.workers.host import Fault, Host, fault
 from rollmq.workers.launch import EnvSource
 from rollmq.workers.pools import Calls
-from rollmq.workers.processes import ending, kill_family, python, spawn
+from rollmq.workers.processes import ending, kill_family, python, read_words, spawn
 from rollmq.workers.pulse import BUILD, CALLS, CLOSE, Pulse
 
 CLOSE_SECONDS = 8.0
@@ -50,9 +50,7 @@ class _Remote:
         kill_family(self.tag, [self.process.pid])
         self.process.wait()
         self.pipe.close()
-        with self.words as words:
-            words.seek(0)
-            return words.read(20_000).decode(errors="replace").partition("\nExtension modules:")[0].strip()
+        return read_words(self.words)
 
 
 class ProcessPool:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from rollmq.schemas.errors import Error
+from rollmq.schemas.errors import Error, SpaceError
 from rollmq.schemas.graphs import Network
 from rollmq.schemas.messages import EnvSpaces, Failure, Lease, Order, Reset, RunSpec
 from rollmq.schemas.rows import Layouts, policy_layouts
-from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.schemas.spaces import Arrays
 from rollmq.workers import burst, cutting
 from rollmq.workers.actor import Actor
 from rollmq.workers.adapters import Facts
@@ -73,10 +73,6 @@ class Rollout:
     @property
     def replayable(self) -> bool:
         return not self.facts or self.facts.replayable
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._active or self._building)
 
     def open(self, leases: Sequence[Lease]) -> None:
         """An env that sits idle in one of these slots is used again."""

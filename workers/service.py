@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from rollmq.brokers.control import FleetEnd
 from rollmq.brokers.sockets import Sender
 from rollmq.schemas.clock import Watch
 from rollmq.schemas.errors import Timeout
+from rollmq.schemas.graphs import PACKED, Network, OnnxNetwork
 from rollmq.schemas.messages import BEAT_SECONDS, Board, Identity, RunSpec
 from rollmq.workers import shelf
 from rollmq.workers.launch import Launch
@@ -54,6 +56,7 @@ class Service:
             launch.name, host, os.getpid(), env_id, launch.max_slots, launch.parent, ports, launch.restarts
         )
         self._worker = Worker(identity, self._rollout, self._fetch)
+        self._unpack: Callable[[bytes], Network] | None = None
         self._watch = Watch(time.monotonic())
         self._heard = self._listened = self._told = 0.0
         self._revision: tuple[str, int] | None = None
@@ -104,6 +107,10 @@ class Service:
         if self._outlet:
             return self._outlet.join(spec)
         assert self._launch.env and self._factory
+        # Now, because once it holds leases it may not be silent for as long as torch and a GPU take to start.
+        self._unpack = (
+            self._launch.policy.open(spec.worker_device) if spec.worker_device and self._launch.policy else None
+        )
         pool: Pool
         if spec.concurrency == "processes":
             pool = ProcessPool(self._launch.env, spec, self._pulse, new_tag("envs"))
@@ -111,7 +118,12 @@ class Service:
             pool = (ThreadPool if spec.concurrency == "threads" else InlinePool)(self._factory, spec, self._pulse)
         return Rollout(spec, pool)
 
-    def _fetch(self, name: str) -> bytes | None:
+    def _fetch(self, name: str) -> Network | None:
+        if (graph := self._graph(name)) is None:
+            return None
+        return self._unpack(graph) if self._unpack and graph.startswith(PACKED) else OnnxNetwork(graph)
+
+    def _graph(self, name: str) -> bytes | None:
         with contextlib.suppress(RedisDown):
             if not (self._launch.shelf and (session := self._worker.session)):
                 return self._control.policy(name)

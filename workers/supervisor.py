@@ -28,7 +28,7 @@ from rollmq.schemas.messages import Busy, Death
 from rollmq.workers import pulse
 from rollmq.workers.launch import DONE, FATAL, Launch, revive
 from rollmq.workers.pools import crashed_slot
-from rollmq.workers.processes import ending, feed, kill_family, new_tag, python, spawn
+from rollmq.workers.processes import ending, feed, kill_family, new_tag, python, read_words, spawn
 
 log = logging.getLogger("rollmq")
 
@@ -65,9 +65,7 @@ class Child:
         kill_family(self._tag, [self.process.pid])
         self.process.wait()
         self.process = None
-        with self._words as words:
-            words.seek(0)
-            return words.read(20_000).decode(errors="replace").partition("\nExtension modules:")[0].strip()
+        return read_words(self._words)
 
 
 class WorkerChild(Child):

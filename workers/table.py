@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.heads import mask_width
 from rollmq.schemas.rows import MASK, Layouts
-from rollmq.schemas.spaces import Arrays, SpaceError
+from rollmq.schemas.spaces import Arrays
 from rollmq.workers.actions import Actions
 
 TERMINATED, TRUNCATED, VOID = 1, 2, 4

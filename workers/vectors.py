@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.heads import mask_width
 from rollmq.schemas.messages import RunSpec, Task
-from rollmq.schemas.spaces import SpaceError, describe, layout
+from rollmq.schemas.rows import MASK
+from rollmq.schemas.spaces import describe, layout
 from rollmq.schemas.steps import Steps
 from rollmq.workers.adapters import attribute, give_task
-from rollmq.workers.table import MASK, flat_mask, info_numbers
+from rollmq.workers.table import flat_mask, info_numbers
 
 
 class GymVector:

@@ -5,10 +5,11 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.messages import EnvSpaces, RunSpec, Spaces, Task
-from rollmq.schemas.spaces import SpaceError
+from rollmq.schemas.rows import MASK
 from rollmq.workers.adapters import Facts, as_reward, attribute, describe_both, end_code, reset_with, wanted
-from rollmq.workers.table import MASK, TRUNCATED
+from rollmq.workers.table import TRUNCATED
 
 MAX_KNOWN = 10_000
 

@@ -16,9 +16,9 @@ def graph(env):
 
 
 def share(options, count, data, barrier, results):
-    from rollmq.schemas.graphs import Network
+    from rollmq.schemas.graphs import OnnxNetwork
 
-    forward = Network(data).run if data else None
+    forward = OnnxNetwork(data).run if data else None
     envs = [options.make(count)] if options.workload == "native" else [options.make() for _ in range(count)]
     turns = [[env.action_space.sample() for env in envs] for _ in range(work.HORIZON)]
     seen = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]

@@ -13,10 +13,9 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from rollmq.learner import returns
 from rollmq.learner.agent import Agent, Context, Count, Inputs, NetworkSettings, Positive, Share, Weight, standardised
 from rollmq.learner.distribution import Distribution
-from rollmq.learner.policy import Policy
+from rollmq.learner.policy import InUnits
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.heads import heads, ranges
 from rollmq.schemas.rows import Rows
 
 Weights = dict[str, Tensor]
@@ -53,36 +52,10 @@ class TaskData:
 Pair = tuple[TaskData, TaskData]  # a task's rows before and after adaptation
 
 
-class _NoCritic(nn.Module):
-    def forward(self, features: Tensor, state: Any, fuse: bool) -> tuple[Tensor, Any]:
-        return features.new_zeros(len(features), 1), state
-
-
-class _InUnits(Policy):
-    """A fixed inner rate only suits a fixed scale, so a bounded Box is steered in halves of its range."""
-
-    def __init__(self, *spaces: Any, **options: Any) -> None:
-        super().__init__(*spaces, **options)
-        self.add_module("critic", _NoCritic())  # the baseline is fitted to each task
-        width = Distribution.width(self._action)
-        scale, shift = np.ones(width, np.float32), np.zeros(width, np.float32)
-        for head in heads(self._action):
-            if head.leaf.kind == "box":
-                _, middle, half = ranges(head.leaf)
-                scale[head.start : head.start + len(half)] = half
-                shift[head.start : head.stop] = np.concatenate([middle, np.log(half)])
-        self.register_buffer("scale", torch.from_numpy(scale), persistent=False)
-        self.register_buffer("shift", torch.from_numpy(shift), persistent=False)
-
-    def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
-        params, value = super().forward(obs)
-        return params * self.get_buffer("scale") + self.get_buffer("shift"), value
-
-
-def network(*spaces: Any, **options: Any) -> Policy:
+def network(*spaces: Any, **options: Any) -> InUnits:
     if options["recurrent"]:
         raise UsageError("MAML adapts policies that are not recurrent. Leave out --set recurrent.")
-    return _InUnits(*spaces, **options)
+    return InUnits(*spaces, **options)
 
 
 def optimiser(weights: list[Tensor], settings: Settings) -> None:

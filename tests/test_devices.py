@@ -1,0 +1,177 @@
+"""Workers that run torch, and uploads to a device. Without a GPU, the CPU takes the GPU's path."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, until
+from envs import NESTED
+from gymnasium import spaces
+from memory import STORM, MemorySampler, fingerprint
+from modules import Bessel
+
+import rollmq
+from rollmq.learner import devices, study
+from rollmq.learner.export import Exporter
+from rollmq.learner.normalise import Normalised
+from rollmq.learner.packing import Packer, Unpacker
+from rollmq.learner.policy import Direct, InUnits
+from rollmq.schemas.graphs import OnnxNetwork
+from rollmq.schemas.messages import RunSpec
+from rollmq.schemas.rows import Layouts
+from rollmq.workers.adapters import describe_both
+
+BOX, CHOICE = spaces.Box(-2, 2, (4,)), spaces.Discrete(3)
+SMALL = {"envs": 4, "horizon": 16, "steps": 192, "set": {"epochs": 2}}
+BESSEL = f"{ROOT}/tests/modules.py:Bessel"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    monkeypatch.setattr(devices, "STAGED", ("cpu", "cuda"))
+    monkeypatch.setattr(devices, "CHUNK_BYTES", 64)
+
+
+def packer(obs=BOX, action=CHOICE, device="cpu", slots=4):
+    return Packer(describe_both(obs, action), RunSpec(slots, worker_device=device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_upload_is_a_copy_of_any_array(device, staged):
+    upload, numbers = devices.Uploader(torch.device(device)), np.arange(210).reshape(5, 6, 7)
+    for array in (
+        numbers.astype(np.uint8),
+        numbers / 7,
+        numbers % 2 > 0,
+        numbers[:, ::2].T,
+        numbers[:0],
+        np.array(3.0),
+    ):
+        kept, tensor = array.copy(), upload(array)
+        array[...] = 0
+        assert tensor.device.type == device
+        np.testing.assert_array_equal(tensor.cpu().numpy(), kept, strict=True)
+
+
+def test_staged_uploads_change_no_bit_of_a_run(request):
+    plain = rollmq.train("Pendulum-v1", workers=1, **SMALL)
+    request.getfixturevalue("staged")
+    assert rollmq.train("Pendulum-v1", workers=1, **SMALL).weights_sha256 == plain.weights_sha256
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("build", "obs", "action"),
+    [
+        (rollmq.Policy, NESTED, NESTED),
+        (rollmq.Policy, spaces.Box(0, 255, (4, 40, 40), np.uint8), CHOICE),
+        (functools.partial(rollmq.Policy, hidden=[5], activation="relu", recurrent="lstm"), BOX, BOX),
+        (functools.partial(Direct, hidden=(9, 9), activation="relu", recurrent=None), BOX, CHOICE),
+        (InUnits, BOX, BOX),
+    ],
+)
+def test_a_built_in_policy_computes_in_torch_what_its_onnx_does(build, obs, action, device, staged):
+    layouts, rng = Layouts(describe_both(obs, action)), np.random.default_rng(0)
+    policy, pack, unpack = (
+        Normalised(build(obs, action), layouts.obs, True),
+        packer(obs, action),
+        Unpacker(device, None),
+    )
+    policy.epsilon, inputs = torch.tensor(0.25), study.probe(policy, layouts.obs, rng)
+    old = unpack(pack(policy))
+    before = old(inputs)
+    study.perturb(policy, rng)
+    ours, onnx = unpack(pack(policy)), OnnxNetwork(Exporter(layouts.spaces)(policy))
+    for got, wanted in zip(ours(inputs), onnx(inputs), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-4 if device == "cpu" else 1e-2, rtol=1e-4)
+    assert ours.info.epsilon == onnx.info.epsilon > 0.25
+    assert np.array_equal(old(inputs)[0], before[0])  # a lag keeps old versions at work
+
+
+def test_a_gpu_gets_a_batch_that_follows_the_runs_slots():
+    def block(**run):
+        return Unpacker("cpu", None)(packer(**run)(rollmq.Policy(BOX, CHOICE))).info.block
+
+    assert [block(device="cuda", slots=slots) for slots in (1, 48, 64, 5000)] == [16, 64, 64, 256]
+    assert block(slots=5000) == 16
+
+
+def test_a_module_of_ones_own_needs_its_factory_and_brings_its_numbers():
+    module, obs = Bessel(BOX, CHOICE), torch.randn(7, 4)
+    module.temperature = np.float32(0.25)
+    data = packer()(module)
+    assert b"Bessel" not in data and b"modules" not in data
+    np.testing.assert_allclose(Unpacker("cpu", Bessel)(data)([obs.numpy()])[0], module(obs)[0].detach(), atol=1e-5)
+    with pytest.raises(rollmq.UsageError, match=r"module of your own\. .* --policy"):
+        Unpacker("cpu", None)(data)
+    with pytest.raises(rollmq.UsageError, match=r"body.bias as \(8,\), and this worker's as \(1,\)"):
+        Unpacker("cpu", functools.partial(Bessel, width=1))(data)
+
+
+@pytest.mark.parametrize("forward", [lambda x: x - x.mean(0), lambda x: x + torch.rand_like(x)])
+def test_a_module_that_mixes_rows_or_draws_numbers_is_refused(forward):
+    with pytest.raises(rollmq.UsageError, match="treat rows separately"):
+        packer(action=spaces.Discrete(4))(type("Own", (torch.nn.Module,), {"forward": staticmethod(forward)})())
+
+
+def test_a_storm_changes_no_byte_of_what_torch_samples():
+    calm, stormy = (
+        MemorySampler("Pendulum-v1", envs=21, worker_device="cpu", **fleet)
+        for fleet in ({}, {"workers": 3, "weather": dataclasses.replace(STORM, crash=0.1)})
+    )
+    policy = rollmq.Policy(calm.observation_space, calm.action_space, recurrent="gru")
+    for _ in range(3):
+        study.perturb(policy, np.random.default_rng(0))
+        calm.publish(policy), stormy.publish(policy)
+        assert fingerprint(calm.collect(210)) == fingerprint(stormy.collect(210))
+    assert stormy.fleet.crashes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_module_that_does_not_export_trains_resumes_and_plays(device, cli, redis, caplog):
+    settings = SMALL | {"policy": BESSEL, "device": device, "worker_device": device}
+    where = "--redis", redis.url
+    fleet = [cli("broker", *where), cli("worker", "CartPole-v1", "--policy", BESSEL, *where)]
+    with pytest.raises(rollmq.UsageError, match=r"(?s)cannot be exported.*--worker-device cpu"):
+        rollmq.train("CartPole-v1", workers=1, **settings | {"worker_device": None})
+    for _ in rollmq.iterate("CartPole-v1", workers=1, out="run", **settings):
+        break
+    assert caplog.text.count("does not export") == 1 and "policy.onnx" not in os.listdir("run")
+    resumed = rollmq.train(out="run", resume=True, workers=0, redis=redis.url)
+    whole = rollmq.train("CartPole-v1", workers=0, redis=redis.url, **settings)
+    assert resumed.weights_sha256 == whole.weights_sha256 or device == "cuda"
+    for command in fleet:
+        command.stop()
+    assert cli("eval", "run", "--episodes", 2, "--workers", 1, "--json").summary()["mean_return"] > 5
+    with pytest.raises(rollmq.UsageError, match="does not export to ONNX"):
+        rollmq.load(Path("run"))
+
+
+def test_a_sampler_hands_its_factory_to_its_workers_and_a_stranger_without_one_leaves(cli, redis):
+    stranger = cli("worker", "CartPole-v1", "--redis", redis.url)
+    settings = {"envs": 2, "workers": 1, "worker_device": "cpu", "redis": redis.url}
+    with rollmq.Sampler("CartPole-v1", policy=lambda *both: Bessel(*both, width=3), **settings) as sampler:
+        sampler.publish(policy := Bessel(sampler.observation_space, sampler.action_space, width=3))
+        until(lambda: sampler.collect(8) and stranger.process.poll() is not None)
+        batch = sampler.collect(40).to_torch()
+        logp = rollmq.Distribution(sampler.action_space, policy(batch["obs"])[0]).log_prob(batch["action"])
+    torch.testing.assert_close(logp, batch["logp"])
+    assert "--policy FILE.py:FACTORY" in stranger.wait(2).err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"worker_device": "cuda:99"}, "Cannot use --worker-device cuda:99"),
+        ({"worker_device": "cpu", "external": True}, "get the policy as ONNX"),
+        ({"policy": Bessel}, "Give a module to publish"),
+    ],
+)
+def test_wrong_settings_are_named(settings, message):
+    with pytest.raises(rollmq.UsageError, match=message):
+        rollmq.Sampler("CartPole-v1", envs=1, **settings)
