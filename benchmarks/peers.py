@@ -39,9 +39,10 @@ RACES = {
         "rollmq strict": "lag0",
         "sb3": "inline",
         "rllib": "inline runners",
+        "torchrl": "inline sync async",
         "sample_factory": "inline 1 2",
     },
-    "native sample": {"limit": "-", "rollmq": "lag1 lag4"},
+    "native sample": {"limit": "-", "rollmq": "lag1 lag4", "sb3": "inline", "rllib": "inline runners", **POOLED},
     "physics sample": {"limit": "-", "rollmq": "lag1 lag4", **SAMPLERS, "sb3": "inline processes", **POOLED},
     "pixels sample": {"limit": "-", "rollmq": "lag1 lag4", **SAMPLERS, "sb3": "inline processes", **POOLED},
     "uneven train": {
@@ -52,7 +53,7 @@ RACES = {
         "rllib": "runners",
         "sample_factory": "16",
     },
-    "cheap solve": {"rollmq": "zoo0 light0 light1", "sb3": "zoo light"},
+    "cheap solve": {"rollmq": "zoo0 light0 light1", "sb3": "zoo light", "rllib": "light"},
 }
 # Ours, what it is set against, and the least ratio. For `solve` the ratio is of the times, theirs over ours.
 TARGETS = {
@@ -63,7 +64,7 @@ TARGETS = {
         ("rollmq envpool", "envpool", 1),
     ],
     "cheap train": [("rollmq", "best peer", 2), ("rollmq strict", "best peer", 1.6)],
-    "native sample": [("rollmq", "limit", 0.6)],
+    "native sample": [("rollmq", "limit", 0.6), ("rollmq", "best peer", 1), ("rollmq envpool", "envpool", 1)],
     "physics sample": [("rollmq", "limit", 0.85), ("rollmq", "best peer", 2), ("rollmq envpool", "envpool", 1)],
     "pixels sample": [("rollmq", "limit", 0.85), ("rollmq", "best peer", 1), ("rollmq envpool", "envpool", 1)],
     "uneven train": [("rollmq", "limit", 0.9), ("rollmq", "sb3", 3), ("rollmq strict", "sb3", 2)],

@@ -192,8 +192,10 @@ class Agent(nn.Module):
         count = min(max(round(sum(rows) / size), 1), *sequences)
         yield from np.array_split(rng.permutation(len(experience.starts)), count)
 
-    def evaluate(self, experience: Experience, sequences: np.ndarray) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Which rows these sequences hold; and their log-probabilities, entropies and values, with gradients."""
+    def evaluate(
+        self, experience: Experience, sequences: np.ndarray, entropies: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Which rows these sequences hold; and their log-probabilities, mean entropy and values, with gradients."""
         inputs, starts = experience.inputs, experience.starts[sequences]
         if inputs.state is None:
             rows = self.tensor(starts)
@@ -203,7 +205,7 @@ class Agent(nn.Module):
         action = self.layouts.action.nest([leaf.index_select(0, rows) for leaf in inputs.action])
         distribution = Distribution(self.layouts.action, params, None if inputs.mask is None else inputs.mask[rows])
         with torch.set_grad_enabled(self.settings.ent_coef > 0):
-            entropy = distribution.entropy()
+            entropy = distribution.entropy().mean() if entropies else params.new_zeros(())
         return rows, distribution.log_prob(action), entropy, value
 
     def _unroll(self, inputs: Inputs, starts: np.ndarray, lengths: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:

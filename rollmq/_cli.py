@@ -8,7 +8,7 @@ import json
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -25,6 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_OUTSIDE = ("external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout")
 ENV_HELP = "A Gymnasium id, package.module:factory or path/to/file.py:factory."
 Env = Annotated[str, typer.Argument(metavar="ENV", help=ENV_HELP)]
 OptionalEnv = Annotated[str | None, typer.Argument(metavar="[ENV]", help=ENV_HELP)]
@@ -48,7 +49,7 @@ def _root(
     pass
 
 
-def command(kind: type, name: str | None = None, only: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], None]:
+def command(kind: type, name: str | None = None, only: Collection[str] = ()) -> Callable[[Callable[..., None]], None]:
     """Gives a command an option for each setting. Those that were given reach it as its first argument."""
     fields = [field for field in dataclasses.fields(kind) if not only or field.name in only]
     fields.sort(key=lambda field: _panel(field) is not None)
@@ -78,7 +79,7 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 
 
 def _panel(field: dataclasses.Field) -> str | None:
-    if field.name in ("external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout"):
+    if field.name in _OUTSIDE:
         return "Outside simulators"
     fleet = ("redis", "run", "keys", "wait", "heartbeat", "compress", "ranks", "insecure", "no_replay", "reseed_steps")
     if field.name in fleet or field.name.endswith("_timeout"):
@@ -260,13 +261,16 @@ def keygen(
     print(*rollmq._import("_keygen").keygen(folder, add or [], revoke or []), sep="\n")
 
 
-@command(_settings.DeploySettings)
+_UNDEPLOYED = {*_OUTSIDE, "redis", "ranks", "worker_device", "resume", "heartbeat", "connect_timeout"}
+
+
+@command(_settings.DeploySettings, only=_settings.DeploySettings.__dataclass_fields__.keys() - _UNDEPLOYED)
 def deploy(
     given: dict[str, Any],
     engine: Annotated[str, typer.Argument(metavar="ENGINE", help="compose, kubernetes, slurm or ray.")],
     env: Env,
 ) -> None:
-    """Write the file with which an engine starts a whole run. It takes the flags of `train`."""
+    """Write the file with which an engine starts a whole run. It takes most flags of `train`."""
     print(*rollmq._import("_deploying").deploy(engine, env, given), sep="\n")
 
 

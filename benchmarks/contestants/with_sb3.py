@@ -7,7 +7,7 @@ import torch
 import work
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
 
 class UntilSolved(BaseCallback):
@@ -20,6 +20,32 @@ class UntilSolved(BaseCallback):
             work.report(self.solved)
 
 
+class Native(VecEnv):
+    """A Gymnasium vector env, with nothing added. It spends a step on a reset, as it does for the others."""
+
+    def __init__(self, env):
+        self.env, self.infos = env, [{}] * env.num_envs
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+
+    def reset(self):
+        return self.env.reset()[0]
+
+    def step_async(self, actions):
+        self.result = self.env.step(actions)
+
+    def step_wait(self):
+        obs, reward, terminated, truncated, _ = self.result
+        return obs, reward, terminated | truncated, self.infos
+
+    def get_attr(self, name, indices=None):
+        return [getattr(self.env, name)] * self.num_envs
+
+    def close(self):
+        self.env.close()
+
+    set_attr = env_method = env_is_wrapped = None
+
+
 def solve(options):
     slots, epochs, lr = work.SOLVERS[options.setup]
     settings = {"n_steps": 32, "batch_size": 32 * slots, "n_epochs": epochs, "learning_rate": lambda left: left * lr}
@@ -30,7 +56,10 @@ def solve(options):
 
 def race(options):
     makers = [options.make] * options.slots
-    envs = DummyVecEnv(makers) if options.setup == "inline" else SubprocVecEnv(makers, start_method="fork")
+    if options.workload == "native":
+        envs = Native(work.native(options.slots))
+    else:
+        envs = DummyVecEnv(makers) if options.setup == "inline" else SubprocVecEnv(makers, start_method="fork")
     settings = {"n_steps": work.HORIZON, "batch_size": options.batch // work.MINIBATCHES, "n_epochs": work.EPOCHS}
     model = PPO("CnnPolicy" if options.workload == "pixels" else "MlpPolicy", envs, device="cpu", **settings)
     _, callback = model._setup_learn(10**9)

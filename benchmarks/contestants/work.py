@@ -47,7 +47,7 @@ def native(num_envs):
 def pooled(num_envs, workload, threads=1, slot=0):
     import envpool
 
-    name = {"cheap": "CartPole-v1", "physics": "HalfCheetah-v5", "pixels": "Pong-v5"}[workload]
+    name = {"physics": "HalfCheetah-v5", "pixels": "Pong-v5"}.get(workload, "CartPole-v1")
     return envpool.make(name, "gymnasium", num_envs=num_envs, num_threads=threads, seed=slot)
 
 

@@ -26,7 +26,6 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
     rows, logp, entropy, value = agent.evaluate(data, np.arange(len(data.starts)))
     policy_loss = -(logp * data.weight[rows] * standardised(data.advantage[rows])).mean()
     value_loss = torch.nn.functional.mse_loss(value, data.target[rows])
-    entropy = entropy.mean()
     norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)
     record = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
     return means([record]) | {"explained_variance": data.explained_variance, "lr": rate}

@@ -21,7 +21,7 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
     advantage = data.weight * standardised(data.advantage)
     for sequences in agent.minibatches(data, settings.minibatch, context.rng):
         rows, logp, entropy, value = agent.evaluate(data, sequences)
-        policy_loss, entropy = -(logp * advantage[rows]).mean(), entropy.mean()
+        policy_loss = -(logp * advantage[rows]).mean()
         value_loss = torch.nn.functional.mse_loss(value, data.target[rows])
         norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)
         records.append({"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm})

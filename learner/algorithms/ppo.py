@@ -27,8 +27,9 @@ def clipped_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
     data, rate, records = agent.experience(batch, context.lagged), agent.set_rate(context.progress), []
     for epoch in range(1, settings.epochs + 1):
+        last = epoch == settings.epochs
         for sequences in agent.minibatches(data, settings.minibatch, context.rng):
-            rows, logp, entropy, value = agent.evaluate(data, sequences)
+            rows, logp, entropy, value = agent.evaluate(data, sequences, last or settings.ent_coef > 0)
             log_ratio = logp - data.logp[rows]
             ratio = log_ratio.exp()
             advantage = standardised(data.advantage[rows])
@@ -36,9 +37,8 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
                 ratio, advantage * data.weight[rows] if context.lagged else advantage, settings.clip
             )
             value_loss = torch.nn.functional.mse_loss(value, data.target[rows])
-            entropy = entropy.mean()
             norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)
-            if epoch < settings.epochs:
+            if not last:
                 continue  # the diagnostics are the last epoch's
             excess = ratio.detach() - 1
             records.append(

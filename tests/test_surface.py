@@ -1,0 +1,55 @@
+"""All that a program may rely on. A release may add to tests/fixtures/surface.txt, and never take from it."""
+
+import dataclasses
+import inspect
+
+import torch
+import typer
+from conftest import ROOT
+
+import rollmq
+from rollmq import _cli, _settings
+from rollmq._loading import LoadedPolicy
+from rollmq._training import Iteration, Result
+from rollmq.learner.algorithms import NAMES, algorithm
+
+
+def parameters(name, function):
+    for place, one in enumerate(inspect.signature(function).parameters.values()):
+        where = f"at {place}" if one.kind is one.POSITIONAL_OR_KEYWORD else one.kind.description
+        yield f"{name}({one.name}) {where}" + ("" if one.default is one.empty else f" = {one.default!r}")
+
+
+def python_surface():
+    returned = {"Iteration": Iteration, "LoadedPolicy": LoadedPolicy, "Result": Result}
+    for name, value in ({name: getattr(rollmq, name) for name in rollmq.__all__} | returned).items():
+        yield name
+        if name not in (*returned, "Batch") and not name.endswith(("Error", "Timeout")):  # users make none of those
+            yield from parameters(name, value)
+        if inspect.isclass(value):
+            base = next((base for base in (torch.nn.Module, OSError, Exception) if issubclass(value, base)), object)
+            for member in {*dir(value), *getattr(value, "__dataclass_fields__", ())} - set(dir(base)):
+                if not member.startswith("_"):
+                    yield f"{name}.{member}"
+                    if inspect.isfunction(function := getattr(value, member, None)):
+                        yield from (line for line in parameters(f"{name}.{member}", function) if "(self)" not in line)
+
+
+def settings_surface():
+    for name, command in typer.main.get_command(_cli.app).commands.items():
+        yield from (f"rollmq {name} {word}" for option in command.params for word in option.opts if "--" in word)
+    kinds = {"train": _settings.TrainSettings, "Sampler": _settings.SamplerSettings}
+    for name, kind in (kinds | {name: algorithm(name).Settings for name in NAMES}).items():
+        yield from (f"{name}: {key} = {value!r}" for key, value in dataclasses.asdict(kind()).items())
+
+
+def test_the_public_surface_is_the_listed_one():
+    listed = set((ROOT / "tests/fixtures/surface.txt").read_text().splitlines())
+    found = {*python_surface(), *settings_surface()}
+    assert not listed - found, "these were offered, and programs may use them"
+    assert not found - listed, "list these, or make them private"
+
+
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert not [name for name in rollmq.__all__ if f"`{name}" not in text]
