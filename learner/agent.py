@@ -16,7 +16,7 @@ from rollmq.learner.buffer import Buffer
 from rollmq.learner.devices import Uploader
 from rollmq.learner.distribution import Distribution
 from rollmq.learner.normalise import CLIP, Moments, Normalised
-from rollmq.learner.policy import Output, Policy, call
+from rollmq.learner.policy import Output, Policy, call, design_of
 from rollmq.learner.team import ALONE, Team
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
@@ -27,7 +27,7 @@ Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Weight = Annotated[float, Meta(ge=0, le=1e30)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
-CHUNK_BYTES = 8 << 20  # of observations in one pass without gradients
+PASS_BYTES = 8 << 20  # of observations in one pass without gradients
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,7 @@ class Agent(nn.Module):
     ) -> None:
         super().__init__()
         self.policy = Normalised(module, layouts.obs, settings.normalise_obs)
+        self._fuses = type(module) is Policy and design_of(module) is not None
         self.helpers = nn.ModuleDict()
         self.return_moments = Moments()
         self.buffer: Buffer | None = None
@@ -169,7 +170,7 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def _outputs(self, obs: list[Tensor], state: Tensor | None) -> Output:
-        size = max(CHUNK_BYTES // self.layouts.obs.nbytes, 1)
+        size = max(PASS_BYTES // self.layouts.obs.nbytes, 1)
         spans = [slice(start, start + size) for start in range(0, len(obs[0]), size)]
         outputs = [self._call([leaf[span] for leaf in obs], state if state is None else state[span]) for span in spans]
         params, values, states = zip(*outputs, strict=True)
@@ -177,8 +178,8 @@ class Agent(nn.Module):
 
     def _call(self, obs: list[Tensor], state: Tensor | None) -> Output:
         module, nested = self.policy.module, self.layouts.obs.nest(obs)
-        if type(module) is Policy:
-            return Output(*module._forward(nested, state, fuse=True))
+        if self._fuses:
+            return Output(*Policy._forward(module, nested, state, fuse=True))  # type: ignore[arg-type]
         output = call(module, nested, state)
         if not isinstance(output.value, Tensor) or output.value.numel() != len(obs[0]):
             raise UsageError(
@@ -193,9 +194,12 @@ class Agent(nn.Module):
         yield from np.array_split(rng.permutation(len(experience.starts)), count)
 
     def evaluate(
-        self, experience: Experience, sequences: np.ndarray, entropies: bool = True
+        self, experience: Experience, sequences: np.ndarray, logged: bool = True
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Which rows these sequences hold; and their log-probabilities, mean entropy and values, with gradients."""
+        """Which rows these sequences hold; and their log-probabilities, mean entropy and values, with gradients.
+
+        An entropy that is neither `logged` nor in the loss is left at 0.
+        """
         inputs, starts = experience.inputs, experience.starts[sequences]
         if inputs.state is None:
             rows = self.tensor(starts)
@@ -204,8 +208,8 @@ class Agent(nn.Module):
             rows, params, value = self._unroll(inputs, starts, experience.lengths[sequences])
         action = self.layouts.action.nest([leaf.index_select(0, rows) for leaf in inputs.action])
         distribution = Distribution(self.layouts.action, params, None if inputs.mask is None else inputs.mask[rows])
-        with torch.set_grad_enabled(self.settings.ent_coef > 0):
-            entropy = distribution.entropy().mean() if entropies else params.new_zeros(())
+        with torch.set_grad_enabled(rewarded := self.settings.ent_coef > 0):
+            entropy = distribution.entropy().mean() if rewarded or logged else params.new_zeros(())
         return rows, distribution.log_prob(action), entropy, value
 
     def _unroll(self, inputs: Inputs, starts: np.ndarray, lengths: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:

@@ -27,7 +27,7 @@ class State(msgspec.Struct, frozen=True):
     iteration: int = 0
     scores: dict[str, Scores] = {}
     discounted: dict[str, dict[str, float]] = {}
-    opponents: tuple[bytes, ...] = ()  # ONNX graphs
+    opponents: tuple[bytes, ...] = ()  # graphs
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 from rollmq.schemas.errors import UsageError
 
 STAGED = ("cuda",)
+STAGED_BYTES = 64 << 10  # below this, a second stream costs more than it hides
 CHUNK_BYTES = 4 << 20
 
 
@@ -26,13 +27,11 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._api = device, torch.get_device_module(device)
-        self._stream = None
-        if device.type in STAGED:
-            self._stream = self._api.Stream(device)
+        self._stream = self._api.Stream(device) if device.type in STAGED else None
 
     def __call__(self, array: np.ndarray) -> Tensor:
         source = torch.from_numpy(array)
-        if self._stream is None:
+        if self._stream is None or array.nbytes < STAGED_BYTES:
             return source.to(self._device)
         with self._api.stream(self._stream):
             target = torch.empty(source.shape, dtype=source.dtype, device=self._device)

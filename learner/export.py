@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from rollmq.learner import study
-from rollmq.learner.policy import state_size
-from rollmq.learner.study import BLOCK, TORCH_GLOBALS, Flattened
+from rollmq.learner.policy import Design, state_size
+from rollmq.learner.study import PAD_ROWS, TORCH_GLOBALS, Flattened
 from rollmq.schemas import graphs
-from rollmq.schemas.errors import UsageError
+from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.graphs import OnnxNetwork
 from rollmq.schemas.messages import Spaces
 from rollmq.schemas.rows import Layouts
@@ -59,13 +59,17 @@ class Exporter:
         study.perturb(trial, rng)
         study.check_width(trial, inputs, self._layouts)
         model = self._trace(trial, inputs)
-        network = OnnxNetwork(model.SerializeToString())
-        if not study.agrees(network, trial, inputs):
+        try:
+            network = OnnxNetwork(model.SerializeToString())
+            agrees = study.agrees(network, trial, inputs)
+        except Error as error:
+            raise UsageError(f"The policy's ONNX export does not run: {error!s:.600}. {_IN_TORCH}") from None
+        if not agrees:
             raise UsageError(
                 "The policy's ONNX export does not compute what torch does. Its forward must treat rows separately "
                 f"and draw no random numbers. Does it branch on values? {_IN_TORCH}"
             )
-        block = study.steady_block(network, inputs, (0, BLOCK))
+        block = study.steady_block(network, inputs, (0, PAD_ROWS))
         study.perturb(trial, rng)
         swappable = study.agrees(OnnxNetwork(_filled(model, study.arrays_of(trial.policy))), trial, inputs)
         return _Template(model.SerializeToString() if swappable else None, block, held)
@@ -115,7 +119,7 @@ def _fingerprint(policy: nn.Module, weights: dict[str, np.ndarray]) -> tuple[tup
     held = []
 
     def mark(value: Any) -> Any:
-        if value is None or isinstance(value, int | float | str | np.generic):
+        if value is None or isinstance(value, int | float | str | np.generic | Design):
             return value
         if isinstance(value, list | tuple | dict):
             return tuple(map(mark, value.items() if isinstance(value, dict) else value))

@@ -4,11 +4,14 @@ import os
 from pathlib import Path
 
 
-def replace_file(target: Path, data: bytes | memoryview, backup: Path | None = None, mode: int = 0o666) -> None:
+def replace_file(target: Path, data: bytes | memoryview, backup: Path | None = None, private: bool = False) -> None:
     partial = target.with_name(f".{target.name}.partial")  # hidden, so that Parquet readers skip it
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+        if private:  # closed to other users from its first byte, whatever lay there
+            partial.unlink(missing_ok=True)
+            partial.touch(0o600, exist_ok=False)
+        with partial.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -148,7 +148,7 @@ class RunFolder:
         with self._writing(), (self.path / name).open("ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")
 
-    def save(self, state: Checkpoint, graphs: Mapping[str, bytes], buffers: Mapping[str, Buffer]) -> None:
+    def save(self, state: Checkpoint, policies: Mapping[str, bytes | None], buffers: Mapping[str, Buffer]) -> None:
         with self._writing():
             # A checkpoint must not be ahead of any of these after a power cut.
             for name in (METRICS, TASKS):
@@ -161,8 +161,9 @@ class RunFolder:
                 self.path / CURRENT, checkpoint.encode(state), self.path / PREVIOUS if self._keep_current else None
             )
             self._keep_current = True
-            for name, graph in graphs.items():
-                replace_file(self.path / policy_file(name if len(graphs) > 1 else None), graph)
+            for name, graph in policies.items():
+                path = self.path / policy_file(name if len(policies) > 1 else None)
+                replace_file(path, graph) if graph else path.unlink(missing_ok=True)
             for name, buffer in buffers.items():  # the previous checkpoint keeps its buffer too
                 segments.prune(self.path / BUFFERS / name, self._saved_entries[name] - buffer.capacity)
                 self._saved_entries[name] = buffer.entries

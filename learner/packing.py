@@ -1,6 +1,7 @@
 """Policies for workers that run torch (--worker-device). Only tensors and numbers travel, never code."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
@@ -14,15 +15,17 @@ from torch import nn
 from rollmq.learner import study
 from rollmq.learner.devices import Uploader, usable_device
 from rollmq.learner.normalise import Normalised
-from rollmq.learner.policy import BUILT_IN, Design, built_by
-from rollmq.learner.study import BLOCK, Flattened
+from rollmq.learner.policy import Design, built_by, design_of
+from rollmq.learner.study import PAD_ROWS, Flattened
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.graphs import PACKED, GraphInfo, Network
 from rollmq.schemas.messages import RunSpec, Spaces
 from rollmq.schemas.rows import Layouts
-from rollmq.schemas.spaces import Arrays, to_gym
+from rollmq.schemas.spaces import Arrays, Layout, to_gym
 
-MAX_GPU_BLOCK = 256
+log = logging.getLogger("rollmq")
+
+MAX_GPU_ROWS = 256
 _LABEL = "rollmq/label"
 _NAME_IT = "Give workers the factory that builds it: --policy FILE.py:FACTORY, or policy= in Python."
 
@@ -32,6 +35,7 @@ class _Label(msgspec.Struct, frozen=True):
     design: Design | None  # none for a module of the user's
     normalised: bool | None  # none for a module that is not behind a normaliser
     numbers: dict[str, bool | int | float]  # plain attributes, such as a temperature, by their paths
+    proof: bytes = b""  # the params that the user's module gives for `_proof_inputs`
 
 
 class TorchNetwork(Network):
@@ -55,10 +59,7 @@ class Packer:
     """The learner's end."""
 
     def __init__(self, spaces: Spaces, spec: RunSpec) -> None:
-        self._layouts = Layouts(spaces)
-        # A GPU is given as many rows at once as a worker may have, but by the run's settings and never by its fleet.
-        fitting = min(max(1 << (spec.slots - 1).bit_length(), BLOCK), MAX_GPU_BLOCK)
-        self._block = BLOCK if spec.worker_device == "cpu" else fitting
+        self._layouts, self._spec = Layouts(spaces), spec
         self._blocks: dict[tuple, int] = {}
 
     def __call__(self, policy: Any) -> bytes:
@@ -68,8 +69,11 @@ class Packer:
             self._blocks[structure] = self._steady_block(policy)
         module, normalised = (policy.module, policy.enabled) if isinstance(policy, Normalised) else (policy, None)
         info = study.graph_info(policy, self._layouts, self._blocks[structure])
-        design: Any = module._design if type(module) in BUILT_IN.values() else None
-        label = np.frombuffer(msgspec.msgpack.encode(_Label(info, design, normalised, _numbers(module))), np.uint8)
+        design, obs = design_of(module), self._layouts.obs
+        proof = b"" if design else study.outputs(study.trial_copy(policy, obs), _proof_inputs(policy, obs))[0].tobytes()
+        label = np.frombuffer(
+            msgspec.msgpack.encode(_Label(info, design, normalised, _numbers(module), proof)), np.uint8
+        )
         arrays = {name: np.array(value, order="C") for name, value in weights.items()}
         return PACKED + safetensors.numpy.save(arrays | {_LABEL: label})
 
@@ -82,7 +86,14 @@ class Packer:
         with study.TORCH_GLOBALS, torch.random.fork_rng([]):
             if not study.agrees(network, trial, inputs):
                 raise UsageError("The policy's forward must treat rows separately, and draw no random numbers.")
-            return self._block if study.steady_block(network, inputs, (BLOCK,)) == BLOCK else 1
+            if self._spec.worker_device != "cpu":  # as many rows as a worker may have, by the run and not its fleet
+                return min(max(1 << (self._spec.slots - 1).bit_length(), PAD_ROWS), MAX_GPU_ROWS)
+            if (block := study.steady_block(network, inputs, (PAD_ROWS,))) == 1:
+                log.warning(
+                    "In torch this policy's bits depend on a row's place in the batch, so workers run it row by row, "
+                    "which is slow. Layers whose widths are multiples of 16 usually avoid that"
+                )
+            return block
 
 
 class Unpacker:
@@ -91,7 +102,10 @@ class Unpacker:
     def __init__(self, device: str, factory: Callable[..., Any] | None) -> None:
         torch.set_num_threads(1)  # whatever this machine's variables say, as it changes the bits
         self._device, self._factory = usable_device(device, "--worker-device"), factory
-        self._upload = Uploader(self._device)
+        if self._device.type == "cuda" and self._device.index is not None:
+            torch.cuda.set_device(self._device)
+        self._upload, ones = Uploader(self._device), torch.ones(1, 1, 4, 4, device=self._device)
+        nn.functional.conv2d(ones @ ones, ones).cpu()  # a GPU's libraries take seconds to load
         self._blanks: dict[tuple, nn.Module] = {}  # building one can take longer than an iteration
 
     def __call__(self, data: bytes) -> Network:
@@ -99,14 +113,22 @@ class Unpacker:
         label = msgspec.msgpack.decode(arrays.pop(_LABEL).tobytes(), type=_Label)
         layouts = Layouts(label.info.spaces)
         module = copy.deepcopy(self._blank(label.design, layouts.spaces))
-        for path in _numbers(module).keys() & label.numbers.keys():
-            owner, _, name = path.rpartition(".")
-            setattr(module.get_submodule(owner), name, label.numbers[path])
+        for prefix, part in module.named_modules():
+            for name, value in study.attributes_of(part).items():
+                setattr(part, name, label.numbers.get(f"{prefix}.{name}", value))
         if label.normalised is not None:
             module = Normalised(module, layouts.obs, label.normalised).to(self._device)
             arrays.pop("epsilon", None)  # it is in the label
         _fill(module, arrays)
-        return TorchNetwork(Flattened(module, layouts.obs).eval(), label.info, self._upload)
+        network = TorchNetwork(Flattened(module, layouts.obs).eval(), label.info, self._upload)
+        if label.proof:
+            params = network.run(_proof_inputs(module, layouts.obs))[0].ravel()
+            if not study.close(params, np.frombuffer(label.proof, np.float32), 1e-2):  # a GPU rounds more coarsely
+                raise UsageError(
+                    "This worker's module does not compute what the run's policy does. Only parameters, buffers and "
+                    f"attributes that are numbers travel, so register other tensors as buffers. {_NAME_IT}"
+                )
+        return network
 
     def _blank(self, design: Design | None, spaces: Spaces) -> nn.Module:
         if (design, spaces) not in self._blanks:
@@ -115,6 +137,10 @@ class Unpacker:
             built = built_by(factory, to_gym(spaces.observation), to_gym(spaces.action))
             self._blanks[design, spaces] = built.to(self._device)
         return self._blanks[design, spaces]
+
+
+def _proof_inputs(policy: nn.Module, obs: Layout) -> Arrays:
+    return [array[:2] for array in study.probe(policy, obs, np.random.default_rng(0))]
 
 
 def _numbers(module: nn.Module) -> dict[str, Any]:

@@ -40,6 +40,19 @@ class Design(msgspec.Struct, frozen=True):
         return BUILT_IN[self.kind](*spaces, hidden=self.hidden, activation=self.activation, recurrent=self.recurrent)
 
 
+def design_of(module: Any) -> Design | None:
+    """None for the user's own module, and for a built-in one whose layers were changed or given hooks."""
+    if type(module) not in BUILT_IN.values() or module._as_built != _outline(module):
+        return None
+    return module._design
+
+
+def _outline(module: nn.Module) -> str:
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    layers = [(type(part), sum(len(getattr(part, name)) for name in hooks)) for part in module.modules()]
+    return str([*layers, *((weight.shape, weight.dtype) for weight in module.parameters())])
+
+
 def built_by(factory: Callable[..., Any], observation_space: Any, action_space: Any) -> nn.Module:
     if not isinstance(module := factory(observation_space, action_space), nn.Module):
         raise UsageError(f"The policy's factory must return a torch.nn.Module, not a {type(module).__name__}.")
@@ -199,13 +212,13 @@ class Policy(nn.Module):
         self.log_std = nn.ParameterList([torch.zeros(size) for size, box in self._sizes if box])
         self.actor = _Tower(features, hidden, activation, recurrent, sum(size for size, _ in self._sizes), 0.01)
         self.critic = _Tower(features, hidden, activation, recurrent, 1, 1.0)
-        self.state_size = 2 * self.actor.state_size
+        self.state_size, self._as_built = 2 * self.actor.state_size, _outline(self)
 
     def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
         return self._forward(obs, state, fuse=False)
 
     def _forward(self, obs: Any, state: Tensor | None, fuse: bool) -> tuple[Tensor, ...]:
-        """Only our own updates fuse, as users may want hooks, autocast or second derivatives."""
+        """Only our own updates fuse, as users may want autocast or second derivatives."""
         if (state is None) != (self.state_size == 0):
             raise UsageError('A recurrent policy takes (obs, state), with batch["state"]; any other takes obs alone.')
         features = self.encoder(obs)
@@ -245,7 +258,7 @@ class Direct(nn.Module):
                 low[spreads], high[spreads] = LOG_STD_RANGE
         self.register_buffer("low", low, persistent=False)
         self.register_buffer("high", high, persistent=False)
-        self._clamps = bool(low.isfinite().any())
+        self._clamps, self._as_built = bool(low.isfinite().any()), _outline(self)
 
     def forward(self, obs: Any) -> Tensor:
         params, _ = self.tower(self.encoder(obs), None)
@@ -273,6 +286,7 @@ class InUnits(Policy):
                 shift[head.start : head.stop] = np.concatenate([middle, np.log(half)])
         self.register_buffer("scale", torch.from_numpy(scale), persistent=False)
         self.register_buffer("shift", torch.from_numpy(shift), persistent=False)
+        self._as_built = _outline(self)
 
     def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
         params, value = super().forward(obs)

@@ -18,7 +18,7 @@ from rollmq.schemas.rows import Layouts
 from rollmq.schemas.spaces import Arrays, Layout
 
 PROBE_ROWS = 35
-BLOCK = 16
+PAD_ROWS = 16
 TORCH_GLOBALS = threading.RLock()  # the exporter, the default generator and the thread count belong to the process
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
@@ -114,12 +114,16 @@ def perturb(module: nn.Module, rng: np.random.Generator) -> None:
 
 def agrees(network: Network, module: Flattened, inputs: Arrays) -> bool:
     expected = outputs(module, inputs)
-    for count in (PROBE_ROWS, 1):
-        for got, wanted in zip(network.run([array[:count] for array in inputs]), expected, strict=True):
-            size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
-            if got.shape != wanted[:count].shape or not np.allclose(got, wanted[:count], 1e-3, 1e-3 * size):
-                return False
-    return True
+    return all(
+        close(got, wanted[:count], 1e-3)
+        for count in (PROBE_ROWS, 1)
+        for got, wanted in zip(network.run([array[:count] for array in inputs]), expected, strict=True)
+    )
+
+
+def close(got: np.ndarray, wanted: np.ndarray, share: float) -> bool:
+    size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
+    return got.shape == wanted.shape and np.allclose(got, wanted, share, share * size)
 
 
 def steady_block(network: Network, inputs: Arrays, blocks: tuple[int, ...]) -> int:

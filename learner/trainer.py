@@ -53,13 +53,14 @@ class Recipe:
 def repeatable(recipe: Recipe, *counters: int) -> Iterator[np.random.Generator]:
     """Fixes torch's generator and threads for a while, and gives the host program its own back."""
     rng, device = np.random.default_rng([recipe.seed, *counters]), torch.device(recipe.device)
-    with TORCH_GLOBALS, torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+    gpus = [device] if device.type == "cuda" else []
+    # The GPU is made the current one, or each rank would also open a context on the first.
+    with TORCH_GLOBALS, torch.random.fork_rng(gpus), torch.cuda.device(device if gpus else -1), torch.enable_grad():
         threads = torch.get_num_threads()
         torch.set_num_threads(recipe.threads)
         torch.default_generator.manual_seed(seed := int(rng.integers(1 << 62)))
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
         try:
             yield rng
         finally:
@@ -126,7 +127,7 @@ class Trainer:
         if recipe.self_play and not spaces.multi_agent:
             raise UsageError("--self-play needs a PettingZoo env.")
         self._agents = build_agents(recipe, sampler._layouts, checkpoint.tensors if checkpoint else {})
-        self._exporters = {name: Exporter(pair) for name, pair in spaces.policies.items()}
+        self._exporters = {name: Exporter(pair) for name, pair in spaces.policies.items()}  # until one fails
         self.checkpoint = checkpoint or Checkpoint(State(spaces, sampler._progress), _tensors(self._agents))
         self.batches: dict[str, Batch] = {}  # the last iteration's; MAML's are those before adaptation
 
@@ -139,19 +140,20 @@ class Trainer:
         return self.checkpoint.state.progress.border.steps(self._sampler._spec) * self._recipe.team.size
 
     def graphs(self) -> dict[str, bytes]:
-        """The checkpoint's policies as ONNX, if they export. Only between iterations, or after `roll_back`."""
-        if not self._sampler._spec.worker_device:
-            return self._travelling()
-        try:
-            return {name: export(self._agents[name].policy) for name, export in self._exporters.items()}
-        except UsageError:
-            self._travelling()  # which refuses a module that is wrong in torch too
-            log.warning("The policy does not export to ONNX, so `rollmq.load`, `serve` and `export` will not take it")
-            self._exporters = {}
-            return {}
-
-    def _travelling(self) -> dict[str, bytes]:
+        """The checkpoint's policies, as they travel. Only between iterations, or after `roll_back`."""
         return {name: self._sampler._graph(name, agent.policy) for name, agent in self._agents.items()}
+
+    def onnx_files(self) -> dict[str, bytes | None]:
+        """The same for the run's folder. Where workers run torch, a policy need not export."""
+        files: dict[str, bytes | None] = dict(self.graphs())
+        for name in files if self._sampler._spec.worker_device else ():
+            try:
+                files[name] = self._exporters[name](self._agents[name].policy) if name in self._exporters else None
+            except UsageError:
+                log.warning("The policy does not export to ONNX, so `rollmq.load`, `serve` and `export` cannot take it")
+                del self._exporters[name]
+                files[name] = None
+        return files
 
     def roll_back(self) -> None:
         for name, agent in self._agents.items():
@@ -265,7 +267,7 @@ class Trainer:
 
     def _opponents(self, state: State) -> tuple[bytes, ...]:
         if self._recipe.self_play and state.iteration % self._recipe.self_play == 0:
-            return (*state.opponents, *self._travelling().values())[-MAX_OPPONENTS:]
+            return (*state.opponents, *self.graphs().values())[-MAX_OPPONENTS:]
         return state.opponents
 
 

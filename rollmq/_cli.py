@@ -261,7 +261,7 @@ def keygen(
     print(*rollmq._import("_keygen").keygen(folder, add or [], revoke or []), sep="\n")
 
 
-_UNDEPLOYED = {*_OUTSIDE, "redis", "ranks", "worker_device", "resume", "heartbeat", "connect_timeout"}
+_UNDEPLOYED = {*_OUTSIDE, *_settings.NOT_DEPLOYED, *_settings.SET_BY_DEPLOY}
 
 
 @command(_settings.DeploySettings, only=_settings.DeploySettings.__dataclass_fields__.keys() - _UNDEPLOYED)

@@ -14,7 +14,7 @@ import gymnasium
 import rollmq
 from rollmq._gathering import convert, gather
 from rollmq._monitors import prometheus_address
-from rollmq._settings import DeploySettings, TrainSettings, flag
+from rollmq._settings import NOT_DEPLOYED, SET_BY_DEPLOY, DeploySettings, TrainSettings, flag
 from rollmq.brokers import credentials
 from rollmq.deploy import compose, kubernetes, ray, slurm
 from rollmq.deploy.blueprint import Blueprint
@@ -23,7 +23,7 @@ from rollmq.schemas.errors import Error, UsageError, suggest
 log = logging.getLogger("rollmq")
 
 ENGINES: dict[str, Any] = {"compose": compose, "kubernetes": kubernetes, "slurm": slurm, "ray": ray}
-_THE_ENGINES = ("run", "keys", "workers", "out", "resume", "heartbeat", "connect_timeout")
+_THE_ENGINES = ("run", "keys", "workers", "out", *SET_BY_DEPLOY)
 
 
 def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
@@ -71,7 +71,7 @@ def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings
         prometheus_address(settings.prometheus, settings.insecure)
     if ":" not in env and env not in gymnasium.registry:
         log.warning("Gymnasium has no env %r here. Workers will fail unless theirs has", env)
-    for name in ("redis", "external", "ranks", "worker_device"):
+    for name in NOT_DEPLOYED:
         if getattr(settings, name) != getattr(TrainSettings, name):
             raise UsageError(
                 "`deploy` lays out one learner, a Redis and workers without torch. "

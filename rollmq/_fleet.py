@@ -27,8 +27,6 @@ from rollmq.workers.supervisor import Supervisor
 
 log = logging.getLogger("rollmq")
 
-UNPACKER = "rollmq.learner.packing:Unpacker"
-
 
 def _access(settings: Address, role: Role) -> tuple[str, Credentials | None]:
     if not settings.redis:
@@ -60,7 +58,7 @@ def run_workers(env: str, keywords: dict[str, Any]) -> None:
     source, beat = env_source(env, as_json(settings.env_args, "--env-arg")), heartbeat(settings)
     url, keys = _access(settings, "worker")
     reach(url, settings.connect_timeout)
-    policy = policy_source(UNPACKER, settings.policy)
+    policy = policy_source(settings.policy)
     launch = Launch(
         source,
         url,

@@ -58,7 +58,7 @@ def keygen(folder: Path, add: list[str], revoke: list[str]) -> list[str]:
                 raise UsageError(f"{folder / name} would be overwritten. Move it away, or name another folder.")
         folder.mkdir(0o700, parents=True, exist_ok=True)
         for name, text in files.items():
-            replace_file(folder / name, text.encode(), mode=0o600)
+            replace_file(folder / name, text.encode(), private=True)
         for name in revoke:
             (folder / f"{name}.key").unlink(missing_ok=True)
     except OSError as error:

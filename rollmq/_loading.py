@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rollmq._stored import read_settings
+from rollmq._stored import lacks_onnx
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.graphs import Graph, OnnxNetwork
@@ -58,7 +58,7 @@ def load(path: str | os.PathLike, policy: str | None = None, *, seed: int | None
         if (names := policy_names(file)) and policy not in names:
             raise UsageError(f"{path} has a policy for each kind of agent, so name one. {suggest(policy or '', names)}")
         file /= policy_file(policy if names else None)
-        if not file.exists() and (file.parent / SETTINGS).exists() and read_settings(file.parent).get("worker_device"):
+        if not file.exists() and lacks_onnx(file.parent):
             raise UsageError(f"The policy of {path} does not export to ONNX, so only `eval` and `sample` can run it.")
     try:
         return LoadedPolicy(file.read_bytes(), seed)

@@ -18,7 +18,7 @@ from rollmq._loading import load, load_all
 from rollmq._rate import Rate
 from rollmq._sampler import Sampler
 from rollmq._settings import EvalSettings, SampleSettings, Sampling
-from rollmq._stored import CALLABLE, read_settings, same_code
+from rollmq._stored import CALLABLE, lacks_onnx, read_settings, same_code
 from rollmq._tasks import Curriculum, Tasks, read_record, resolve_tasks
 from rollmq.learner.returns import sum_forward
 from rollmq.learner.scores import Scores, mean, score
@@ -37,11 +37,7 @@ class _Saved:
     """A run's policies: its ONNX files, or for workers that run torch the modules in its checkpoint."""
 
     def __init__(self, path: Path, settings: Sampling) -> None:
-        if (
-            (path / SETTINGS).exists()
-            and not any(path.glob("policy*.onnx"))
-            and read_settings(path).get("worker_device")
-        ):
+        if lacks_onnx(path):
             settings = dataclasses.replace(settings, worker_device=settings.worker_device or "cpu")
         self._settings = settings
         self._restored = _restore(path, "--worker-device") if settings.worker_device else None

@@ -6,11 +6,11 @@ import re
 import secrets
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import msgspec
 
-from rollmq._fleet import UNPACKER, heartbeat
+from rollmq._fleet import heartbeat
 from rollmq._gathering import gather, with_mode
 from rollmq._outside import open_doors, spaces_source
 from rollmq._settings import EvalSettings, Paced, SamplerSettings, Sampling
@@ -22,11 +22,13 @@ from rollmq.learner.coordinator import Coordinator, Rules
 from rollmq.learner.ledger import first_border
 from rollmq.learner.sampler import DEFAULT_MAX_LAG, BaseSampler, Pace, Progress
 from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.messages import EnvSpaces
 from rollmq.schemas.spaces import show
 from rollmq.workers.launch import Launch, env_source, policy_source
 from rollmq.workers.processes import allowed_cpus
 from rollmq.workers.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from rollmq.learner.checkpoint import State  # the slim install has no safetensors
 
 _ONE_PROCESS = (
     "A Sampler stays in the process that made it, and has workers of its own. Give a DataLoader num_workers=0."
@@ -49,20 +51,12 @@ class Sampler(BaseSampler):
                 _ = self._spaces  # so that a bad env is reported here
 
     @classmethod
-    def _open(cls, env: Any, settings: Sampling, policy: Any = None, *start: Any) -> Self:
+    def _open(cls, env: Any, settings: Sampling, make_policy: Any = None, resumed: "State | None" = None) -> Self:
         sampler = cls.__new__(cls)
-        sampler._start(env, settings, policy, *start)
+        sampler._start(env, settings, make_policy, resumed)
         return sampler
 
-    def _start(
-        self,
-        env: Any,
-        settings: Sampling,
-        policy: Any,
-        progress: Progress | None = None,
-        spaces: EnvSpaces | None = None,
-    ) -> None:
-        """`policy` is the factory of the user's own module. The last two are a checkpoint's."""
+    def _start(self, env: Any, settings: Sampling, make_policy: Any, resumed: "State | None" = None) -> None:
         spec, incarnation = settings.spec(), secrets.token_hex(8)
         outside = settings if isinstance(settings, Paced) and settings.external else None
         check_env(env, settings)
@@ -71,7 +65,8 @@ class Sampler(BaseSampler):
         source = env_source(env) if env is not None and workers else None
         if source and isinstance(settings, EvalSettings) and settings.video:
             source = msgspec.structs.replace(source, video=settings.video)
-        modules = policy_source(UNPACKER, policy) if source and spec.worker_device else None
+        policy = policy_source(make_policy if source and spec.worker_device else None)
+        progress, spaces = (resumed.progress, resumed.spaces) if resumed else (Progress(first_border(spec)), None)
         keys, beat = credentials.read(settings.keys, "learner") if settings.keys else None, heartbeat(settings)
         run = f"{settings.run}/{spec.rank}" if spec.ranks > 1 else settings.run
         stack, self._pid = contextlib.ExitStack(), os.getpid()
@@ -86,7 +81,6 @@ class Sampler(BaseSampler):
             self._venue = Venue(settings.redis or supervisor.add_redis(), run, keys)  # type: ignore[union-attr]
             url = credentials.login(settings.redis, keys) if settings.redis else self._venue.url
             _reach(url, settings, supervisor)
-            progress = progress or Progress(first_border(spec))
             local = workers if source else 0
             rules = Rules(_env_id(env), local, settings.worker_timeout, not settings.no_replay, bool(outside))
             coordinator = Coordinator(incarnation, spec, rules, progress.border, spaces)
@@ -98,7 +92,7 @@ class Sampler(BaseSampler):
             if supervisor:
                 collector.health = lambda: supervisor.error
                 overlaps = bool(self._pace.lag or self._pace.stream)
-                launch = Launch(source, url, run, parent=incarnation, yields=overlaps, keys=keys, policy=modules)
+                launch = Launch(source, url, run, parent=incarnation, yields=overlaps, keys=keys, policy=policy)
                 supervisor.add_workers(launch, local)
                 if outside:
                     supervisor.add_workers(Launch(model, url, run, parent=incarnation, doors=self._doors, keys=keys), 1)

@@ -204,6 +204,11 @@ class TrainSettings(Iterating):
         return msgspec.structs.replace(super().spec(), rank=self.rank, ranks=self.ranks)
 
 
+# What `deploy` cannot lay out, and what it sets itself.
+NOT_DEPLOYED = ("redis", "external", "ranks", "worker_device")
+SET_BY_DEPLOY = ("resume", "heartbeat", "connect_timeout")
+
+
 @dataclass(frozen=True)
 class DeploySettings(TrainSettings):
     out: str | None = setting(None, "The folder for the engine's file. Default: this one.", "DIR")

@@ -10,7 +10,7 @@ from typing import Any
 from rollmq._gathering import read_bytes
 from rollmq._settings import TrainSettings, flag
 from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.runs import SETTINGS, SETTINGS_FORMAT
+from rollmq.schemas.runs import SETTINGS, SETTINGS_FORMAT, policy_file
 
 # They belong to one start on one machine, and the URL may hold a password.
 NOT_STORED = ("redis", "keys", "heartbeat", "prometheus", "workers", "out", "resume", "insecure")
@@ -47,6 +47,14 @@ def read_settings(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Error(f"{folder / SETTINGS} is damaged: {error!r}") from None
     return stored
+
+
+def lacks_onnx(folder: Path) -> bool:
+    """Whether it holds a run whose workers use torch, with a policy that does not export."""
+    if not (folder / SETTINGS).exists() or not (stored := read_settings(folder)).get("worker_device"):
+        return False
+    names = set(stored["agent_policies"].values())
+    return not all((folder / policy_file(name)).exists() for name in (names if len(names) > 1 else [None]))
 
 
 def to_store(env: Any, settings: TrainSettings, algorithm: Any) -> dict[str, Any]:

@@ -158,8 +158,7 @@ class Run:
             stack.enter_context(team.joined(self._recipe.device, settings.wait + settings.step_timeout))
             checkpoint = self._folder.load(team.gather)
             state = checkpoint.state if checkpoint else None
-            start = (state.progress, state.spaces) if state else ()
-            sampler = stack.enter_context(Sampler._open(self._env, settings, settings.policy, *start))
+            sampler = stack.enter_context(Sampler._open(self._env, settings, settings.policy, state))
             atexit.unregister(_close_unfinished)
             atexit.register(_close_unfinished)  # after the sampler's own hook, so that it runs before it
             self._collector, venue = sampler._collector, sampler._venue
@@ -276,7 +275,7 @@ class Run:
         iteration = self._trainer.checkpoint.state.iteration
         # Saving one border twice would push out the one before, which may be the last that another rank has.
         if self.settings.ranks == 1 or iteration != self._saved_iteration:
-            self._folder.save(self._trainer.checkpoint, self._trainer.graphs(), self._trainer.buffers)
+            self._folder.save(self._trainer.checkpoint, self._trainer.onnx_files(), self._trainer.buffers)
         self.saved, self._saved_iteration = True, iteration
 
     def _save_after(self, cause: BaseException) -> None:

@@ -35,7 +35,7 @@ class Leaf:
     @cached_property
     def counts(self) -> list[int]:
         """The number of choices in each entry of a leaf that is not a Box."""
-        return (self.high.astype(np.int64) - self.low + 1).ravel().tolist()
+        return (self.high.astype(np.int64) - self.low.astype(np.int64) + 1).ravel().tolist()
 
     def empty(self, *lead: int) -> np.ndarray:
         return np.zeros((*lead, *self.shape), self.dtype)

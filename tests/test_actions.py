@@ -35,6 +35,14 @@ def test_noise_is_splitmix64():
     )
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint64])
+def test_choices_of_any_whole_dtype_are_sampled_and_scored(dtype):
+    actions, params = actions_for(spaces.MultiDiscrete([2, 3], dtype, start=[4, 0])), np.float32([[0, 0, 0, 0, 50]])
+    (chosen,) = actions.sample(params, np.zeros((1, 5)))
+    assert chosen.dtype == dtype and chosen.tolist() == [[4, 2]]
+    assert actions.logp(params, [chosen]) == pytest.approx([math.log(0.5)])
+
+
 def test_samples_follow_their_parameters():
     picks = draw(spaces.Discrete(3), np.log([0.1, 0.3, 0.6]))
     assert np.bincount(picks) / len(picks) == pytest.approx([0.1, 0.3, 0.6], abs=0.01)

@@ -16,6 +16,8 @@ from modules import Bessel
 
 import rollmq
 from rollmq.learner import devices, study
+from rollmq.learner.agent import Agent
+from rollmq.learner.algorithms import ppo
 from rollmq.learner.export import Exporter
 from rollmq.learner.normalise import Normalised
 from rollmq.learner.packing import Packer, Unpacker
@@ -34,6 +36,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 @pytest.fixture
 def staged(monkeypatch):
     monkeypatch.setattr(devices, "STAGED", ("cpu", "cuda"))
+    monkeypatch.setattr(devices, "STAGED_BYTES", 0)
     monkeypatch.setattr(devices, "CHUNK_BYTES", 64)
 
 
@@ -94,11 +97,11 @@ def test_a_built_in_policy_computes_in_torch_what_its_onnx_does(build, obs, acti
 
 
 def test_a_gpu_gets_a_batch_that_follows_the_runs_slots():
-    def block(**run):
-        return Unpacker("cpu", None)(packer(**run)(rollmq.Policy(BOX, CHOICE))).info.block
+    def block(hidden=(64, 64), **run):
+        return Unpacker("cpu", None)(packer(**run)(rollmq.Policy(BOX, CHOICE, hidden=hidden))).info.block
 
     assert [block(device="cuda", slots=slots) for slots in (1, 48, 64, 5000)] == [16, 64, 64, 256]
-    assert block(slots=5000) == 16
+    assert block((33, 33), device="cuda", slots=64) == 64 and block(slots=5000) in (1, 16)
 
 
 def test_a_module_of_ones_own_needs_its_factory_and_brings_its_numbers():
@@ -111,6 +114,39 @@ def test_a_module_of_ones_own_needs_its_factory_and_brings_its_numbers():
         Unpacker("cpu", None)(data)
     with pytest.raises(rollmq.UsageError, match=r"body.bias as \(8,\), and this worker's as \(1,\)"):
         Unpacker("cpu", functools.partial(Bessel, width=1))(data)
+
+
+def test_a_worker_whose_module_computes_something_else_says_so():
+    class Projected(Bessel):
+        def __init__(self, *both):
+            super().__init__(*both)
+            self.shift, self.temperature = torch.zeros(4), None
+
+        def forward(self, obs):
+            return super().forward(obs + self.shift)
+
+    module, pack, unpack = Projected(BOX, CHOICE), packer(), Unpacker("cpu", Projected)
+    module.temperature = 0.1
+    unpack(pack(module))
+    module.shift += 1
+    with pytest.raises(rollmq.UsageError, match="register other tensors as buffers"):
+        unpack(pack(module))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda policy: policy.actor.body.__setitem__(1, torch.nn.ELU()),
+        lambda policy: policy.critic.head.register_forward_hook(lambda _, __, out: out + 1),
+    ],
+)
+def test_a_built_in_policy_that_was_edited_counts_as_ones_own(edit):
+    policy, obs = rollmq.Policy(BOX, CHOICE), torch.randn(9, 4)
+    edit(policy)
+    agent = Agent(policy, Layouts(describe_both(BOX, CHOICE)), ppo.Settings(), ppo, "cpu")
+    torch.testing.assert_close(agent._call([obs], None)[:2], policy(obs))
+    with pytest.raises(rollmq.UsageError, match="module of your own"):
+        Unpacker("cpu", None)(packer()(policy))
 
 
 @pytest.mark.parametrize("forward", [lambda x: x - x.mean(0), lambda x: x + torch.rand_like(x)])

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import psutil
 import pytest
@@ -48,7 +50,7 @@ def test_onnx_gives_torchs_heads_in_torchs_sequence_and_is_traced_once(obs, acti
     policy, exporting = rollmq.Policy(obs, action), exporter(obs, action)
     check(exporting(policy), policy, obs)
     monkeypatch.setattr(torch.onnx, "export", None)
-    shake(policy)
+    shake(policy := copy.deepcopy(policy))  # as MAML makes for each task
     check(exporting(policy), policy, obs)
 
 
@@ -115,6 +117,7 @@ def module_of(forward):
         (module_of(lambda self, obs: obs + torch.rand_like(obs)), "does not compute what torch does"),
         (module_of(lambda self, obs: obs - obs.mean(0)), "treat rows separately"),
         (module_of(lambda self, obs: {"logits": obs}), "forward returns params"),
+        (module_of(lambda self, obs: obs.double().atan()), "(?s)does not run.*--worker-device cpu"),
         (lambda obs: obs, "torch.nn.Module"),
     ],
 )
@@ -135,7 +138,7 @@ def test_a_runtime_whose_rows_depend_on_the_batch_size_gets_a_fixed_one(monkeypa
     monkeypatch.setattr(OnnxNetwork, "run", lambda self, x: [y + np.float32(1e-6 * len(y)) for y in run(self, x)])
     network = OnnxNetwork(exporter()(nn.Linear(4, 4)))
     obs = np.random.default_rng(0).random((21, 4), np.float32)
-    assert network.info.block == study.BLOCK
+    assert network.info.block == study.PAD_ROWS
     assert network([obs])[0][18:].tobytes() == network([obs[18:]])[0].tobytes()
 
 

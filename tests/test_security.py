@@ -274,3 +274,10 @@ def test_no_changed_graph_hides_a_file_that_protobuf_would_find():
                 found += 1
                 assert refused
     assert found > 500
+
+
+def test_a_leftover_draft_does_not_open_a_key_to_others():
+    Path("keys").mkdir()
+    Path("keys/.worker.key.partial").touch(0o644)
+    keygen(Path("keys"), [], [])
+    assert Path("keys/worker.key").stat().st_mode & 0o777 == 0o600

@@ -125,7 +125,7 @@ class Actions:
             for choice, picked in zip(choices, (value - head.leaf.low.ravel()).T if choices else (), strict=True):
                 logits = _wide(params[:, choice])
                 logits -= _wide(logits.T).max(0)[:, None]  # far quicker than along short rows
-                places = np.arange(0, logits.size, logits.shape[1]) + picked
+                places = np.arange(0, logits.size, logits.shape[1]) + picked.astype(np.intp, copy=False)
                 total += logits.take(places) - np.log(np.exp(logits).sum(1))
         return total.astype(np.float32)
 

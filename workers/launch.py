@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rollmq.schemas.graphs import Network
     from rollmq.workers.factories import Factory
 
+UNPACKER = "rollmq.learner.packing:Unpacker"  # a plug-in: it builds the learner's own modules, with torch
 FATAL = 3  # the exit status of a worker that would fail again; its last words say why
 DONE = 4  # and of one that has no more work to wait for
 
@@ -50,25 +51,24 @@ def env_source(env: str | Callable[..., Any], overrides: dict[str, Any] | None =
 
 
 class PolicySource(msgspec.Struct, frozen=True):
-    """For a run whose workers use torch: what unpacks its graphs, which lies outside this package, and any factory."""
+    """The factory of the user's own module, if there is one, for a run whose workers use torch."""
 
-    unpacker: str
     name: str = ""
     pickled: bytes = b""
 
-    def open(self, device: str) -> Callable[[bytes], "Network"]:
+    def unpacker(self, device: str) -> Callable[[bytes], "Network"]:
         from rollmq.workers.factories import find_callable
 
         if not importlib.util.find_spec("torch"):
             raise Error("The run has --worker-device, so this worker needs torch. Install all of rollmq.")
         factory = cloudpickle.loads(self.pickled) if self.pickled else self.name and find_callable(self.name)
-        return find_callable(self.unpacker)(device, factory or None)
+        return find_callable(UNPACKER)(device, factory or None)
 
 
-def policy_source(unpacker: str, factory: str | Callable[..., Any] | None) -> PolicySource:
+def policy_source(factory: str | Callable[..., Any] | None) -> PolicySource:
     if factory is None or isinstance(factory, str):
-        return PolicySource(unpacker, factory or "")
-    return PolicySource(unpacker, pickled=_pickled(factory, "policy"))
+        return PolicySource(factory or "")
+    return PolicySource(pickled=_pickled(factory, "policy"))
 
 
 def _pickled(factory: Any, whose: str) -> bytes:
@@ -99,7 +99,7 @@ class Launch(msgspec.Struct, frozen=True):
     yields: bool = False  # it runs beside the learner's update, which must not be slowed
     doors: Doors | None = None
     keys: Credentials | None = None
-    policy: PolicySource | None = None
+    policy: PolicySource = PolicySource()
     drain: float = 2.0  # the seconds after SIGTERM in which to finish an env call and deliver
     # The supervisor fills in the rest.
     shelf: str = ""

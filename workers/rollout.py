@@ -27,7 +27,7 @@ from rollmq.workers.pulse import BUILD, CALLS, RESET, STEP
 from rollmq.workers.script import Script
 from rollmq.workers.table import Table
 
-CUT_BYTES = 12 << 20  # tables are cut when they hold this much, which keeps parcels small
+CUT_BYTES = 12 << 20  # stepping stops when the tables hold this much, and from half of it a cut is due
 PART_BYTES = 16 << 20  # where one turn has filled them beyond this, the cut is made in parts
 _SLOT = attrgetter("slot")
 

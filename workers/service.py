@@ -108,9 +108,7 @@ class Service:
             return self._outlet.join(spec)
         assert self._launch.env and self._factory
         # Now, because once it holds leases it may not be silent for as long as torch and a GPU take to start.
-        self._unpack = (
-            self._launch.policy.open(spec.worker_device) if spec.worker_device and self._launch.policy else None
-        )
+        self._unpack = self._launch.policy.unpacker(spec.worker_device) if spec.worker_device else None
         pool: Pool
         if spec.concurrency == "processes":
             pool = ProcessPool(self._launch.env, spec, self._pulse, new_tag("envs"))

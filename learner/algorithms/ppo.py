@@ -29,7 +29,7 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
     for epoch in range(1, settings.epochs + 1):
         last = epoch == settings.epochs
         for sequences in agent.minibatches(data, settings.minibatch, context.rng):
-            rows, logp, entropy, value = agent.evaluate(data, sequences, last or settings.ent_coef > 0)
+            rows, logp, entropy, value = agent.evaluate(data, sequences, logged=last)
             log_ratio = logp - data.logp[rows]
             ratio = log_ratio.exp()
             advantage = standardised(data.advantage[rows])
