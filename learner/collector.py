@@ -41,11 +41,12 @@ class Venue:
 
 
 class Collector:
-    def __init__(self, coordinator: Coordinator, login: str, venue: Venue, env: str, patience: float) -> None:
+    def __init__(self, coordinator: Coordinator, login: str, venue: Venue, code: list[str], patience: float) -> None:
+        """`code` is what a worker's command line must name, for hints."""
         self.coordinator, self._url, self._keys, self._patience = coordinator, venue.url, venue.keys, patience
         self._control = LearnerEnd(login, venue.run, coordinator.incarnation)
         where = f"--redis {shlex.quote(redact(venue.url))} --run {shlex.quote(venue.run)}"
-        commands = {"worker": f"rollmq worker {shlex.quote(env)} {where}", "broker": f"rollmq broker {where}"}
+        commands = {"worker": f"rollmq worker {shlex.join(code)} {where}", "broker": f"rollmq broker {where}"}
         self._hints = {role: text + f" --keys {role}.key" * bool(venue.keys) for role, text in commands.items()}
         self.status: dict[str, Any] = {}
         self.heartbeat: Callable[[], None] = lambda: None

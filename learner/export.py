@@ -1,6 +1,7 @@
 """From a torch module to an ONNX graph. A module is traced once; after that only its weights are swapped in."""
 
 import io
+import logging
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from rollmq.schemas.messages import Spaces
 from rollmq.schemas.rows import Layouts
 from rollmq.schemas.spaces import Arrays, Layout
 
-_IN_TORCH = "Workers can run it in torch instead, with --worker-device cpu."
+log = logging.getLogger("rollmq")
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,11 @@ class _Template:
 
 
 class Exporter:
-    def __init__(self, spaces: Spaces) -> None:
-        self._layouts = Layouts(spaces)
+    """A `wary` one is for a run that can do without ONNX. It also refuses a module that may branch on values."""
+
+    def __init__(self, spaces: Spaces, wary: bool = False) -> None:
+        self._layouts, self._wary, self._warned = Layouts(spaces), wary, False
+        self._advice = "" if wary else " Workers can run it in torch instead, with --worker-device cpu."
         self._templates: dict[tuple, _Template] = {}
 
     def __call__(self, policy: Any) -> bytes:
@@ -63,12 +67,18 @@ class Exporter:
             network = OnnxNetwork(model.SerializeToString())
             agrees = study.agrees(network, trial, inputs)
         except Error as error:
-            raise UsageError(f"The policy's ONNX export does not run: {error!s:.600}. {_IN_TORCH}") from None
+            raise UsageError(f"The policy's ONNX export does not run: {error!s:.600}.{self._advice}") from None
         if not agrees:
             raise UsageError(
                 "The policy's ONNX export does not compute what torch does. Its forward must treat rows separately "
-                f"and draw no random numbers. Does it branch on values? {_IN_TORCH}"
+                f"and draw no random numbers. Does it branch on values?{self._advice}"
             )
+        if not self._warned and study.looks_at_values(trial, inputs):
+            problem = "The policy's forward turns its inputs into Python values, and ONNX keeps only one branch."
+            if self._wary:
+                raise UsageError(problem)
+            self._warned = True
+            log.warning("%s That is harmless for an assertion. Otherwise use torch.where.%s", problem, self._advice)
         block = study.steady_block(network, inputs, (0, PAD_ROWS))
         study.perturb(trial, rng)
         swappable = study.agrees(OnnxNetwork(_filled(model, study.arrays_of(trial.policy))), trial, inputs)
@@ -77,8 +87,10 @@ class Exporter:
     def _trace(self, module: Flattened, inputs: Arrays) -> onnx.ModelProto:
         state, file = state_size(module.policy), io.BytesIO()
         names, outputs = graphs.input_names(len(self._layouts.obs.leaves), state), graphs.OUTPUTS[: 1 + bool(state)]
+        # The exporter turns its log on as it starts, and would print its whole graph to stdout on a failure.
+        quiet = module.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
         try:
-            with TORCH_GLOBALS, torch.random.fork_rng([]), warnings.catch_warnings(), torch.no_grad():
+            with TORCH_GLOBALS, quiet, torch.random.fork_rng([]), warnings.catch_warnings(), torch.no_grad():
                 warnings.simplefilter("ignore")
                 # The TorchScript exporter, because it is a hundred times faster to start than the dynamo one.
                 torch.onnx.export(
@@ -94,7 +106,7 @@ class Exporter:
                 )
         except Exception as error:
             problem = f"{type(error).__name__}: {error!s:.600}".rstrip(". \n")
-            raise UsageError(f"The policy cannot be exported to ONNX: {problem}. {_IN_TORCH}") from error
+            raise UsageError(f"The policy cannot be exported to ONNX: {problem}.{self._advice}") from error
         model = onnx.load_from_string(file.getvalue())
         for node in model.graph.node:
             node.doc_string = ""  # these hold paths of this machine

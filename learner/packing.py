@@ -123,7 +123,8 @@ class Unpacker:
         network = TorchNetwork(Flattened(module, layouts.obs).eval(), label.info, self._upload)
         if label.proof:
             params = network.run(_proof_inputs(module, layouts.obs))[0].ravel()
-            if not study.close(params, np.frombuffer(label.proof, np.float32), 1e-2):  # a GPU rounds more coarsely
+            share = 1e-3 if self._device.type == "cpu" else 1e-2  # a GPU rounds more coarsely
+            if not study.close(params, np.frombuffer(label.proof, np.float32), share):
                 raise UsageError(
                     "This worker's module does not compute what the run's policy does. Only parameters, buffers and "
                     f"attributes that are numbers travel, so register other tensors as buffers. {_NAME_IT}"
@@ -156,7 +157,8 @@ def _numbers(module: nn.Module) -> dict[str, Any]:
 def _fill(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
     tensors = study.tensors_of(module)
     for name in sorted(tensors.keys() | arrays.keys()):
-        ours, theirs = (tuple(some[name].shape) if name in some else "missing" for some in (tensors, arrays))
+        ours, theirs = (f"shape {tuple(some[name].shape)}" if name in some else "none" for some in (tensors, arrays))
         if ours != theirs:
-            raise UsageError(f"The run's policy has {name} as {theirs}, and this worker's as {ours}. {_NAME_IT}")
+            shown = name.removeprefix("module.") if isinstance(module, Normalised) else name
+            raise UsageError(f"For {shown}, the run's policy has {theirs} and this worker's has {ours}. {_NAME_IT}")
         tensors[name].copy_(torch.from_numpy(arrays[name]))

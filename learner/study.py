@@ -102,6 +102,23 @@ def check_width(module: Flattened, inputs: Arrays, layouts: Layouts) -> None:
         raise UsageError(f"For 3 rows the policy returned params of shape {shape}, not {wanted}.")
 
 
+def looks_at_values(module: Flattened, inputs: Arrays) -> bool:
+    """Whether Python sees anything that depends on the inputs, which a trace would take for a constant."""
+    seen = set()
+
+    class Watched(Tensor):  # whatever is computed from one is one too
+        @classmethod
+        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.add(getattr(function, "__name__", ""))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    with torch.no_grad(), TORCH_GLOBALS, torch.random.fork_rng([]):
+        module(*(torch.from_numpy(array).as_subclass(Watched) for array in inputs))
+    return not seen.isdisjoint(
+        ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__")
+    )
+
+
 def perturb(module: nn.Module, rng: np.random.Generator) -> None:
     with torch.no_grad():
         for tensor in module.parameters():

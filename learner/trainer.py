@@ -127,7 +127,7 @@ class Trainer:
         if recipe.self_play and not spaces.multi_agent:
             raise UsageError("--self-play needs a PettingZoo env.")
         self._agents = build_agents(recipe, sampler._layouts, checkpoint.tensors if checkpoint else {})
-        self._exporters = {name: Exporter(pair) for name, pair in spaces.policies.items()}  # until one fails
+        self._exporters = {name: Exporter(pair, wary=True) for name, pair in spaces.policies.items()}  # until one fails
         self.checkpoint = checkpoint or Checkpoint(State(spaces, sampler._progress), _tensors(self._agents))
         self.batches: dict[str, Batch] = {}  # the last iteration's; MAML's are those before adaptation
 
@@ -149,8 +149,8 @@ class Trainer:
         for name in files if self._sampler._spec.worker_device else ():
             try:
                 files[name] = self._exporters[name](self._agents[name].policy) if name in self._exporters else None
-            except UsageError:
-                log.warning("The policy does not export to ONNX, so `rollmq.load`, `serve` and `export` cannot take it")
+            except UsageError as error:
+                log.warning("The run gets no ONNX file, which `rollmq.load`, `serve` and `export` need. %s", error)
                 del self._exporters[name]
                 files[name] = None
         return files

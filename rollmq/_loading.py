@@ -58,8 +58,10 @@ def load(path: str | os.PathLike, policy: str | None = None, *, seed: int | None
         if (names := policy_names(file)) and policy not in names:
             raise UsageError(f"{path} has a policy for each kind of agent, so name one. {suggest(policy or '', names)}")
         file /= policy_file(policy if names else None)
-        if not file.exists() and lacks_onnx(file.parent):
-            raise UsageError(f"The policy of {path} does not export to ONNX, so only `eval` and `sample` can run it.")
+    if not file.exists() and lacks_onnx(file.parent):
+        raise UsageError(
+            f"The policy of {file.parent} does not export to ONNX, so only `eval` and `sample` can run it."
+        )
     try:
         return LoadedPolicy(file.read_bytes(), seed)
     except OSError as error:

@@ -10,8 +10,6 @@ from importlib import resources
 from types import SimpleNamespace
 from typing import Any
 
-from torch.nn import Module
-
 from rollmq._gathering import convert
 from rollmq._settings import TrainSettings
 from rollmq.learner.agent import NetworkSettings
@@ -21,7 +19,7 @@ from rollmq.learner.offpolicy import ReplaySettings
 from rollmq.learner.team import Team
 from rollmq.learner.trainer import Recipe
 from rollmq.schemas.errors import UsageError, suggest
-from rollmq.workers.factories import find_callable, import_code
+from rollmq.workers.factories import find_policy_factory, import_code
 
 log = logging.getLogger("rollmq")
 
@@ -96,9 +94,7 @@ def recipe_for(settings: TrainSettings) -> Recipe:
         )
     if settings.self_play and settings.agent_policies:
         raise UsageError("--self-play is for agents that share one policy. Leave out --agent-policy.")
-    make_policy = find_callable(settings.policy) if isinstance(settings.policy, str) else settings.policy
-    if make_policy is not None and (isinstance(make_policy, Module) or not callable(make_policy)):
-        raise UsageError("`policy` is a function or class that builds a module from the observation and action spaces.")
+    make_policy = find_policy_factory(settings.policy)
     if isinstance(chosen, ReplaySettings):
         _warn_of_waste(chosen, settings)
     device = _device_of_rank(settings) if settings.ranks > 1 else settings.device

@@ -14,6 +14,7 @@ from rollmq.learner.algorithms import maml
 from rollmq.learner.folder import read_checkpoint
 from rollmq.learner.trainer import build_agents, repeatable
 from rollmq.schemas.errors import UsageError
+from rollmq.schemas.runs import SETTINGS
 from rollmq.schemas.spaces import show
 
 
@@ -28,7 +29,11 @@ class Restored:
             raise UsageError(f"{need} cannot rebuild a Python callable's network. Train with --policy FILE.py:FACTORY.")
         given = convert(TrainSettings, {name: value for name, value in stored.items() if name != "env"})
         self._checkpoint, self.settings = checkpoint, dataclasses.replace(TrainSettings(**given), device="cpu", ranks=1)
-        self._recipe = recipe_for(self.settings)
+        try:
+            self._recipe = recipe_for(self.settings)
+        except UsageError as error:
+            where = f"The run's code is named in {folder / SETTINGS}, which you may edit if it has moved"
+            raise UsageError(f"{error} {where}.") from None
 
     def policies(self, sampler: Sampler) -> dict[str, Any]:
         return {name: agent.policy for name, agent in self._agents(sampler).items()}

@@ -84,8 +84,10 @@ class Sampler(BaseSampler):
             local = workers if source else 0
             rules = Rules(_env_id(env), local, settings.worker_timeout, not settings.no_replay, bool(outside))
             coordinator = Coordinator(incarnation, spec, rules, progress.border, spaces)
-            name = code_name(env) if isinstance(env, str) else "ENV"
-            collector = Collector(coordinator, url, self._venue, name, settings.wait)
+            words = [code_name(env) if isinstance(env, str) else "ENV"]
+            if make_policy and spec.worker_device:
+                words += ["--policy", code_name(make_policy) if isinstance(make_policy, str) else "FILE.py:FACTORY"]
+            collector = Collector(coordinator, url, self._venue, words, settings.wait)
             collector.heartbeat = beat
             stack.callback(collector.close)
             super().__init__(collector, progress, pace_of(settings))

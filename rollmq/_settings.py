@@ -80,6 +80,8 @@ class Sampling(Fleet):
             )
         if self.workers == 0 and not self.redis:
             raise UsageError("--workers 0 waits for a fleet, so it needs the --redis URL at which they meet.")
+        if self.worker_device and not re.fullmatch(r"cpu|cuda(:\d+)?", self.worker_device):
+            raise UsageError(f"--worker-device is cpu, cuda or cuda:N, not {self.worker_device!r}.")
         for name in self.agent_policies.values():
             if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
                 raise UsageError(f"The policy name {name!r} becomes a file's name. Use letters, digits, - and _.")

@@ -75,5 +75,8 @@ def refuse_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None
         elif field.metadata["fixed"] and name in stored and not same_code(stored[name], wanted[name]):
             changes.append((flag(field), stored[name], wanted[name]))
     if changes:
-        listed = "; ".join(f"{name} was {old!r:.100} and is now {new!r:.100}" for name, old, new in changes)
+        listed = "; ".join(
+            f"{name} was {'unset' if old is None else repr(old):.100} and is now {new!r:.100}"
+            for name, old, new in changes
+        )
         raise UsageError(f"A resumed run cannot change these settings: {listed}. Leave them out, or start a new run.")

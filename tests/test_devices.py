@@ -15,6 +15,7 @@ from memory import STORM, MemorySampler, fingerprint
 from modules import Bessel
 
 import rollmq
+from rollmq._playing import evaluate
 from rollmq.learner import devices, study
 from rollmq.learner.agent import Agent
 from rollmq.learner.algorithms import ppo
@@ -112,7 +113,7 @@ def test_a_module_of_ones_own_needs_its_factory_and_brings_its_numbers():
     np.testing.assert_allclose(Unpacker("cpu", Bessel)(data)([obs.numpy()])[0], module(obs)[0].detach(), atol=1e-5)
     with pytest.raises(rollmq.UsageError, match=r"module of your own\. .* --policy"):
         Unpacker("cpu", None)(data)
-    with pytest.raises(rollmq.UsageError, match=r"body.bias as \(8,\), and this worker's as \(1,\)"):
+    with pytest.raises(rollmq.UsageError, match=r"For body.bias, the run's policy has shape \(8,\) and .* \(1,\)"):
         Unpacker("cpu", functools.partial(Bessel, width=1))(data)
 
 
@@ -177,15 +178,23 @@ def test_a_module_that_does_not_export_trains_resumes_and_plays(device, cli, red
         rollmq.train("CartPole-v1", workers=1, **settings | {"worker_device": None})
     for _ in rollmq.iterate("CartPole-v1", workers=1, out="run", **settings):
         break
-    assert caplog.text.count("does not export") == 1 and "policy.onnx" not in os.listdir("run")
+    assert caplog.text.count("no ONNX file") == 1 and "policy.onnx" not in os.listdir("run")
     resumed = rollmq.train(out="run", resume=True, workers=0, redis=redis.url)
     whole = rollmq.train("CartPole-v1", workers=0, redis=redis.url, **settings)
     assert resumed.weights_sha256 == whole.weights_sha256 or device == "cuda"
     for command in fleet:
         command.stop()
     assert cli("eval", "run", "--episodes", 2, "--workers", 1, "--json").summary()["mean_return"] > 5
-    with pytest.raises(rollmq.UsageError, match="does not export to ONNX"):
-        rollmq.load(Path("run"))
+    for path in ("run", "run/policy.onnx"):
+        with pytest.raises(rollmq.UsageError, match="does not export to ONNX"):
+            rollmq.load(path)
+    (stored := Path("run/settings.json")).write_text(stored.read_text().replace("modules.py", "moved.py"))
+    with pytest.raises(rollmq.UsageError, match=r"no file .*moved\.py.*run/settings\.json"):
+        evaluate(Path("run"), None, {})
+    with pytest.raises(rollmq.UsageError, match=r"factory\(observation_space, action_space\), but too many"):
+        rollmq.train("CartPole-v1", policy=lambda: None)
+    with pytest.raises(rollmq.Timeout, match=r"rollmq worker CartPole-v1 --policy \S+:Bessel"):
+        rollmq.train("CartPole-v1", workers=0, redis=redis.url, run="alone", wait=0.2, **settings)
 
 
 def test_a_sampler_hands_its_factory_to_its_workers_and_a_stranger_without_one_leaves(cli, redis):
@@ -205,6 +214,8 @@ def test_a_sampler_hands_its_factory_to_its_workers_and_a_stranger_without_one_l
     [
         ({"worker_device": "cuda:99"}, "Cannot use --worker-device cuda:99"),
         ({"worker_device": "cpu", "external": True}, "get the policy as ONNX"),
+        ({"worker_device": "gpu"}, "is cpu, cuda or cuda:N"),
+        ({"worker_device": "cpu", "policy": torch.nn.Linear(4, 2)}, "already built"),
         ({"policy": Bessel}, "Give a module to publish"),
     ],
 )

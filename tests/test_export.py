@@ -126,6 +126,20 @@ def test_modules_that_break_the_contract_are_refused(module, message):
         exporter()(module)
 
 
+def test_a_rare_branch_is_warned_of_or_refused_and_a_failure_prints_nothing(caplog, capfd):
+    rare = module_of(lambda self, obs: -obs if (obs.abs() > 9).any() else obs)
+    exporter()(module_of(lambda self, obs: obs * self.bias.sum().item() if obs.shape[1] == 4 else None))
+    exporter()(rollmq.Policy(BOX, CHOICE, recurrent="lstm"))
+    assert not caplog.text
+    exporter()(rare)
+    assert "only one branch" in caplog.text
+    with pytest.raises(rollmq.UsageError, match="only one branch"):
+        export.Exporter(exporter()._layouts.spaces, wary=True)(rare)
+    with pytest.raises(rollmq.UsageError, match="cannot be exported"):
+        exporter()(module_of(lambda self, obs: torch.special.bessel_j0(obs)))
+    assert not capfd.readouterr().out
+
+
 def test_weights_that_are_not_finite_are_never_published():
     module = nn.Linear(4, 4)
     module.bias.data[0] = torch.inf

@@ -102,6 +102,23 @@ def find_callable(path: str) -> Callable[..., Any]:
     return found
 
 
+def find_policy_factory(given: Any) -> Callable[..., Any] | None:
+    """From its name, or itself."""
+    factory = find_callable(given) if isinstance(given, str) else given
+    if factory is None:
+        return None
+    try:
+        if hasattr(factory, "state_dict") and not isinstance(factory, type):
+            raise TypeError("it is a module that is already built")
+        inspect.signature(factory).bind(None, None)
+    except TypeError as error:
+        raise UsageError(
+            "`policy` is a function or class that builds a module from the observation and action spaces, "
+            f"as in factory(observation_space, action_space), but {error}."
+        ) from None
+    return factory
+
+
 def import_code(source: str) -> ModuleType:
     path = Path(source).expanduser()
     if source.endswith(".py") and not path.is_file():

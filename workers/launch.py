@@ -57,12 +57,12 @@ class PolicySource(msgspec.Struct, frozen=True):
     pickled: bytes = b""
 
     def unpacker(self, device: str) -> Callable[[bytes], "Network"]:
-        from rollmq.workers.factories import find_callable
+        from rollmq.workers.factories import find_callable, find_policy_factory
 
         if not importlib.util.find_spec("torch"):
             raise Error("The run has --worker-device, so this worker needs torch. Install all of rollmq.")
-        factory = cloudpickle.loads(self.pickled) if self.pickled else self.name and find_callable(self.name)
-        return find_callable(UNPACKER)(device, factory or None)
+        factory = find_policy_factory(cloudpickle.loads(self.pickled) if self.pickled else self.name or None)
+        return find_callable(UNPACKER)(device, factory)
 
 
 def policy_source(factory: str | Callable[..., Any] | None) -> PolicySource:
