@@ -59,8 +59,9 @@ RACES = {
 TARGETS = {
     "cheap sample": [
         ("rollmq", "limit", 0.8),
-        ("rollmq", "sb3", 2),
         ("rollmq", "best peer", 2.5),
+        ("rollmq strict", "limit", 0.6),
+        ("rollmq strict", "sb3", 2),
         ("rollmq envpool", "envpool", 1),
     ],
     "cheap train": [("rollmq", "best peer", 2), ("rollmq strict", "best peer", 1.6)],
