@@ -15,8 +15,6 @@ from rollmq import _cli, _settings
 from rollmq.learner.algorithms import NAMES, algorithm
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-# test_services.py runs the Twisted one.
-EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem != "twisted_service")
 # The first is how these tests were started, and test_packaging.py does the installs in a venv of its own.
 ELSEWHERE = re.compile(r"^(\./run test|pip install|python benchmarks/).*$", re.M)
 
@@ -64,7 +62,7 @@ def test_a_pages_code_runs(page, shell):
         shell(sys.executable, "-c", program)
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_an_example_runs(example, shell):
     shell(sys.executable, f"examples/{example.name}", "--quick")
 
