@@ -11,10 +11,10 @@ from pathlib import Path
 import zmq
 from common import command, finish, free_address, spread
 
-from rollmq._keygen import keygen
-from rollmq.brokers import credentials
-from rollmq.brokers.server import binary
-from rollmq.brokers.sockets import open_socket
+from rollmq._cli.commands.keygen import keygen
+from rollmq.brokers.control.redis_server import binary
+from rollmq.brokers.data.sockets import open_socket
+from rollmq.brokers.security import credentials
 
 SIZES, ROUNDS, SECONDS = (10, 100, 1000), 5, 1.5
 FRAMES = [bytes(size) for size in (8_000, 130_000, 3_000)]  # about a parcel of 32 CartPoles and 64 steps
@@ -87,7 +87,7 @@ def compression():
     import rollmq
 
     def turn(sampler):
-        coordinator, sizes = sampler._collector.coordinator, []
+        coordinator, sizes = sampler._sampler.collector.coordinator, []
         accept = coordinator.accept
         coordinator.accept = lambda frames, now: (sizes.extend(map(len, frames)), accept(frames, now))
         began, steps = time.perf_counter(), sum(len(sampler.collect(1024)) for _ in range(3))

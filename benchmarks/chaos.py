@@ -22,7 +22,7 @@ import psutil
 import redis
 from common import children, command, finish, free_address, iterations, last_json, until
 
-from rollmq.brokers.server import binary
+from rollmq.brokers.control.redis_server import binary
 
 ENV, SLOTS, HORIZON = f"{__file__}:Counting", 8, 64
 WEIGHTS = {

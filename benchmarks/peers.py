@@ -17,7 +17,7 @@ from common import finish, spread
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from rollmq.workers.processes import TAG, kill_family
+from rollmq.workers.supervision.process_tree import TAG, kill_process_tree
 
 HERE = Path(__file__).parent
 RECORD = HERE / "results/peers.json"
@@ -96,7 +96,7 @@ def turn(race, name, setup, seed, options):
     except subprocess.TimeoutExpired:
         return "it took over 120 s"
     finally:
-        kill_family(tag)
+        kill_process_tree(tag)
     if not (found := re.search(r"^result (\S+)", done.stdout, re.M)):
         return done.stderr.strip().splitlines()[-1][:200] if done.returncode else "it did not reach the goal"
     return 1 / (float(found[1]) - began) if race.endswith("solve") else float(found[1])

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from common import CHEAP, command, finish, free_address, last_json, spread
 
-from rollmq.brokers.server import binary
+from rollmq.brokers.control.redis_server import binary
 
 ROOT = Path(__file__).resolve().parent.parent
 LAYERS = ("schemas", "brokers", "workers", "learner", "deploy")

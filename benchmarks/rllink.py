@@ -79,8 +79,8 @@ def our_answers():
 
 
 def idle_rate(program, answers):
-    with socket.create_server(("127.0.0.1", 0)) as door, clients(program, f":{door.getsockname()[1]}", 1):
-        link, _ = door.accept()
+    with socket.create_server(("127.0.0.1", 0)) as listener, clients(program, f":{listener.getsockname()[1]}", 1):
+        link, _ = listener.accept()
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with link, link.makefile("rb") as file:
             for answer in answers:

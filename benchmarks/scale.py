@@ -21,17 +21,17 @@ import redis
 import zmq
 from common import ENV, command, finish, free_address, spread, until
 
-from rollmq.brokers.control import FleetEnd
-from rollmq.brokers.keys import Keys
-from rollmq.brokers.server import binary
-from rollmq.brokers.sockets import Sender
-from rollmq.schemas import messages
-from rollmq.schemas.graphs import OnnxNetwork
+from rollmq.brokers.control.redis_keys import Keys
+from rollmq.brokers.control.redis_messaging import FleetControl
+from rollmq.brokers.control.redis_server import binary
+from rollmq.brokers.data.sender import Sender
+from rollmq.schemas.wire import messages
 from rollmq.workers import protocol
-from rollmq.workers.factories import resolve
-from rollmq.workers.pools import InlinePool
-from rollmq.workers.pulse import Pulse
-from rollmq.workers.rollout import Rollout
+from rollmq.workers.envs.factory import resolve
+from rollmq.workers.envs.pools import InlinePool
+from rollmq.workers.inference.onnx_network import OnnxNetwork
+from rollmq.workers.rollout.loop import Rollout
+from rollmq.workers.supervision.watchdog import Watchdog
 
 SIZES, HOSTS, HORIZON, PERIOD, ROUNDS = (10, 100, 1000), 2, 8, 3.0, 9
 
@@ -40,7 +40,7 @@ def stand_in(name, url, control, fetch, context):
     """It does what workers/service.py does, and yields its socket where that would wait for Redis."""
 
     def rollout(spec):
-        return Rollout(spec, InlinePool(resolve(ENV, {}), spec, Pulse()))
+        return Rollout(spec, InlinePool(resolve(ENV, {}), spec, Watchdog()))
 
     def network(key):
         return (graph := fetch(key)) and OnnxNetwork(graph)
@@ -53,12 +53,12 @@ def stand_in(name, url, control, fetch, context):
         if session := worker.session:
             while session.work(0.1, time.monotonic):
                 pass
-            if broker := session.broker:
-                sender.aim(broker, session.attempt)
-                session.send(sender.send)
+            if broker := session.outbox.choose_broker(session.run_state.brokers):
+                sender.connect(broker, session.outbox.attempt)
+                session.outbox.send(sender.send)
             if report := session.report(time.monotonic()):
                 control.report(report)
-        wait = min((session.board.beat if session else messages.BEAT_SECONDS) / 2, 2.0)
+        wait = min((session.run_state.heartbeat if session else messages.HEARTBEAT_SECONDS) / 2, 2.0)
         link.send_command("XREAD", "BLOCK", int(1000 * wait), "STREAMS", *cursors, *cursors.values())
         yield link._sock
         for key, entries in link.read_response() or ():
@@ -68,8 +68,7 @@ def stand_in(name, url, control, fetch, context):
 
 def stand_ins(url, host, count):
     os.nice(10)  # the parts that are measured come first
-    protocol.Network = functools.lru_cache(2)(protocol.Network)
-    control, selector, context = FleetEnd(url, "default"), selectors.DefaultSelector(), zmq.Context()
+    control, selector, context = FleetControl(url, "default"), selectors.DefaultSelector(), zmq.Context()
     fetch = functools.lru_cache(2)(control.policy)
     for number in range(count):
         loop = stand_in(f"{host}-{number}", url, control, fetch, context)
@@ -101,7 +100,7 @@ def measure(size):
         policy = rollmq.Policy(sampler.observation_space, sampler.action_space)
         sampler.publish(policy)
         sampler.collect(size * HORIZON)
-        until(lambda: len(sampler._collector.coordinator.members) == size, "the fleet")
+        until(lambda: len(sampler._sampler.collector.coordinator.membership.workers) == size, "the fleet")
 
         def counters():
             stats = server.info("stats")

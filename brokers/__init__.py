@@ -1,1 +1,1 @@
-"""How it travels: the ZeroMQ broker and its two ends, and the Redis control plane. Private to rollmq."""
+"""Transport: the ZeroMQ data plane, the Redis control plane, and the keys that protect them."""

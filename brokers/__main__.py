@@ -3,7 +3,7 @@
 import json
 import sys
 
-from rollmq.brokers.broker import serve
+from rollmq.brokers.data.proxy import serve
 
 if __name__ == "__main__":
     serve(**json.load(sys.stdin))

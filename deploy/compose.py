@@ -4,34 +4,36 @@ from typing import Any
 
 import yaml
 
-from rollmq.deploy.blueprint import ALIVE, BROKER_PORT, GRACE_SECONDS, REDIS_PORT, Blueprint, secret_files
+from rollmq.deploy.deployment_spec import ALIVE, BROKER_PORT, GRACE_SECONDS, REDIS_PORT, DeploymentSpec, secret_files
 
 FILE = "compose.yaml"
 
 
-def steps(plan: Blueprint, file: str) -> list[str]:
+def steps(deployment: DeploymentSpec, file: str) -> list[str]:
     return [f"ROLLMQ_UID=$(id -u) docker compose -f {file} up"]
 
 
-def render(plan: Blueprint) -> str:
-    services = {role: _service(plan, role, words) for role, words in plan.in_containers("redis", "broker").items()}
-    services["worker"]["deploy"]["replicas"] = plan.workers
+def render(deployment: DeploymentSpec) -> str:
+    services = {
+        role: _service(deployment, role, words) for role, words in deployment.in_containers("redis", "broker").items()
+    }
+    services["worker"]["deploy"]["replicas"] = deployment.workers
     services["learner"]["volumes"] = ["runs:/runs"]
-    if plan.gpu:
+    if deployment.gpu:
         services["learner"]["deploy"]["resources"]["reservations"] = {
             "devices": [{"count": 1, "capabilities": ["gpu"]}]
         }
-    folder = plan.keys.replace("$", "$$")
+    folder = deployment.keys.replace("$", "$$")
     secrets = {name: {"file": f"{folder}/{name}"} for role in services for name in secret_files(role)}
-    document = {"name": plan.name, "services": services, "secrets": secrets, "volumes": {"runs": {}}}
+    document = {"name": deployment.name, "services": services, "secrets": secrets, "volumes": {"runs": {}}}
     return yaml.safe_dump(document, sort_keys=False)
 
 
-def _service(plan: Blueprint, role: str, command: list[str]) -> dict[str, Any]:
-    (cpus, memory), port = plan.limits(role), {"redis": REDIS_PORT, "broker": BROKER_PORT}.get(role)
+def _service(deployment: DeploymentSpec, role: str, command: list[str]) -> dict[str, Any]:
+    (cpus, memory), port = deployment.limits(role), {"redis": REDIS_PORT, "broker": BROKER_PORT}.get(role)
     probe = ["bash", "-c", f": </dev/tcp/127.0.0.1/{port}"] if port else ALIVE
     return {
-        "image": plan.image(role),
+        "image": deployment.image(role),
         "command": command,
         "user": "${ROLLMQ_UID:-1000}",  # Compose mounts a secret as it is, so this must be its owner
         "init": True,

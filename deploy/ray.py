@@ -2,7 +2,7 @@
 
 import json
 
-from rollmq.deploy.blueprint import Blueprint
+from rollmq.deploy.deployment_spec import DeploymentSpec
 
 FILE = "fleet.py"
 
@@ -22,8 +22,8 @@ import ray
 
 KEYS = Path({keys}).absolute()
 PORT = int(os.environ.get("ROLLMQ_PORT", 7379))  # Redis's; the broker takes the next two
-WORKERS, PROCS = {plan.workers}, {plan.procs}
-OUT = "runs/{plan.name}"
+WORKERS, PROCS = {deployment.workers}, {deployment.procs}
+OUT = "runs/{deployment.name}"
 BROKER = {broker}
 WORKER = {worker}
 LEARNER = {learner}
@@ -72,13 +72,13 @@ if __name__ == "__main__":
 '''
 
 
-def steps(plan: Blueprint, file: str) -> list[str]:
+def steps(deployment: DeploymentSpec, file: str) -> list[str]:
     return [f"python {file}"]
 
 
-def render(plan: Blueprint) -> str:
-    commands = {role: _literal(plan.words(role)) for role in ("broker", "worker", "learner")}
-    return _SCRIPT.format(plan=plan, keys=_text(plan.keys), **commands)
+def render(deployment: DeploymentSpec) -> str:
+    commands = {role: _literal(deployment.words(role)) for role in ("broker", "worker", "learner")}
+    return _SCRIPT.format(deployment=deployment, keys=_text(deployment.keys), **commands)
 
 
 def _text(text: str) -> str:

@@ -2,15 +2,15 @@
 
 import shlex
 
-from rollmq.deploy.blueprint import GRACE_SECONDS, Blueprint
+from rollmq.deploy.deployment_spec import GRACE_SECONDS, DeploymentSpec
 
 FILE = "job.sbatch"
 
 _SCRIPT = """\
 #!/bin/bash
 #SBATCH --job-name={name}
-#SBATCH --ntasks={plan.workers}
-#SBATCH --cpus-per-task={plan.procs}
+#SBATCH --ntasks={deployment.workers}
+#SBATCH --cpus-per-task={deployment.procs}
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@{grace}
@@ -23,7 +23,7 @@ redis=rediss://$(hostname):$port
 redis-server "$keys/redis.conf" --dir "$keys" --tls-port "$port" --loglevel warning &
 {broker} \\
   --redis="$redis" --keys="$keys" --bind="0.0.0.0:$((port + 1))" &
-srun --overlap --cpus-per-task={plan.procs} {worker} \\
+srun --overlap --cpus-per-task={deployment.procs} {worker} \\
   --redis="$redis" --keys="$keys" &
 {learner} \\
   --redis="$redis" --keys="$keys" --out=runs/{name} &
@@ -42,13 +42,18 @@ exit $status
 """
 
 
-def steps(plan: Blueprint, file: str) -> list[str]:
+def steps(deployment: DeploymentSpec, file: str) -> list[str]:
     return [f"sbatch {file}"]
 
 
-def render(plan: Blueprint) -> str:
-    commands = {role: shlex.join(plan.words(role)) for role in ("broker", "worker", "learner")}
-    gpu = "#SBATCH --gpus-per-node=1\n" * plan.gpu
+def render(deployment: DeploymentSpec) -> str:
+    commands = {role: shlex.join(deployment.words(role)) for role in ("broker", "worker", "learner")}
+    gpu = "#SBATCH --gpus-per-node=1\n" * deployment.gpu
     return _SCRIPT.format(
-        plan=plan, name=plan.name, grace=2 * GRACE_SECONDS, gpu=gpu, keys=shlex.quote(plan.keys), **commands
+        deployment=deployment,
+        name=deployment.name,
+        grace=2 * GRACE_SECONDS,
+        gpu=gpu,
+        keys=shlex.quote(deployment.keys),
+        **commands,
     )

@@ -1,1 +1,1 @@
-"""Using experience: collection, policies, algorithms and checkpoints. Builds no env. Private to rollmq."""
+"""Using experience: collection, policies, algorithms, the training loop and storage. It never builds an env."""

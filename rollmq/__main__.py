@@ -1,4 +1,4 @@
-from rollmq._cli import main
+from rollmq._cli.app import main
 
 if __name__ == "__main__":
     main()

@@ -1,1 +1,1 @@
-"""What travels: spaces, fragments, control messages, batches and errors. No I/O. Private to rollmq."""
+"""The data that the other packages exchange: settings, spaces, rows, messages and errors. It does no I/O."""

@@ -1,4 +1,4 @@
-"""What a learner receives."""
+"""The batch that a learner receives."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rollmq.schemas.arrow_columns import nested_to_arrow, to_arrow
 from rollmq.schemas.errors import UsageError, suggest
-from rollmq.schemas.heads import mask_width
-from rollmq.schemas.rows import MASKS, Layouts, Rows, nested_to_arrow, to_arrow
-from rollmq.schemas.spaces import Arrays, Layout
+from rollmq.schemas.rows import MASKS, PolicyLayouts, Rows
+from rollmq.schemas.spaces.layout import Arrays, Layout
 
 _FIRST = (
     *("slot", "episode", "t", "obs", "action", "reward", "next_obs"),
@@ -26,13 +26,13 @@ class _UnknownColumn(UsageError, KeyError):
 class Batch:
     """Rows ordered by slot, agent and time. `batch[name]` is a NumPy array, or a dict or tuple of them."""
 
-    def __init__(self, rows: Rows, layouts: Layouts) -> None:
+    def __init__(self, rows: Rows, layouts: PolicyLayouts, stale_too: Rows | None = None) -> None:
         # A worker sends masks once it has seen one in `info`, which depends on its past. A batch must not.
         if layouts.mask_leaf is None and all(name in rows.columns and rows.columns[name].all() for name in MASKS):
             rows = replace(rows, columns={name: column for name, column in rows.columns.items() if name not in MASKS})
-        self._with_stale: Rows | None = None  # in a stream, with the rows that were too old, for scoring episodes
         self._rows = rows
         self._layouts = layouts
+        self._stale_too = stale_too
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -52,12 +52,7 @@ class Batch:
 
     @cached_property
     def table(self) -> pa.Table:
-        return self._table(self.keys())
-
-    def _table(self, names: Sequence[str]) -> pa.Table:
-        columns = map(self._column, names)
-        arrays = [nested_to_arrow(layout.space, iter(a)) if layout else to_arrow(a[0]) for layout, a in columns]
-        return pa.Table.from_arrays(arrays, list(names))
+        return table_of(self, self.keys())
 
     def to_torch(self, device: Any = "cpu") -> dict[str, Any]:
         """Every column as tensors, but for the names in `agent`. On the CPU they share the batch's memory."""
@@ -77,7 +72,7 @@ class Batch:
             return self._layouts.obs, self._next_obs
         if name == "action":
             return self._layouts.action, self._rows.action
-        if name in MASKS and name not in self._rows.columns and (width := mask_width(self._layouts.action)):
+        if name in MASKS and name not in self._rows.columns and (width := self._layouts.action.mask_width):
             return None, [np.ones((len(self), width), np.bool_)]
         if name not in self._rows.columns:
             raise _UnknownColumn(f"A batch has no column {name!r}. {suggest(str(name), self.keys())}")
@@ -85,4 +80,27 @@ class Batch:
 
     @cached_property
     def _next_obs(self) -> Arrays:
-        return self._rows.following(np.arange(len(self)))
+        return self._rows.next_obs_of(np.arange(len(self)))
+
+
+# `Batch` is public, so what only rollmq needs of it is not among its attributes.
+
+
+def rows_of(batch: Batch) -> Rows:
+    return batch._rows
+
+
+def layouts_of(batch: Batch) -> PolicyLayouts:
+    return batch._layouts
+
+
+def with_stale_rows(batch: Batch) -> Batch:
+    """A stream's batch together with the rows that were too old for it."""
+    return Batch(batch._stale_too, batch._layouts) if batch._stale_too else batch
+
+
+def table_of(batch: Batch, names: Sequence[str]) -> pa.Table:
+    columns = []
+    for layout, arrays in map(batch._column, names):
+        columns.append(nested_to_arrow(layout.space, iter(arrays)) if layout else to_arrow(arrays[0]))
+    return pa.Table.from_arrays(columns, list(names))

@@ -1,7 +1,7 @@
 """Time as deadlines count it."""
 
 
-class Watch:
+class PausableClock:
     """Counts only time during which its owner ran, so that waking from a pause expires nobody else's deadline."""
 
     MAX_GAP = 0.5

@@ -1,16 +1,15 @@
-"""Rows in memory, as NumPy columns, and the same columns as Arrow arrays."""
+"""Rows in memory, as NumPy columns. A row is one step: an observation, the action, and what followed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 
 from rollmq.schemas.errors import ProtocolError
-from rollmq.schemas.heads import mask_width
-from rollmq.schemas.messages import MAX_AGENT_NAME, EnvSpaces, RunSpec, Space, Spaces
-from rollmq.schemas.spaces import Arrays, Layout, layout, sampled
+from rollmq.schemas.spaces.description import EnvSpaces, Spaces
+from rollmq.schemas.spaces.layout import Arrays, Layout, layout
+from rollmq.schemas.wire.run_spec import RunSpec
 
 MASK, NEXT_MASK = MASKS = "action_mask", "next_action_mask"
 SCALARS: dict[str, np.dtype] = {
@@ -30,7 +29,7 @@ RESERVED = (*SCALARS, "obs", "action", "next_obs", "agent", *MASKS, "state", "it
 
 
 @dataclass(frozen=True)
-class Layouts:
+class PolicyLayouts:
     """One policy's spaces and columns, ready for use."""
 
     spaces: Spaces
@@ -47,24 +46,25 @@ class Layouts:
 
     @cached_property
     def action(self) -> Layout:
-        return sampled(self.env_action)
+        """Actions as they were sampled, before they are clipped and cast for the env."""
+        return self.env_action.as_sampled()
 
     @cached_property
     def mask_leaf(self) -> int | None:
         """Which leaf of the observation is the action mask, if one is."""
         paths = [leaf.path for leaf in self.obs.leaves]
-        return paths.index((MASK,)) if mask_width(self.action) and (MASK,) in paths else None
+        return paths.index((MASK,)) if self.action.mask_width and (MASK,) in paths else None
 
 
-def policy_layouts(spaces: EnvSpaces, spec: RunSpec) -> list[Layouts]:
-    if sorted(spaces.policies) != spec.policy_names:
-        raise ProtocolError(f"the spaces are for the policies {sorted(spaces.policies)}, not {spec.policy_names}")
-    return [Layouts(spaces.policies[name], spaces.multi_agent, spec.info_keys) for name in spec.policy_names]
+def policy_layouts(spaces: EnvSpaces, spec: RunSpec) -> list[PolicyLayouts]:
+    if sorted(spaces.policies) != spec.policies.names:
+        raise ProtocolError(f"the spaces are for the policies {sorted(spaces.policies)}, not {spec.policies.names}")
+    return [PolicyLayouts(spaces.policies[name], spaces.multi_agent, spec.info_keys) for name in spec.policies.names]
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Steps. Only the rows `next_at` keep a `next_obs`; the others' is the following row's `obs`."""
+    """Only the rows at the indices `next_at` store a `next_obs`. For the others it is the following row's `obs`."""
 
     columns: dict[str, np.ndarray]
     obs: Arrays
@@ -74,6 +74,13 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.columns["t"])
+
+    @property
+    def last_of_trajectory(self) -> np.ndarray:
+        """Marks the rows at which a trajectory ends, or is cut off."""
+        last = np.zeros(len(self), np.bool_)
+        last[self.next_at] = True
+        return last
 
     def between(self, start: int, stop: int) -> "Rows":
         first, last = np.searchsorted(self.next_at, (start, stop))
@@ -85,23 +92,22 @@ class Rows:
             [array[first:last] for array in self.next_obs],
         )
 
-    def take(self, picks: np.ndarray) -> "Rows":
-        """Any rows in any sequence. The result keeps a `next_obs` exactly where a trajectory breaks off."""
-        columns = {name: column[picks] for name, column in self.columns.items()}
+    def take(self, indices: np.ndarray) -> "Rows":
+        """Any rows in any order. The result keeps a `next_obs` exactly where a trajectory breaks off."""
+        columns = {name: column[indices] for name, column in self.columns.items()}
         next_at = np.flatnonzero(breaks(columns))
         return Rows(
             columns,
-            [array[picks] for array in self.obs],
-            [array[picks] for array in self.action],
+            [array[indices] for array in self.obs],
+            [array[indices] for array in self.action],
             next_at,
-            self.following(picks[next_at]),
+            self.next_obs_of(indices[next_at]),
         )
 
-    def following(self, picks: np.ndarray) -> Arrays:
-        """The `next_obs` of these rows."""
-        places = np.searchsorted(self.next_at, picks)
-        kept = self.next_at[places] == picks
-        result = [array.take(picks + 1, axis=0, mode="clip") for array in self.obs]
+    def next_obs_of(self, indices: np.ndarray) -> Arrays:
+        places = np.searchsorted(self.next_at, indices)
+        kept = self.next_at[places] == indices
+        result = [array.take(indices + 1, axis=0, mode="clip") for array in self.obs]
         for array, source in zip(result, self.next_obs, strict=True):
             array[kept] = source[places[kept]]
         return result
@@ -139,8 +145,8 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     )
 
 
-def no_rows(layouts: Layouts, mask: int = 0, state: int = 0) -> Rows:
-    """It has the columns in the sequence in which they travel."""
+def no_rows(layouts: PolicyLayouts, mask: int = 0, state: int = 0) -> Rows:
+    """No rows, with the columns in the order in which they travel."""
     columns = {name: np.zeros(0, dtype) for name, dtype in SCALARS.items()}
     if layouts.multi_agent:
         columns["agent"] = np.zeros(0, np.str_)
@@ -150,56 +156,3 @@ def no_rows(layouts: Layouts, mask: int = 0, state: int = 0) -> Rows:
     if state:
         columns["state"] = np.zeros((0, state), np.float32)
     return Rows(columns, layouts.obs.empty(0), layouts.action.empty(0), np.zeros(0, np.int64), layouts.obs.empty(0))
-
-
-def to_arrow(array: np.ndarray) -> pa.Array:
-    # From buffers, because pa.array imports pandas wherever that is installed.
-    if array.dtype.kind == "U":
-        texts = [text.encode() for text in array.tolist()]
-        offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
-        return pa.Array.from_buffers(pa.string(), len(texts), [None, *map(pa.py_buffer, (offsets, b"".join(texts)))])
-    flat = np.ascontiguousarray(array).reshape(-1)
-    data = np.packbits(flat, bitorder="little") if flat.dtype == np.bool_ else flat
-    values = pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(data)])
-    if array.ndim == 1:
-        return values
-    tensor = _tensor_type(array.dtype, array.shape[1:])
-    lists = pa.Array.from_buffers(tensor.storage_type, len(array), [None], children=[values])
-    return pa.ExtensionArray.from_storage(tensor, lists)
-
-
-@cache
-def _tensor_type(dtype: np.dtype, shape: tuple[int, ...]) -> pa.DataType:
-    return pa.fixed_shape_tensor(pa.from_numpy_dtype(dtype), shape)
-
-
-def nested_to_arrow(space: Space, arrays: Iterator[np.ndarray]) -> pa.Array:
-    if not space.children:
-        return to_arrow(next(arrays))
-    children = [nested_to_arrow(child, arrays) for child in space.children]
-    return pa.StructArray.from_arrays(children, [str(key) for key in space.keys])
-
-
-def from_arrow(array: pa.Array) -> Arrays:
-    """The leaves of a column that was read from IPC, and so has no offset."""
-    if array.null_count:
-        raise ProtocolError("a column holds nulls")
-    if isinstance(array, pa.StructArray):
-        return [leaf for index in range(array.type.num_fields) for leaf in from_arrow(array.field(index))]
-    if isinstance(array, pa.ExtensionArray):
-        (values,) = from_arrow(array.storage.values.slice(0, len(array) * array.type.storage_type.list_size))
-        return [values.reshape(len(array), *array.type.shape)]
-    if pa.types.is_string(array.type):
-        texts = array.to_pylist()
-        if max(map(len, texts), default=0) > MAX_AGENT_NAME:
-            raise ProtocolError(f"an agent's name has over {MAX_AGENT_NAME} characters")
-        return [np.array(texts, np.str_)]
-    data = array.buffers()[1] or b""
-    if pa.types.is_boolean(array.type):
-        return [np.unpackbits(np.frombuffer(data, np.uint8), count=len(array), bitorder="little").view(np.bool_)]
-    return [np.frombuffer(data, _dtype(array.type), len(array))]
-
-
-@cache
-def _dtype(kind: pa.DataType) -> np.dtype:
-    return np.dtype(kind.to_pandas_dtype())

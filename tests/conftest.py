@@ -14,10 +14,10 @@ import pytest
 import torch
 from hosts import Hosts
 
-from rollmq._keygen import keygen
-from rollmq.brokers.connection import reach
-from rollmq.brokers.server import binary
-from rollmq.workers.processes import TAG, family, kill_family
+from rollmq._cli.commands.keygen import keygen
+from rollmq.brokers.control.redis_connection import reach
+from rollmq.brokers.control.redis_server import binary
+from rollmq.workers.supervision.process_tree import TAG, kill_process_tree, process_tree
 
 torch.set_num_threads(1)
 
@@ -55,9 +55,9 @@ def tag(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     yield tag
     try:
-        until(lambda: not family(tag), 15, "the test's processes to end")
+        until(lambda: not process_tree(tag), 15, "the test's processes to end")
     finally:
-        kill_family(tag)
+        kill_process_tree(tag)
 
 
 class Command:

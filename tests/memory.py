@@ -2,23 +2,27 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rollmq._sampler import pace_of
-from rollmq._settings import Paced
-from rollmq.learner.coordinator import Coordinator, Rules
-from rollmq.learner.ledger import first_border
-from rollmq.learner.packing import Unpacker
-from rollmq.learner.sampler import BaseSampler, Progress
-from rollmq.schemas import messages
+import rollmq
+from rollmq.learner.collection.control_link import LiveStatus
+from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.fleet.membership import LearnerIdentity
+from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
+from rollmq.learner.export.serialiser import PolicySerialiser
+from rollmq.learner.export.torch_serialisation import TorchDeserialiser
 from rollmq.schemas.errors import Error
-from rollmq.schemas.graphs import PACKED, OnnxNetwork
-from rollmq.schemas.messages import Board, Broker, Death, Identity
+from rollmq.schemas.policy_file import TORCH_PREFIX
+from rollmq.schemas.settings import SamplingSettings
+from rollmq.schemas.wire import messages
+from rollmq.schemas.wire.messages import Broker, Death, Identity, RunState
 from rollmq.workers import protocol
-from rollmq.workers.factories import resolve
-from rollmq.workers.pools import InlinePool
-from rollmq.workers.pulse import Pulse
-from rollmq.workers.rollout import Rollout
+from rollmq.workers.envs.factory import resolve
+from rollmq.workers.envs.pools import InlinePool
+from rollmq.workers.inference.onnx_network import OnnxNetwork
+from rollmq.workers.rollout.loop import Rollout
+from rollmq.workers.supervision.watchdog import Watchdog
 
 TICK = 0.1
 
@@ -63,27 +67,31 @@ class ShuffledPool:
 
 
 class Fleet:
-    """Stands in for the Collector, Redis, the broker and the supervisor."""
+    """Stands in for the collector, Redis, the broker and the supervisor."""
 
     def __init__(self, env, settings, workers, weather, seed):
         self.factory, self.settings, self.weather, self.rng = resolve(env, {}), settings, weather, random.Random(seed)
         self.now, self.mail, self.workers, self.paused, self.graphs = 0.0, [], {}, {}, {}
         self.names, self.notices, self.exits, self.crashes = itertools.count(), [], [], 0
-        self.incarnations, self.unpack = itertools.count(), Unpacker("cpu", None)
-        self.restart_learner(first_border(settings.spec()), None)
+        self.incarnations, self.unpack = itertools.count(), TorchDeserialiser("cpu", None)
+        self.status = LiveStatus()
+        self.restart_learner(initial_snapshot(settings.spec()), None)
         for _ in range(workers):
             self.join()
 
-    def restart_learner(self, border, spaces):
-        rules = Rules(worker_timeout=2.0, replay=not self.settings.no_replay)
-        self.coordinator = Coordinator(f"learner{next(self.incarnations)}", self.settings.spec(), rules, border, spaces)
+    def restart_learner(self, snapshot, spaces):
+        learner, settings = (
+            LearnerIdentity(f"learner{next(self.incarnations)}"),
+            replace(self.settings, worker_timeout=2.0),
+        )
+        self.coordinator = Coordinator(learner, settings, snapshot, spaces)
         self.finished = {}
 
     def join(self, env=None, **identity):
         name, factory = f"w{next(self.names)}", resolve(env, {}) if env else self.factory
 
         def rollout(spec):
-            pool = InlinePool(factory, spec, Pulse())
+            pool = InlinePool(factory, spec, Watchdog())
             return Rollout(spec, ShuffledPool(pool, self.rng) if self.weather.shuffle else pool)
 
         identity = Identity(name, "here", 0, **identity)
@@ -92,7 +100,7 @@ class Fleet:
 
     def fetch(self, name):
         if graph := self.graphs.get(name):
-            return self.unpack(graph) if graph.startswith(PACKED) else OnnxNetwork(graph)
+            return self.unpack(graph) if graph.startswith(TORCH_PREFIX) else OnnxNetwork(graph)
 
     def kill(self, name, noticed=True):
         self.crashes += 1
@@ -122,11 +130,11 @@ class Fleet:
             else:
                 coordinator.accept(data, self.now)
         for message in coordinator.tick(self.now):
-            for name in self.workers if isinstance(message, Board) else [message.worker]:
+            for name in self.workers if isinstance(message, RunState) else [message.worker]:
                 self.post(name, messages.encode(message))
-        self.finished |= {done.order.number: done for done in coordinator.ledger.finished}
+        self.finished |= {done.order.number: done for done in coordinator.progress_log.finished}
         self.notices += coordinator.notices
-        coordinator.ledger.finished.clear()
+        coordinator.progress_log.finished.clear()
         coordinator.notices.clear()
         for name in [name for name in self.workers if self.paused.get(name, 0) <= self.now]:
             try:
@@ -142,8 +150,8 @@ class Fleet:
             for _ in range(self.rng.randint(1, 12) if self.weather.shuffle else 100):
                 if not session.work(0 if self.weather.shuffle else 10, lambda: self.now * 4):
                     break
-            if session.broker:
-                session.send(lambda frames: self.post("learner", [bytes(frame) for frame in frames]))
+            if session.outbox.choose_broker(session.run_state.brokers):
+                session.outbox.send(lambda frames: self.post("learner", [bytes(frame) for frame in frames]))
             if report := session.report(self.now):
                 self.post("learner", messages.encode(report))
 
@@ -160,35 +168,38 @@ class Fleet:
     def wait(self, result, order=-1, timeout=None):
         deadline = self.now + (timeout or 3000)
         while (found := result()) is None:
-            if self.coordinator.error:
-                raise self.coordinator.error
+            if self.coordinator.failures.error:
+                raise self.coordinator.failures.error
             if self.now > deadline:
                 raise TimeoutError(f"no batch; notices: {self.notices[-3:]}")
             self.tick()
         return found
 
-    def collect(self, orders, graphs, rewind_to, timeout):
-        self.graphs = graphs
-        for order in orders:
-            self.coordinator.issue(order, rewind_to if order is orders[0] else None)
-        return self.wait(lambda: self.finished.get(orders[0].number), timeout=timeout)
+    def collect(self, submission, timeout):
+        (first, *later), self.graphs, rewind_to = submission
+        self.coordinator.issue(first, rewind_to)
+        for order in later:
+            self.coordinator.issue(order)
+        return self.wait(lambda: self.finished.get(first.number), timeout=timeout)
 
 
-class MemorySampler(BaseSampler):
+class MemorySampler(rollmq.Sampler):
     """Like rollmq.Sampler, and a hundred times quicker to start. `fleet` is the handle for faults."""
 
     def __init__(self, env, workers=1, weather=None, chaos=0, **settings):
-        self.fleet = Fleet(env, Paced(**settings), workers, weather or Weather(), chaos)
-        super().__init__(self.fleet, Progress(self.fleet.coordinator.ledger.border), pace_of(self.fleet.settings))
+        self.fleet = Fleet(env, SamplingSettings(**settings), workers, weather or Weather(), chaos)
+        coordinator = self.fleet.coordinator
+        progress = SamplerProgress(coordinator.progress_log.snapshot)
+        self._sampler = BatchSampler(self.fleet, progress, PolicySerialiser(coordinator.spec, OnnxNetwork))
 
     @property
-    def tally(self):
-        return self._progress.border.tally
+    def drops(self):
+        return self._sampler.drops
 
     def restart_learner(self):
-        """As a resume does: only the last border survives, and the fleet lives on."""
-        self.fleet.restart_learner(self._progress.border, self._spaces)
-        self._go_back(self._progress)
+        """As a resume does: only the last snapshot survives, and the fleet lives on."""
+        self.fleet.restart_learner(self._sampler.progress.snapshot, self._sampler.spaces)
+        self._sampler.rewind(self._sampler.progress)
 
 
 def fingerprint(batch):

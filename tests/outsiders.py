@@ -37,7 +37,7 @@ def opened(sampler, steps=10**6):
 
 
 def gateway_of(sampler):
-    return until(lambda: sampler._collector.coordinator.gateways)[0].identity.pid
+    return until(lambda: sampler._sampler.collector.coordinator.membership.gateways)[0].identity.pid
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import torch
 from memory import STORM, MemorySampler, fingerprint
 
 import rollmq
-from rollmq.schemas.graphs import Graph
+from rollmq.schemas.policy_file import PolicyGraph
 
 SEEDS = int(os.environ.get("ROLLMQ_STORM_SEEDS", "2"))
 
@@ -23,7 +23,9 @@ def network(sampler, seed=0, name=None, **options):
 
 def frozen(sampler, seed=0, name=None, **options):
     key = name or "default"
-    return Graph(sampler._graph(key, network(sampler, seed, name, **options)), sampler._spaces.policies[key])
+    return PolicyGraph(
+        sampler._sampler.serialise(key, network(sampler, seed, name, **options)), sampler._sampler.spaces.policies[key]
+    )
 
 
 def play(sampler, script):
@@ -63,8 +65,8 @@ def check_storms(env, script=None, seeds=SEEDS, tasks=None, **settings):
         sampler = MemorySampler(env, workers=3 - seed % 3, weather=STORM, chaos=seed, **settings)
         for index, (got, wanted) in enumerate(zip(play(sampler, script), expected, strict=True)):
             differing = [name for name in got | wanted if got.get(name) != wanted.get(name)]
-            assert not differing, f"chaos seed {seed}, batch {index}, {differing}: {sampler.tally}"
-        assert sampler.tally == calm.tally, f"chaos seed {seed}: {sampler.tally}, not {calm.tally}"
-        assert not sampler.tally.inexact_restarts and not sampler.fleet.exits
+            assert not differing, f"chaos seed {seed}, batch {index}, {differing}: {sampler.drops}"
+        assert sampler.drops == calm.drops, f"chaos seed {seed}: {sampler.drops}, not {calm.drops}"
+        assert not sampler.drops.inexact_restarts and not sampler.fleet.exits
         crashes += sampler.fleet.crashes
     assert crashes

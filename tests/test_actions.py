@@ -8,15 +8,13 @@ from gymnasium import spaces
 from torch import distributions
 
 import rollmq
-from rollmq.schemas.messages import Spaces
-from rollmq.schemas.rows import Layouts
-from rollmq.schemas.spaces import describe
-from rollmq.workers.actions import Actions
-from rollmq.workers.noise import episode_seed, uniforms
+from rollmq.schemas.spaces.gymnasium_spaces import action_layout
+from rollmq.workers.inference.action_sampling import ActionSampler
+from rollmq.workers.inference.noise import episode_seed, uniforms
 
 
 def actions_for(space):
-    return Actions(Layouts(Spaces(describe(space, "obs"), describe(space, "action"))))
+    return ActionSampler(action_layout(space).as_sampled())
 
 
 def draw(space, row, count=40_000):
@@ -44,8 +42,8 @@ def test_choices_of_any_whole_dtype_are_sampled_and_scored(dtype):
 
 
 def test_samples_follow_their_parameters():
-    picks = draw(spaces.Discrete(3), np.log([0.1, 0.3, 0.6]))
-    assert np.bincount(picks) / len(picks) == pytest.approx([0.1, 0.3, 0.6], abs=0.01)
+    indices = draw(spaces.Discrete(3), np.log([0.1, 0.3, 0.6]))
+    assert np.bincount(indices) / len(indices) == pytest.approx([0.1, 0.3, 0.6], abs=0.01)
     assert draw(spaces.MultiBinary(2), [0, math.log(4)]).mean(0) == pytest.approx([0.5, 0.8], abs=0.01)
     normal = draw(spaces.Box(-9, 9, (2,)), [1, -2, 0, math.log(0.5)])
     assert [*normal.mean(0), *normal.std(0)] == pytest.approx([1, -2, 1, 0.5], abs=0.02)

@@ -11,7 +11,7 @@ from memory import MemorySampler
 from storms import check_storms, frozen, network
 
 import rollmq
-from rollmq._playing import evaluate
+from rollmq._cli.commands.evaluate import evaluate
 
 
 def rows(batch, *names):
@@ -59,7 +59,7 @@ def test_an_id_that_is_used_again_is_a_new_trajectory():
 def test_an_early_reward_lands_on_the_first_row_and_a_late_one_is_counted():
     sampler = MemorySampler(partial(Play, gifts={1: {"c": 100}, 3: {"b": 7}, 4: {"b": 0}}), envs=1)
     assert rows(sampler.collect(4), "reward")[4:] == [("b", 1), ("b", 2), ("c", 102), ("c", 3)]
-    assert sampler.tally.late_rewards == 1
+    assert sampler.drops.late_rewards == 1
 
 
 def test_a_late_reward_joins_a_last_row_that_is_still_open():
@@ -72,7 +72,7 @@ def test_a_late_reward_joins_a_last_row_that_is_still_open():
 
     sampler = MemorySampler(Posthumous, envs=1)
     assert rows(sampler.collect(2), "reward", "terminated") == [("A", -1, True), ("B", 1, True)]
-    assert sampler.tally.late_rewards == 0
+    assert sampler.drops.late_rewards == 0
 
 
 def test_a_moves_then_b_moves_and_wins():
@@ -105,7 +105,7 @@ def test_an_open_row_keeps_its_version_and_a_flush_drops_and_counts_it(crash):
     np.testing.assert_allclose(batch["logp"], [-np.log(3), 0, 0], atol=1e-6)
     sampler.flush()
     assert rows(collect(2), "episode", "t") == [("A", 1, 0)]
-    assert sampler.tally.dropped_rows == 1
+    assert sampler.drops.dropped_rows == 1
 
 
 @pytest.mark.parametrize("env", [Play, partial(Turns, (9,))])
@@ -156,7 +156,7 @@ def test_opponents_act_for_all_seats_but_one_and_give_no_rows():
     met = zip(batch["agent"][first].tolist(), batch["next_obs"][first, 1].tolist(), strict=True)
     assert sorted(met) == [("A", 1), ("A", 2), ("B", 1), ("B", 2)]
     sampler.publish(opponents=[])
-    assert len(sampler.collect(episodes=4)) == 16 and not sampler.tally.dropped_rows
+    assert len(sampler.collect(episodes=4)) == 16 and not sampler.drops.dropped_rows
 
 
 def test_a_random_opponent_is_uniform_in_a_box():

@@ -1,4 +1,4 @@
-"""From outside simulators' events to rows, without sockets."""
+"""From external simulators' events to rows, without sockets."""
 
 import contextlib
 import gc
@@ -11,40 +11,49 @@ import numpy as np
 import pytest
 from outsiders import PAIR
 
-from rollmq.schemas import events
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error
-from rollmq.schemas.events import Act, End, Reward, Start
-from rollmq.schemas.messages import EnvSpaces, Order, RunSpec, Spaces
-from rollmq.schemas.spacefile import read_spaces, write_spaces
-from rollmq.schemas.spaces import describe, to_gym
-from rollmq.workers.gateway import book as books
-from rollmq.workers.gateway import tray
-from rollmq.workers.gateway.book import Book
-from rollmq.workers.gateway.rllink import Link
+from rollmq.schemas.spaces.description import EnvSpaces, Spaces
+from rollmq.schemas.spaces.gymnasium_spaces import describe, to_gym
+from rollmq.schemas.spaces.spaces_file import read_spaces, write_spaces
+from rollmq.schemas.wire import client_protocol
+from rollmq.schemas.wire.client_protocol import Act, End, Reward, Start
+from rollmq.schemas.wire.orders import Order
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.gateway import episode_tracker, row_queue
+from rollmq.workers.gateway.episode_tracker import EpisodeTracker
+from rollmq.workers.gateway.rllink import RllinkSession
 
 
 def new_book(multi_agent=False, **order):
-    return Book(RunSpec(0), read_spaces(PAIR | {"multi_agent": multi_agent}), Order(1, 1, stream=64, **order), {})
+    return EpisodeTracker(
+        RunSpec(slots=0),
+        read_spaces(PAIR | {"multi_agent": multi_agent}),
+        Order(1, 1, stream=64, **order),
+        {},
+    )
 
 
-def enter(book, *happenings):
+def enter(tracker, *happenings):
     results = []
     for event in happenings:
-        results.append(book.enter("c", event, asks := []))
-        book.answer(asks)
+        results.append(tracker.enter("c", event, asks := []))
+        tracker.answer(asks)
     return results
 
 
-def taken(book):
-    return Batch(tray.as_columns(book.tray.take(book.tray.cut_rows)[0], book.layouts[0], 0), book.layouts[0])
+def taken(tracker):
+    return Batch(
+        row_queue.to_rows(tracker.row_queue.take(tracker.row_queue.cut_rows)[0], tracker.layouts[0], 0),
+        tracker.layouts[0],
+    )
 
 
 def test_a_row_has_its_action_all_its_rewards_and_the_next_observation():
-    book = new_book()
-    results = enter(book, Start("e"), Act("e", [0, 0]), Reward("e", 1), Reward("e", 2), Act("e", [1, 1], action=2))
-    enter(book, Reward("e", 5), End("e", obs=[2, 2], truncated=True))
-    batch = taken(book)
+    tracker = new_book()
+    results = enter(tracker, Start("e"), Act("e", [0, 0]), Reward("e", 1), Reward("e", 2), Act("e", [1, 1], action=2))
+    enter(tracker, Reward("e", 5), End("e", obs=[2, 2], truncated=True))
+    batch = taken(tracker)
     assert batch["action"].tolist() == [results[1].action, 2]
     assert batch["reward"].tolist() == [3, 5] and batch["next_obs"].tolist() == [[1, 1], [2, 2]]
     assert batch["truncated"].tolist() == [False, True] and not batch["terminated"].any()
@@ -52,77 +61,79 @@ def test_a_row_has_its_action_all_its_rewards_and_the_next_observation():
 
 
 def test_episodes_without_actions_or_without_training_make_no_rows():
-    book = new_book()
-    enter(book, Start("e"), Reward("e", 0), End("e", obs=[0, 0]))
-    enter(book, Start("e", training=False), Act("e", [0, 0]), Act("e", [0, 0]), End("e"))
-    assert not book.tray.steps and not book.tray.counts.total()
+    tracker = new_book()
+    enter(tracker, Start("e"), Reward("e", 0), End("e", obs=[0, 0]))
+    enter(tracker, Start("e", training=False), Act("e", [0, 0]), Act("e", [0, 0]), End("e"))
+    assert not tracker.row_queue.steps and not tracker.row_queue.counts.total()
 
 
 def test_the_loser_of_a_turn_based_game_gets_its_reward_and_its_end():
-    book = new_book(True)
-    enter(book, Start("e"), Act("e", [0, 0], "A"), Act("e", [1, 1], "B"), Reward("e", 1, "B"), Reward("e", -1, "A"))
-    enter(book, End("e"))
-    batch = taken(book)
+    tracker = new_book(True)
+    enter(tracker, Start("e"), Act("e", [0, 0], "A"), Act("e", [1, 1], "B"), Reward("e", 1, "B"), Reward("e", -1, "A"))
+    enter(tracker, End("e"))
+    batch = taken(tracker)
     assert batch["agent"].tolist() == ["A", "B"] and batch["reward"].tolist() == [-1, 1] and batch["terminated"].all()
 
 
 def test_a_name_that_is_used_again_starts_a_new_trajectory():
-    book = new_book(True)
-    enter(book, Start("e"), Act("e", [0, 0], "A"), End("e", "A", [1, 1]), Act("e", [2, 2], "A"), Act("e", [3, 3], "A"))
-    batch = taken(book)
+    tracker = new_book(True)
+    enter(
+        tracker, Start("e"), Act("e", [0, 0], "A"), End("e", "A", [1, 1]), Act("e", [2, 2], "A"), Act("e", [3, 3], "A")
+    )
+    batch = taken(tracker)
     assert batch["t"].tolist() == [0, 0] and batch["terminated"].tolist() == [True, False]
     assert batch["next_obs"][:, 0].tolist() == [1, 3]
 
 
 def test_a_late_reward_is_added_while_the_row_is_ours_and_counted_after():
-    book = new_book(True)
-    enter(book, Start("e"), Act("e", [0, 0], "A"), End("e", "A"))
-    assert not len(taken(book))
-    enter(book, Reward("e", 7, "A"))
-    book.advance(books.LINGER_SECONDS)
-    assert taken(book)["reward"].tolist() == [7]
-    enter(book, Reward("e", 1, "A"), End("e"))
-    assert book.tray.counts["late"] == 1 and not book.tray.steps
+    tracker = new_book(True)
+    enter(tracker, Start("e"), Act("e", [0, 0], "A"), End("e", "A"))
+    assert not len(taken(tracker))
+    enter(tracker, Reward("e", 7, "A"))
+    tracker.advance(episode_tracker.LINGER_SECONDS)
+    assert taken(tracker)["reward"].tolist() == [7]
+    enter(tracker, Reward("e", 1, "A"), End("e"))
+    assert tracker.row_queue.counts["late"] == 1 and not tracker.row_queue.steps
 
 
 def test_new_tasks_make_running_episodes_stale_and_their_rows_are_counted():
-    book = new_book(tasks=({"a": 1}, {"a": 2}))
-    assert [r.task for r in enter(book, Start("x"), Start("y"))] == [{"a": 1}, {"a": 2}]
-    enter(book, Act("x", [0, 0]), Act("x", [0, 0]))
-    book.follow(Order(2, 2, stream=64, tasks=({"a": 3},), era=1), {})
-    old, _, new, *_ = enter(book, Act("x", [0, 0]), End("x"), Start("z"), Act("z", [9, 9]), End("z"))
+    tracker = new_book(tasks=({"a": 1}, {"a": 2}))
+    assert [r.task for r in enter(tracker, Start("x"), Start("y"))] == [{"a": 1}, {"a": 2}]
+    enter(tracker, Act("x", [0, 0]), Act("x", [0, 0]))
+    tracker.switch_order(Order(2, 2, stream=64, tasks=({"a": 3},), flush_epoch=1), {})
+    old, _, new, *_ = enter(tracker, Act("x", [0, 0]), End("x"), Start("z"), Act("z", [9, 9]), End("z"))
     assert old.stale and old.action is not None and not new.stale and new.task == {"a": 3}
-    assert book.tray.counts["dropped"] == 3 and taken(book)["obs"].tolist() == [[9, 9]]
+    assert tracker.row_queue.counts["dropped"] == 3 and taken(tracker)["obs"].tolist() == [[9, 9]]
 
 
 def test_ten_thousand_abandoned_episodes_are_counted_and_their_memory_returns():
-    book = new_book()
-    enter(book, Start("kept"))
+    tracker = new_book()
+    enter(tracker, Start("kept"))
     tracemalloc.start()
     for number in range(10_000):
-        enter(book, Start(str(number)), Act(str(number), [0, 0], action=1, logp=0.0))
+        enter(tracker, Start(str(number)), Act(str(number), [0, 0], action=1, logp=0.0))
     peak = tracemalloc.get_traced_memory()[0]
-    book.advance(200)
-    enter(book, Act("kept", [0, 0]))
-    book.advance(200)
-    enter(book, End("kept"))
+    tracker.advance(200)
+    enter(tracker, Act("kept", [0, 0]))
+    tracker.advance(200)
+    enter(tracker, End("kept"))
     gc.collect()
     left = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert left < peak / 100 and book.tray.counts["expired"] == book.tray.counts["dropped"] == 10_000
+    assert left < peak / 100 and tracker.row_queue.counts["expired"] == tracker.row_queue.counts["dropped"] == 10_000
     with pytest.raises(Error, match=r"unknown episode '7'.*--episode-timeout"):
-        enter(book, Reward("7", 1))
+        enter(tracker, Reward("7", 1))
 
 
 def test_limits_bound_episodes_agents_and_waiting_rows(monkeypatch):
-    monkeypatch.setattr(books, "MAX_OPEN", 2)
-    monkeypatch.setattr(tray, "MAX_BYTES", 3500)
-    book = new_book(True)
-    enter(book, Start("a"), Start("b"), Act("b", [0, 0], "y"), *(Act("a", [i, i], "x") for i in range(6)))
+    monkeypatch.setattr(episode_tracker, "MAX_OPEN", 2)
+    monkeypatch.setattr(row_queue, "MAX_BYTES", 3500)
+    tracker = new_book(True)
+    enter(tracker, Start("a"), Start("b"), Act("b", [0, 0], "y"), *(Act("a", [i, i], "x") for i in range(6)))
     for event in (Start("c"), Act("a", [0, 0], "z")):
         with pytest.raises(Error, match="gateway's limit"):
-            enter(book, event)
-    assert book.tray.counts["dropped"] == 2 and taken(book)["t"].tolist() == [2, 3, 4]
+            enter(tracker, event)
+    assert tracker.row_queue.counts["dropped"] == 2 and taken(tracker)["t"].tolist() == [2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -143,22 +154,22 @@ def test_limits_bound_episodes_agents_and_waiting_rows(monkeypatch):
     ],
 )
 def test_a_refused_event_changes_nothing(event, message):
-    book = new_book()
-    enter(book, Start("e"), Act("e", [5, 5]))
+    tracker = new_book()
+    enter(tracker, Start("e"), Act("e", [5, 5]))
     with pytest.raises(Error, match=message):
-        enter(book, event)
-    enter(book, End("e", obs=[6, 6]))
-    batch = taken(book)
+        enter(tracker, event)
+    enter(tracker, End("e", obs=[6, 6]))
+    batch = taken(tracker)
     assert (batch["obs"].tolist(), batch["next_obs"].tolist()) == ([[5, 5]], [[6, 6]])
 
 
 def chunk(first, count, **more):
     obs = [[first + i, 0] for i in range(count + 1)]
-    return events.Chunk(obs, [1] * count, [1.0] * count, **more)
+    return client_protocol.Chunk(obs, [1] * count, [1.0] * count, **more)
 
 
 def test_rllink_chunks_continue_the_episode_that_ended_on_their_first_observation():
-    link = Link(book := new_book())
+    link = RllinkSession(tracker := new_book())
     inputs = [[0.0, np.log(2), 0.0]] * 2
     for one in (
         chunk(0, 2, action_logp=[-1, -2]),
@@ -167,8 +178,8 @@ def test_rllink_chunks_continue_the_episode_that_ended_on_their_first_observatio
     ):
         list(link.enter(link.check(one)))
     link.close()
-    assert book.tray.counts["expired"] == 1
-    batch = taken(book)
+    assert tracker.row_queue.counts["expired"] == 1
+    batch = taken(tracker)
     assert batch["t"].tolist() == [0, 1, 2, 3, 0] and batch["truncated"].tolist() == [0, 0, 0, 1, 0]
     np.testing.assert_allclose(batch["logp"], [-1, -2, np.log(0.5), np.log(0.5), np.log(1 / 3)], rtol=1e-6)
 
@@ -218,7 +229,7 @@ def mutated(value, rng):
 
 
 def test_fuzzed_requests_are_refused_or_make_sound_rows():
-    rng, link = random.Random(0), Link(single := new_book())
+    rng, link = random.Random(0), RllinkSession(single := new_book())
     agents, about, rows = new_book(True), {"episode": "e", "agent": "A"}, 0
     happenings = [
         {"do": "start", "episode": "e", "training": True, "began": [0, 0]},
@@ -239,13 +250,15 @@ def test_fuzzed_requests_are_refused_or_make_sound_rows():
         if rng.random() < 0.1:
             body[rng.randrange(len(body))] = rng.randrange(256)
         with contextlib.suppress(Error):
-            request = events.parse_request(bytes(body))
-            enter(agents, *(events.parse(raw, events.Event) for raw in getattr(request, "events", ())))
+            request = client_protocol.parse_request(bytes(body))
+            enter(
+                agents, *(client_protocol.parse(raw, client_protocol.Event) for raw in getattr(request, "events", ()))
+            )
             for raw in getattr(request, "episodes", ()):
-                if steps := link.check(events.parse(raw, events.Chunk)):
+                if steps := link.check(client_protocol.parse(raw, client_protocol.Chunk)):
                     list(link.enter(steps))
-    for book in (single, agents):
-        batch = taken(book)
+    for tracker in (single, agents):
+        batch = taken(tracker)
         rows += len(batch)
         assert all(np.isfinite(batch[name]).all() for name in ("obs", "next_obs", "reward", "logp"))
         assert set(batch["action"].tolist()) <= {0, 1, 2}
@@ -272,27 +285,29 @@ def test_fuzzed_space_files_are_refused_or_read():
 
 @pytest.mark.parametrize("count", [1, 2, 64, 65, 150])
 def test_an_rllink_chunk_makes_the_rows_that_its_steps_would_one_by_one(count):
-    rng, link, plain = np.random.default_rng(count), Link(book := new_book()), new_book()
+    rng, link, plain = np.random.default_rng(count), RllinkSession(tracker := new_book()), new_book()
     obs, actions = rng.random((2 * count + 1, 2)).tolist(), rng.integers(3, size=2 * count).tolist()
     rewards, logps = (-rng.random((2, 2 * count))).tolist()
     for at in (0, count):
         span = slice(at, at + count)
-        one = events.Chunk(obs[at : at + count + 1], actions[span], rewards[span], logps[span], is_terminated=at > 0)
+        one = client_protocol.Chunk(
+            obs[at : at + count + 1], actions[span], rewards[span], logps[span], is_terminated=at > 0
+        )
         list(link.enter(link.check(one)))
     enter(plain, Start("e"))
     for step in zip(obs, actions, logps, rewards, strict=False):
         enter(plain, Act("e", step[0], action=step[1], logp=step[2]), Reward("e", step[3]))
     enter(plain, End("e", obs=obs[-1]))
-    assert book.tray.steps == plain.tray.steps == 2 * count
+    assert tracker.row_queue.steps == plain.row_queue.steps == 2 * count
     wanted = taken(plain)
     # Cut in two, so that a border needs the right next observation.
-    parts = [book.tray.take(steps)[0] for steps in (1, 2 * count)]
-    got = [Batch(tray.as_columns(rows, book.layouts[0], 0), book.layouts[0]) for rows in parts]
+    parts = [tracker.row_queue.take(steps)[0] for steps in (1, 2 * count)]
+    got = [Batch(row_queue.to_rows(rows, tracker.layouts[0], 0), tracker.layouts[0]) for rows in parts]
     for name in ("obs", "next_obs", "action", "reward", "logp", "t", "terminated", "truncated", "episode", "version"):
         np.testing.assert_array_equal(np.concatenate([part[name] for part in got]), wanted[name], name)
 
 
 def test_evaluation_takes_no_turn_of_the_tasks_from_training():
-    book = new_book(tasks=({"goal": 0}, {"goal": 1}))
-    results = enter(book, *(Start(str(number), training=bool(number % 2)) for number in range(6)))
+    tracker = new_book(tasks=({"goal": 0}, {"goal": 1}))
+    results = enter(tracker, *(Start(str(number), training=bool(number % 2)) for number in range(6)))
     assert [result.task["goal"] for result in results] == [0, 0, 1, 1, 0, 0]

@@ -12,11 +12,11 @@ from conftest import ROOT, metrics, until
 from envs import notes
 
 import rollmq
-from rollmq._gathering import gather
-from rollmq._settings import TrainSettings
-from rollmq.learner.folder import read_checkpoint
-from rollmq.workers.factories import resolve
-from rollmq.workers.processes import family
+from rollmq._config.loading import gather
+from rollmq.learner.storage.run_folder import read_checkpoint
+from rollmq.schemas.settings import TrainSettings
+from rollmq.workers.envs.factory import resolve
+from rollmq.workers.supervision.process_tree import process_tree
 
 ENVS = ROOT / "tests/envs.py"
 NOTED = (f"{ENVS}:Noted", "--env-arg", "folder=.", "--envs", 4)
@@ -41,14 +41,14 @@ def test_ctrl_c_and_sigkill_leave_nothing_behind_and_resume_exactly(cli, tag, tm
     until(lambda: len(metrics("run")) > 5)
     train.signal(signal.SIGINT)
     assert "Saved a checkpoint" in train.wait(130).err and "Traceback" not in train.err
-    assert not family(tag) and sorted(notes(".", "closed")) == sorted(notes(".", "built"))
+    assert not process_tree(tag) and sorted(notes(".", "closed")) == sorted(notes(".", "built"))
     done = len(metrics("run"))
     assert read_checkpoint(Path("run"))[0].state.iteration == done
 
     train = cli("train", "--resume", "--out", "run", "--workers", 1)
     until(lambda: len(metrics("run")) > done + 3)
     train.signal(signal.SIGKILL)
-    until(lambda: not family(tag) and not list(temporary.glob("rollmq-*")), 20, "the orphans to go")
+    until(lambda: not process_tree(tag) and not list(temporary.glob("rollmq-*")), 20, "the orphans to go")
     assert sorted(notes(".", "closed")) == sorted(notes(".", "built"))
 
     summary = (train := cli("train", "--resume", "--out", "run", "--json")).summary()
@@ -75,7 +75,7 @@ def test_a_stop_during_start_up_closes_what_was_built(cli, tag, number):
     until(lambda: notes(".", "faults"))
     sample.signal(number)
     sample.wait(130 if number == signal.SIGINT else -number)
-    until(lambda: not family(tag), 20, "the orphans to go")
+    until(lambda: not process_tree(tag), 20, "the orphans to go")
     assert len(notes(".", "closed")) == 4 and "Traceback" not in sample.err
 
 

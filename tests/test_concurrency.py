@@ -15,15 +15,16 @@ from memory import MemorySampler, fingerprint
 from storms import play, usual_script
 
 import rollmq
-from rollmq.schemas.messages import Identity
-from rollmq.workers import plain, protocol
-from rollmq.workers.factories import resolve
-from rollmq.workers.launch import env_source
-from rollmq.workers.pools import ThreadPool
-from rollmq.workers.processes import new_tag
-from rollmq.workers.pulse import Pulse
-from rollmq.workers.remote import ProcessPool
-from rollmq.workers.rollout import Rollout
+from rollmq.schemas.wire.messages import Identity
+from rollmq.workers import protocol
+from rollmq.workers.envs import subprocess_codec
+from rollmq.workers.envs.factory import resolve
+from rollmq.workers.envs.pools import ThreadPool
+from rollmq.workers.envs.subprocess_pool import ProcessPool
+from rollmq.workers.rollout.loop import Rollout
+from rollmq.workers.supervision.launch import env_source
+from rollmq.workers.supervision.process_tree import new_tag
+from rollmq.workers.supervision.watchdog import Watchdog
 
 BOTH = pytest.mark.parametrize("concurrency", ["threads", "processes"])
 
@@ -34,8 +35,8 @@ def concurrent(env, concurrency, **settings):
 
     def rollout(spec):
         if concurrency == "threads":
-            return Rollout(spec, ThreadPool(resolve(env, {}), spec, Pulse()))
-        return Rollout(spec, ProcessPool(env_source(env), spec, Pulse(), new_tag("envs")))
+            return Rollout(spec, ThreadPool(resolve(env, {}), spec, Watchdog()))
+        return Rollout(spec, ProcessPool(env_source(env), spec, Watchdog(), new_tag("envs")))
 
     sampler = MemorySampler(env, workers=0, env_concurrency=concurrency, **settings)
     worker = protocol.Worker(Identity("w", "here", 0), rollout, sampler.fleet.fetch)
@@ -124,5 +125,5 @@ def test_an_exception_comes_with_the_envs_traceback(concurrency):
     ],
 )
 def test_a_value_crosses_to_a_process_with_its_type(value):
-    crossed = plain.decode(plain.encode(value))
+    crossed = subprocess_codec.decode(subprocess_codec.encode(value))
     assert type(crossed) is type(value) and repr(crossed) == repr(value)

@@ -9,16 +9,20 @@ from gymnasium import spaces
 from memory import MemorySampler, fingerprint
 
 import rollmq
-from rollmq.learner import ledger, placement
-from rollmq.learner.coordinator import Coordinator, Rules
-from rollmq.learner.waiting import waiting
-from rollmq.schemas import messages
-from rollmq.schemas.messages import Death
-from rollmq.workers import protocol
+from rollmq.learner.collection import progress_log
+from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.fleet import placement
+from rollmq.learner.collection.fleet.membership import LearnerIdentity
+from rollmq.learner.collection.fleet.status import waiting
+from rollmq.learner.collection.snapshot import initial_snapshot
+from rollmq.schemas.settings import SamplingSettings
+from rollmq.schemas.wire import data_messages, messages
+from rollmq.schemas.wire.messages import Death
+from rollmq.workers import outbox
 
 
 def loads(sampler):
-    return sorted(len(member.tokens) for member in sampler.fleet.coordinator.members.values())
+    return sorted(len(member.tokens) for member in sampler.fleet.coordinator.membership.workers.values())
 
 
 def settle(sampler, ticks=10):
@@ -46,7 +50,7 @@ def test_healthy_slots_stay_where_a_move_would_cost_time_or_exactness(reason):
     sampler.collect(8)
     settle(sampler)
     if reason == "costly":
-        built = sampler.fleet.workers["w0"].session.rollout.built
+        built = sampler.fleet.workers["w0"].session.source.leases.build_seconds
         built |= dict.fromkeys(built, 30.0)
         settle(sampler)
     sampler.fleet.join()
@@ -60,7 +64,7 @@ def test_slots_without_a_worker_are_counted_for_the_user():
     sampler.fleet.join(max_slots=2)
     with pytest.raises(TimeoutError):
         sampler.collect(5, timeout=5)
-    what, stuck = waiting(sampler.fleet.coordinator, {"worker": "HINT"}, 0)
+    what, stuck = waiting(sampler.fleet.coordinator, {"worker": "HINT"}, sampler.fleet.now)
     assert stuck and "3 of 5 slots have none, and all workers are at their --max-slots. Add one with: HINT" in what
     sampler.fleet.join()
     assert sampler.collect(5)["t"].tolist() == [0] * 5
@@ -86,15 +90,15 @@ def test_a_bad_worker_is_told_so_and_the_run_goes_on(stranger, message):
 
 
 def test_a_worker_that_sends_malformed_rows_is_refused(monkeypatch):
-    sampler, encode = MemorySampler(Counter, envs=4, workers=2), protocol.parcels.encode
+    sampler, encode = MemorySampler(Counter, envs=4, workers=2), data_messages.encode
 
-    def damage(parcel, *rest):
-        frames = encode(parcel, *rest)
-        return [frames[0], b"junk", frames[2]] if parcel.worker == "w1" else frames
+    def damage(message, *rest):
+        frames = encode(message, *rest)
+        return [frames[0], b"junk", frames[2]] if message.worker == "w1" else frames
 
-    monkeypatch.setattr(protocol.parcels, "encode", damage)
+    monkeypatch.setattr(data_messages, "encode", damage)
     assert sampler.collect(8)["t"].tolist() == [0, 1] * 4
-    assert "malformed parcel" in str(sampler.fleet.exits[0])
+    assert "malformed data message" in str(sampler.fleet.exits[0])
 
 
 def test_a_worker_that_was_paused_cannot_write_with_its_old_lease():
@@ -104,19 +108,19 @@ def test_a_worker_that_was_paused_cannot_write_with_its_old_lease():
     accept, fleet.coordinator.accept = fleet.coordinator.accept, lambda frames, now: held.append(frames)
     with pytest.raises(TimeoutError):
         sampler.collect(1, timeout=0.4)
-    fleet.coordinator._grant(0, fleet.coordinator.members["w0"])
+    fleet.coordinator.leases.grant(0, fleet.coordinator.membership.workers["w0"])
     accept(held[0], fleet.now)
-    assert fleet.coordinator.members["w0"].received == 2
-    assert fleet.coordinator.ledger.trails[0].position.step == 1
+    assert fleet.coordinator.membership.workers["w0"].received == 2
+    assert fleet.coordinator.progress_log.histories[0].position.step == 1
 
 
 def test_a_worker_stops_when_its_credit_is_spent(monkeypatch):
-    monkeypatch.setattr(protocol, "CREDIT_BYTES", 10_000)
+    monkeypatch.setattr(outbox, "CREDIT_BYTES", 10_000)
     sampler = MemorySampler(Counter, envs=1)
     sampler.fleet.coordinator.accept = lambda frames, now: None
     with pytest.raises(TimeoutError):
-        sampler._collect(sampler._quota(100), timeout=3, ahead=50)
-    assert 100 <= sampler.fleet.workers["w0"].session.rollout.steps <= 200
+        sampler._sampler.collect(sampler._sampler.request(100), timeout=3, ahead=50)
+    assert 100 <= sampler.fleet.workers["w0"].session.source.steps <= 200
 
 
 def noted(folder, envs=2, no_replay=False, **env_args):
@@ -151,7 +155,7 @@ def test_an_episode_that_keeps_crashing_is_given_up():
         sampler.fleet.join()
         settle(sampler)
     assert sampler.collect(2)["t"].tolist() == [0, 1]
-    assert sampler.tally.reasons == ("slot 0 at step 5: its env failed 3 times in a row",)
+    assert sampler.drops.reasons == ("slot 0 at step 5: its env failed 3 times in a row",)
 
 
 @pytest.mark.parametrize(
@@ -165,15 +169,15 @@ def test_an_episode_that_keeps_crashing_is_given_up():
 )
 def test_where_replay_cannot_be_exact_a_new_episode_starts_and_the_run_says_why(tmp_path, options, reason, monkeypatch):
     if not options:
-        monkeypatch.setattr(ledger, "MAX_LOG_STEPS", 4)
+        monkeypatch.setattr(progress_log, "MAX_LOG_STEPS", 4)
     sampler = noted(tmp_path, envs=1, **options)
     sampler.collect(5)
     sampler.fleet.kill("w0")
     name = sampler.fleet.join()
     batch = sampler.collect(3)
     assert (batch["t"].tolist(), batch["episode"].tolist()) == ([0, 1, 2], [1, 1, 1])
-    assert sampler.tally.inexact_restarts == 1 and reason in sampler.tally.reasons[0]
-    env = sampler.fleet.workers[name].session.rollout._pool.hosts[0]._env
+    assert sampler.drops.inexact_restarts == 1 and reason in sampler.drops.reasons[0]
+    env = sampler.fleet.workers[name].session.source._pool.envs[0]._env
     assert env.steps == (8 if "noise" in options else 3)
 
 
@@ -182,9 +186,9 @@ def test_an_episode_that_is_cut_in_mid_order_is_truncated_or_dropped(whole):
     sampler = MemorySampler(Counter, envs=1, no_replay=True, env_args={"length": 200})
     wanted = {"episodes": 1} if whole else {"steps": 200}
     settle(sampler)
-    rollout = sampler.fleet.workers["w0"].session.rollout
+    rollout = sampler.fleet.workers["w0"].session.source
     run, rollout.run = rollout.run, lambda seconds, credit: run(0)
-    sampler.fleet.workers["w0"].session.rollout.__class__ = type("Eager", (type(rollout),), {"cut_due": True})
+    sampler.fleet.workers["w0"].session.source.__class__ = type("Eager", (type(rollout),), {"cut_due": True})
     with pytest.raises(TimeoutError):
         sampler.collect(**wanted, timeout=0.05)
     sampler.fleet.kill("w0")
@@ -192,7 +196,7 @@ def test_an_episode_that_is_cut_in_mid_order_is_truncated_or_dropped(whole):
     batch = sampler.collect(**wanted)
     assert len(batch) == 200
     if whole:
-        assert batch["t"].tolist() == list(range(200)) and sampler.tally.dropped_rows > 0
+        assert batch["t"].tolist() == list(range(200)) and sampler.drops.dropped_rows > 0
     else:
         (cut,) = np.flatnonzero(batch["truncated"])
         assert batch["t"][cut + 1] == 0 and batch["next_obs"][cut, 0] == cut + 1
@@ -202,25 +206,25 @@ def test_the_log_is_dropped_at_each_seeded_reset():
     sampler = MemorySampler(Counter, envs=1, reseed_steps=10)
     for _ in range(50):
         sampler.collect(5)
-        assert len(sampler._progress.border.trails[0].log) <= 4
+        assert len(sampler._sampler.progress.snapshot.histories[0].log) <= 4
 
 
 @pytest.mark.parametrize(("size", "timeout", "beat"), [(10, 10, 0.4), (500, 10, 2), (1000, 10, 2.5), (1000, 1, 0.4)])
 def test_a_large_fleet_repeats_itself_less_often_but_within_its_deadline(size, timeout, beat):
-    spec = messages.RunSpec(size)
-    coordinator = Coordinator("i", spec, Rules(worker_timeout=timeout), ledger.first_border(spec), None)
+    settings = SamplingSettings(envs=size, worker_timeout=timeout)
+    coordinator = Coordinator(LearnerIdentity("i"), settings, initial_snapshot(settings.spec()), None)
     for name in map(str, range(size)):
         coordinator.receive(messages.Report("i", messages.Identity(name, "host", 1), 1, 0, 0, 0, {}), 0.0)
-    board, sampler = coordinator.tick(0.0)[-1], MemorySampler(Counter, envs=1)
-    assert board.beat == beat
+    run_state, sampler = coordinator.tick(0.0)[-1], MemorySampler(Counter, envs=1)
+    assert run_state.heartbeat == beat
     sampler.collect(1)
-    (session := sampler.fleet.workers["w0"].session).board = board
+    (session := sampler.fleet.workers["w0"].session).run_state = run_state
     assert [bool(session.report(1000 + share * beat)) for share in (0, 0.9, 1.1)] == [True, False, True]
 
 
 def test_a_wait_names_the_worker_that_has_gone_silent_before_its_leases_end():
     (sampler := MemorySampler(Counter, envs=2)).collect(2)
     coordinator = sampler.fleet.coordinator
-    coordinator.rules, (member,) = Rules(worker_timeout=10), coordinator.members.values()
-    assert "silent" not in waiting(coordinator, {}, member.heard + 1).what
-    assert f"{member.label}, which has been silent for 5 s" in waiting(coordinator, {}, member.heard + 5).what
+    coordinator.settings, (member,) = SamplingSettings(worker_timeout=10), coordinator.membership.workers.values()
+    assert "silent" not in waiting(coordinator, {}, member.heard_at + 1).what
+    assert f"{member.label}, which has been silent for 5 s" in waiting(coordinator, {}, member.heard_at + 5).what

@@ -11,7 +11,7 @@ import yaml
 from conftest import ROOT
 
 import rollmq
-from rollmq._deploying import ENGINES, deploy
+from rollmq._cli.commands.deploy import ENGINES, deploy
 
 SAMPLE = {"steps": 200_000, "envs": 32, "lag": 1, "workers": 2, "run": "sample"}
 NASTY = "a b'\"$(touch hit)`touch hit`${HOME}$$ #:{x}%j\\é\n#SBATCH --x"

@@ -15,18 +15,20 @@ from memory import STORM, MemorySampler, fingerprint
 from modules import Bessel
 
 import rollmq
-from rollmq._playing import evaluate
-from rollmq.learner import devices, study
-from rollmq.learner.agent import Agent
+from rollmq._cli.commands.evaluate import evaluate
+from rollmq.learner import devices
 from rollmq.learner.algorithms import ppo
-from rollmq.learner.export import Exporter
-from rollmq.learner.normalise import Normalised
-from rollmq.learner.packing import Packer, Unpacker
-from rollmq.learner.policy import Direct, InUnits
-from rollmq.schemas.graphs import OnnxNetwork
-from rollmq.schemas.messages import RunSpec
-from rollmq.schemas.rows import Layouts
-from rollmq.workers.adapters import describe_both
+from rollmq.learner.algorithms.common import on_policy
+from rollmq.learner.algorithms.common.agent import Agent
+from rollmq.learner.export import validation
+from rollmq.learner.export.onnx_export import OnnxExporter
+from rollmq.learner.export.torch_serialisation import TorchDeserialiser, TorchSerialiser
+from rollmq.learner.policies.networks import ActorOnlyPolicy, ScaledActionPolicy
+from rollmq.learner.policies.normalisation import Normalised
+from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.settings import SamplingSettings
+from rollmq.schemas.spaces.gymnasium_spaces import describe_both
+from rollmq.workers.inference.onnx_network import OnnxNetwork
 
 BOX, CHOICE = spaces.Box(-2, 2, (4,)), spaces.Discrete(3)
 SMALL = {"envs": 4, "horizon": 16, "steps": 192, "set": {"epochs": 2}}
@@ -42,7 +44,7 @@ def staged(monkeypatch):
 
 
 def packer(obs=BOX, action=CHOICE, device="cpu", slots=4):
-    return Packer(describe_both(obs, action), RunSpec(slots, worker_device=device))
+    return TorchSerialiser(describe_both(obs, action), SamplingSettings(envs=slots, worker_device=device).spec())
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -75,22 +77,22 @@ def test_staged_uploads_change_no_bit_of_a_run(request):
         (rollmq.Policy, NESTED, NESTED),
         (rollmq.Policy, spaces.Box(0, 255, (4, 40, 40), np.uint8), CHOICE),
         (functools.partial(rollmq.Policy, hidden=[5], activation="relu", recurrent="lstm"), BOX, BOX),
-        (functools.partial(Direct, hidden=(9, 9), activation="relu", recurrent=None), BOX, CHOICE),
-        (InUnits, BOX, BOX),
+        (functools.partial(ActorOnlyPolicy, hidden=(9, 9), activation="relu", recurrent=None), BOX, CHOICE),
+        (ScaledActionPolicy, BOX, BOX),
     ],
 )
 def test_a_built_in_policy_computes_in_torch_what_its_onnx_does(build, obs, action, device, staged):
-    layouts, rng = Layouts(describe_both(obs, action)), np.random.default_rng(0)
+    layouts, rng = PolicyLayouts(describe_both(obs, action)), np.random.default_rng(0)
     policy, pack, unpack = (
         Normalised(build(obs, action), layouts.obs, True),
         packer(obs, action),
-        Unpacker(device, None),
+        TorchDeserialiser(device, None),
     )
-    policy.epsilon, inputs = torch.tensor(0.25), study.probe(policy, layouts.obs, rng)
+    policy.epsilon, inputs = torch.tensor(0.25), validation.probe(policy, layouts.obs, rng)
     old = unpack(pack(policy))
     before = old(inputs)
-    study.perturb(policy, rng)
-    ours, onnx = unpack(pack(policy)), OnnxNetwork(Exporter(layouts.spaces)(policy))
+    validation.perturb(policy, rng)
+    ours, onnx = unpack(pack(policy)), OnnxNetwork(OnnxExporter(layouts.spaces, OnnxNetwork)(policy))
     for got, wanted in zip(ours(inputs), onnx(inputs), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-4 if device == "cpu" else 1e-2, rtol=1e-4)
     assert ours.info.epsilon == onnx.info.epsilon > 0.25
@@ -99,7 +101,7 @@ def test_a_built_in_policy_computes_in_torch_what_its_onnx_does(build, obs, acti
 
 def test_a_gpu_gets_a_batch_that_follows_the_runs_slots():
     def block(hidden=(64, 64), **run):
-        return Unpacker("cpu", None)(packer(**run)(rollmq.Policy(BOX, CHOICE, hidden=hidden))).info.block
+        return TorchDeserialiser("cpu", None)(packer(**run)(rollmq.Policy(BOX, CHOICE, hidden=hidden))).info.block
 
     assert [block(device="cuda", slots=slots) for slots in (1, 48, 64, 5000)] == [16, 64, 64, 256]
     assert block((33, 33), device="cuda", slots=64) == 64 and block(slots=5000) in (1, 16)
@@ -110,11 +112,13 @@ def test_a_module_of_ones_own_needs_its_factory_and_brings_its_numbers():
     module.temperature = np.float32(0.25)
     data = packer()(module)
     assert b"Bessel" not in data and b"modules" not in data
-    np.testing.assert_allclose(Unpacker("cpu", Bessel)(data)([obs.numpy()])[0], module(obs)[0].detach(), atol=1e-5)
+    np.testing.assert_allclose(
+        TorchDeserialiser("cpu", Bessel)(data)([obs.numpy()])[0], module(obs)[0].detach(), atol=1e-5
+    )
     with pytest.raises(rollmq.UsageError, match=r"module of your own\. .* --policy"):
-        Unpacker("cpu", None)(data)
+        TorchDeserialiser("cpu", None)(data)
     with pytest.raises(rollmq.UsageError, match=r"For body.bias, the run's policy has shape \(8,\) and .* \(1,\)"):
-        Unpacker("cpu", functools.partial(Bessel, width=1))(data)
+        TorchDeserialiser("cpu", functools.partial(Bessel, width=1))(data)
 
 
 def test_a_worker_whose_module_computes_something_else_says_so():
@@ -126,7 +130,7 @@ def test_a_worker_whose_module_computes_something_else_says_so():
         def forward(self, obs):
             return super().forward(obs + self.shift)
 
-    module, pack, unpack = Projected(BOX, CHOICE), packer(), Unpacker("cpu", Projected)
+    module, pack, unpack = Projected(BOX, CHOICE), packer(), TorchDeserialiser("cpu", Projected)
     module.temperature = 0.1
     unpack(pack(module))
     module.shift += 1
@@ -144,10 +148,10 @@ def test_a_worker_whose_module_computes_something_else_says_so():
 def test_a_built_in_policy_that_was_edited_counts_as_ones_own(edit):
     policy, obs = rollmq.Policy(BOX, CHOICE), torch.randn(9, 4)
     edit(policy)
-    agent = Agent(policy, Layouts(describe_both(BOX, CHOICE)), ppo.Settings(), ppo, "cpu")
-    torch.testing.assert_close(agent._call([obs], None)[:2], policy(obs))
+    agent = Agent(policy, PolicyLayouts(describe_both(BOX, CHOICE)), ppo.ALGORITHM, ppo.Settings())
+    torch.testing.assert_close(on_policy._forward(agent, [obs], None)[:2], policy(obs))
     with pytest.raises(rollmq.UsageError, match="module of your own"):
-        Unpacker("cpu", None)(packer()(policy))
+        TorchDeserialiser("cpu", None)(packer()(policy))
 
 
 @pytest.mark.parametrize("forward", [lambda x: x - x.mean(0), lambda x: x + torch.rand_like(x)])
@@ -163,7 +167,7 @@ def test_a_storm_changes_no_byte_of_what_torch_samples():
     )
     policy = rollmq.Policy(calm.observation_space, calm.action_space, recurrent="gru")
     for _ in range(3):
-        study.perturb(policy, np.random.default_rng(0))
+        validation.perturb(policy, np.random.default_rng(0))
         calm.publish(policy), stormy.publish(policy)
         assert fingerprint(calm.collect(210)) == fingerprint(stormy.collect(210))
     assert stormy.fleet.crashes

@@ -11,8 +11,10 @@ import pytest
 import typer
 from conftest import ROOT, free_port, needs_cpp
 
-from rollmq import _cli, _settings
-from rollmq.learner.algorithms import NAMES, algorithm
+from rollmq._cli.app import app
+from rollmq._config import command_settings
+from rollmq._config.algorithm import BUILT_IN_ALGORITHMS, find_algorithm
+from rollmq.schemas import settings
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The first is how these tests were started, and test_packaging.py does the installs in a venv of its own.
@@ -75,9 +77,9 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_has_every_setting():
     text = (ROOT / "docs/reference.md").read_text()
-    kinds = [kind for kind in vars(_settings).values() if dataclasses.is_dataclass(kind)]
-    names = {_settings.flag(field) for kind in kinds for field in dataclasses.fields(kind)}
-    commands = typer.main.get_command(_cli.app).commands.values()
-    names |= {word for command in commands for option in command.params for word in option.opts if word[:2] == "--"}
-    names |= {field.name for name in NAMES for field in dataclasses.fields(algorithm(name).Settings)}
+    kinds = [kind for kind in (vars(settings) | vars(command_settings)).values() if dataclasses.is_dataclass(kind)]
+    names = {settings.flag(field) for kind in kinds for field in dataclasses.fields(kind)}
+    found = typer.main.get_command(app).commands.values()
+    names |= {word for command in found for option in command.params for word in option.opts if word[:2] == "--"}
+    names |= {field.name for name in BUILT_IN_ALGORITHMS for field in dataclasses.fields(find_algorithm(name).settings)}
     assert not [name for name in names if not re.search(f"`{name}[` ]", text)]

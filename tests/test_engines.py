@@ -15,7 +15,7 @@ import yaml
 from conftest import ROOT, metrics, until
 
 import rollmq
-from rollmq._deploying import deploy
+from rollmq._cli.commands.deploy import deploy
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(600)]
 

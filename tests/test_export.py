@@ -9,16 +9,17 @@ from gymnasium import spaces
 from torch import nn
 
 import rollmq
-from rollmq.learner import export, study
-from rollmq.schemas.graphs import OnnxNetwork
-from rollmq.schemas.messages import Spaces
-from rollmq.schemas.spaces import describe, layout
+from rollmq.learner.export import onnx_export, validation
+from rollmq.schemas.spaces.description import Spaces
+from rollmq.schemas.spaces.gymnasium_spaces import describe
+from rollmq.schemas.spaces.layout import layout
+from rollmq.workers.inference.onnx_network import OnnxNetwork
 
 BOX, CHOICE = spaces.Box(-1, 1, (4,)), spaces.Discrete(4)
 
 
 def exporter(obs=BOX, action=CHOICE):
-    return export.Exporter(Spaces(describe(obs, "obs"), describe(action, "action")))
+    return onnx_export.OnnxExporter(Spaces(describe(obs, "obs"), describe(action, "action")), OnnxNetwork)
 
 
 def check(graph, module, space=BOX):
@@ -134,7 +135,7 @@ def test_a_rare_branch_is_warned_of_or_refused_and_a_failure_prints_nothing(capl
     exporter()(rare)
     assert "only one branch" in caplog.text
     with pytest.raises(rollmq.UsageError, match="only one branch"):
-        export.Exporter(exporter()._layouts.spaces, wary=True)(rare)
+        onnx_export.OnnxExporter(exporter()._layouts.spaces, OnnxNetwork, optional=True)(rare)
     with pytest.raises(rollmq.UsageError, match="cannot be exported"):
         exporter()(module_of(lambda self, obs: torch.special.bessel_j0(obs)))
     assert not capfd.readouterr().out
@@ -152,7 +153,7 @@ def test_a_runtime_whose_rows_depend_on_the_batch_size_gets_a_fixed_one(monkeypa
     monkeypatch.setattr(OnnxNetwork, "run", lambda self, x: [y + np.float32(1e-6 * len(y)) for y in run(self, x)])
     network = OnnxNetwork(exporter()(nn.Linear(4, 4)))
     obs = np.random.default_rng(0).random((21, 4), np.float32)
-    assert network.info.block == study.PAD_ROWS
+    assert network.info.block == validation.PAD_ROWS
     assert network([obs])[0][18:].tobytes() == network([obs[18:]])[0].tobytes()
 
 

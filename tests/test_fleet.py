@@ -62,16 +62,16 @@ def test_brokers_fail_over_and_an_emptied_redis_is_filled_again(cli, redis):
     brokers = [cli("broker", *where) for _ in range(2)]
     cli("worker", "CartPole-v1", "--procs", 2, *where)
     with rollmq.Sampler(redis=redis.url, envs=4, worker_timeout=2) as sampler:
-        coordinator = sampler._collector.coordinator
-        until(lambda: len(coordinator.brokers) == len(coordinator.members) == 2)
+        coordinator = sampler._sampler.collector.coordinator
+        until(lambda: len(coordinator.membership.brokers) == len(coordinator.membership.workers) == 2)
 
         def restart_redis():
-            tokens = {name: dict(member.tokens) for name, member in coordinator.members.items()}
+            tokens = {name: dict(member.tokens) for name, member in coordinator.membership.workers.items()}
             redis.kill()
             time.sleep(3)  # longer than a lease
             redis.start()
             until(lambda: keys(redis))
-            assert {name: member.tokens for name, member in coordinator.members.items()} == tokens
+            assert {name: member.tokens for name, member in coordinator.membership.workers.items()} == tokens
 
         def replace_last_broker():
             brokers[1].signal(signal.SIGKILL)
@@ -104,7 +104,7 @@ def test_bad_peers_get_one_message_each_and_the_run_goes_on(cli, redis, caplog):
             for frames in [[b"junk"]] * 50 + [[b"{}", bytes(65 << 20)], [b'{"protocol": 9}']]:
                 push.send_multipart(frames)
             until(lambda: "protocol version 9" in caplog.text)
-        assert caplog.text.count("malformed message") == caplog.text.count("oversized parcel") == 1
+        assert caplog.text.count("malformed message") == caplog.text.count("oversized data message") == 1
         assert fingerprint(sampler.collect(8)) == fingerprint(calm.collect(8))
 
 

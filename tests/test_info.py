@@ -9,7 +9,7 @@ from memory import MemorySampler
 from storms import check_storms
 
 import rollmq
-from rollmq.learner.scores import Scores, score
+from rollmq.learner.training.episode_statistics import EpisodeStatistics, update_statistics
 
 
 @pytest.mark.parametrize("steps", [3, 4, 8])
@@ -23,7 +23,9 @@ def test_each_value_sits_on_its_own_row_and_the_last_is_not_lost(steps):
 
 
 def test_a_metric_is_the_mean_of_the_rows_that_have_the_key():
-    _, metrics = score(Scores(), MemorySampler(Counter, envs=2, info_keys=("step", "score")).collect(16), 0)
+    _, metrics = update_statistics(
+        EpisodeStatistics(), MemorySampler(Counter, envs=2, info_keys=("step", "score")).collect(16), 0
+    )
     assert (metrics["info/step"], metrics["info/score"]) == (2.5, 42)
 
 

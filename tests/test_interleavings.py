@@ -17,9 +17,12 @@ def policies(env):
     sampler = MemorySampler(env, envs=1)
     torch.manual_seed(0)
     made = [rollmq.Policy(sampler.observation_space, sampler.action_space, hidden=[8]) for _ in range(2)]
-    from rollmq.schemas.graphs import Graph
+    from rollmq.schemas.policy_file import PolicyGraph
 
-    return [Graph(sampler._graph("default", policy), *sampler._spaces.policies.values()) for policy in made]
+    return [
+        PolicyGraph(sampler._sampler.serialise("default", policy), *sampler._sampler.spaces.policies.values())
+        for policy in made
+    ]
 
 
 def play(env, between=lambda sampler: None, **options):
@@ -54,7 +57,7 @@ def test_a_storm_changes_no_byte(env, first_seed):
     for seed in range(first_seed, first_seed + 20):
         sampler, batches = play(env, workers=1 + seed % 3, weather=STORM, chaos=seed)
         assert batches == calm(env), f"chaos seed {seed}"
-        assert not sampler.tally.inexact_restarts and not sampler.fleet.exits
+        assert not sampler.drops.inexact_restarts and not sampler.fleet.exits
         crashes += sampler.fleet.crashes
     assert crashes > 10
 
@@ -64,13 +67,13 @@ def test_abandoned_orders_and_learner_restarts_leave_no_mark(seed):
     rng = random.Random(seed)
 
     def meddle(sampler):
-        before = sampler._progress
+        before = sampler._sampler.progress
         try:
             sampler.collect(5 * rng.randint(1, 30), timeout=rng.uniform(0.1, 2))
         except TimeoutError:
             pass
         else:
-            sampler._go_back(before)
+            sampler._sampler.rewind(before)
         if rng.random() < 0.4:
             sampler.restart_learner()
 
@@ -82,8 +85,8 @@ def test_orders_given_ahead_yield_the_same_batches(seed):
     plain = MemorySampler("CartPole-v1", envs=4)
     eager = MemorySampler("CartPole-v1", envs=4, workers=2, weather=STORM, chaos=seed)
     for left in reversed(range(8)):
-        batch = eager._collect(eager._quota(40), ahead=min(left, 3))
-        assert fingerprint(batch) == fingerprint(plain.collect(40))
+        batch = eager._sampler.collect(eager._sampler.request(40), ahead=min(left, 3))
+        assert fingerprint(batch["default"]) == fingerprint(plain.collect(40))
 
 
 def test_another_seed_gives_other_bytes():

@@ -9,12 +9,14 @@ from memory import MemorySampler
 from torch import nn
 
 import rollmq
-from rollmq.learner import returns
-from rollmq.learner.agent import Agent
-from rollmq.learner.algorithms import a2c, impala, ppo
-from rollmq.learner.normalise import Moments
-from rollmq.learner.scores import Scores, score
-from rollmq.learner.trainer import Recipe, Trainer
+from rollmq.learner.algorithms import Agent, a2c, impala, ppo
+from rollmq.learner.algorithms.common import returns
+from rollmq.learner.algorithms.common.on_policy import estimate_advantages
+from rollmq.learner.policies.normalisation import Moments
+from rollmq.learner.training.episode_statistics import EpisodeStatistics, update_statistics
+from rollmq.learner.training.trainer import Trainer
+from rollmq.learner.training.trainer_config import TrainerConfig
+from rollmq.schemas.settings import TrainSettings
 
 
 class ValueIsObs(nn.Linear):
@@ -30,8 +32,8 @@ class ValueIsObs(nn.Linear):
 def test_the_target_bootstraps_from_the_final_observation_unless_it_terminated(env, steps, target):
     batch = MemorySampler(Counter, envs=1, **env).collect(steps)
     settings = ppo.Settings(gamma=0.9, normalise_obs=False, normalise_reward=False)
-    agent = Agent(ValueIsObs(1, 2), batch._layouts, settings, ppo, "cpu")
-    assert agent.experience(batch).target[2].item() == pytest.approx(target)
+    agent = Agent(ValueIsObs(1, 2), batch._layouts, ppo.ALGORITHM, settings)
+    assert estimate_advantages(agent, batch).target[2].item() == pytest.approx(target)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -73,20 +75,20 @@ def test_vtrace_matches_the_papers_formula(seed):
 def test_rows_of_older_weights_are_weighed_by_the_workers_logp():
     batch, module = MemorySampler(Counter, envs=1).collect(20), ValueIsObs(1, 2)  # each action had the chance 0.5
     module.load_state_dict({"weight": torch.zeros(2, 1), "bias": torch.tensor([0.1, 0.9]).log()})
-    data = Agent(module, batch._layouts, ppo.Settings(), ppo, "cpu").experience(batch, lagged=True)
+    data = estimate_advantages(Agent(module, batch._layouts, ppo.ALGORITHM, ppo.Settings()), batch, lagged=True)
     np.testing.assert_allclose(data.weight, np.where(batch["action"], 1, 0.2), rtol=1e-5)
     np.testing.assert_allclose(data.logp.exp(), np.where(batch["action"], 0.9, 0.1), rtol=1e-5)
 
 
 def test_returns_run_across_batches_and_restart_after_a_flush():
-    sampler, scores, carried = MemorySampler(Counter, envs=2, env_args={"length": 5}), Scores(), {}
+    sampler, scores, carried = MemorySampler(Counter, envs=2, env_args={"length": 5}), EpisodeStatistics(), {}
     for expected in ([1, 1.5, 1.75], [1.875, 1.9375, 1]):
         batch = sampler.collect(6)
-        assert returns.sum_forward(batch._rows, batch["reward"], 0.5, carried).tolist() == expected * 2
-        scores, metrics = score(scores, batch, 0)
+        assert returns.running_returns(batch._rows, 0.5, carried).tolist() == expected * 2
+        scores, metrics = update_statistics(scores, batch, 0)
     assert (metrics["mean_return"], metrics["episodes"]) == (5, 2)
     sampler.flush()
-    assert score(scores, sampler.collect(10), 0)[0].returns == (5, 5, 5, 5)
+    assert update_statistics(scores, sampler.collect(10), 0)[0].returns == (5, 5, 5, 5)
 
 
 def test_the_variance_stays_right_for_a_large_mean_with_a_tiny_spread():
@@ -104,8 +106,9 @@ def test_the_clipped_loss():
 
 
 def trainer(make, algorithm=ppo, make_policy=None, sampling=None, **settings):
-    recipe = Recipe(algorithm, algorithm.Settings(**settings), make_policy, batch_steps=256)
-    return Trainer(MemorySampler(make, envs=4, **sampling or {}), recipe, None)
+    sampling = {"envs": 4, "horizon": 64} | (sampling or {})
+    config = TrainerConfig(TrainSettings(**sampling), algorithm.ALGORITHM, algorithm.Settings(**settings), make_policy)
+    return Trainer(MemorySampler(make, **sampling)._sampler, config, None)
 
 
 def guessing(action_space, reward):

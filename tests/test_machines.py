@@ -15,11 +15,12 @@ from envs import notes
 from memory import MemorySampler, fingerprint
 
 import rollmq
-from rollmq._training import Run
-from rollmq.brokers.broker import serve
-from rollmq.brokers.control import statuses
-from rollmq.brokers.server import binary
-from rollmq.workers import shelf
+from rollmq._cli.commands.train import resume_command
+from rollmq.brokers.control.redis_messaging import statuses
+from rollmq.brokers.control.redis_server import binary
+from rollmq.brokers.data.proxy import serve
+from rollmq.schemas.settings import TrainSettings
+from rollmq.workers.inference import policy_cache
 
 
 @needs_tls
@@ -95,15 +96,15 @@ def test_sigterm_delivers_every_step_that_was_made(cli, redis, concurrency, tmp_
         assert sampler.observation_space
         with pytest.raises(rollmq.Timeout):
             sampler.collect(30_000, timeout=0.1)
-        coordinator = sampler._collector.coordinator
+        coordinator = sampler._sampler.collector.coordinator
 
         def delivered():
-            return sum(trail.position.step for trail in coordinator.ledger.trails.values())
+            return sum(history.position.step for history in coordinator.progress_log.histories.values())
 
         until(lambda: len(notes(tmp_path, "steps")) > delivered() + 9)
         worker.process.terminate()
         worker.wait(130)
-        until(lambda: not coordinator.members, 5)  # sooner than its leases would run out
+        until(lambda: not coordinator.membership.workers, 5)  # sooner than its leases would run out
         assert delivered() == len(notes(tmp_path, "steps"))
 
 
@@ -122,7 +123,7 @@ def test_a_gateway_delivers_its_rows_on_sigterm(cli, redis):
             client.flush()
         gateway.process.terminate()
         gateway.wait(130)
-        assert sampler._collector.coordinator.ledger.missing_steps == 995
+        assert sampler._sampler.collector.coordinator.progress_log.missing_steps == 995
 
 
 def test_weights_cross_to_each_host_once_and_status_counts_restarts(cli, redis, tmp_path):
@@ -148,21 +149,21 @@ def test_weights_cross_to_each_host_once_and_status_counts_restarts(cli, redis, 
 
 
 def test_the_shelf_survives_a_frozen_neighbour_and_forgets_old_policies(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(policy_cache, "WAIT_SECONDS", 0.1)
     thaw, asked = threading.Event(), threading.Event()
     frozen = threading.Thread(
-        target=shelf.fetch, args=(tmp_path, "../a", lambda _: asked.set() or (thaw.wait() and None))
+        target=policy_cache.fetch, args=(tmp_path, "../a", lambda _: asked.set() or (thaw.wait() and None))
     )
     frozen.start()
     asked.wait()
-    assert shelf.fetch(tmp_path, "../a", lambda _: b"graph") == b"graph"
+    assert policy_cache.fetch(tmp_path, "../a", lambda _: b"graph") == b"graph"
     thaw.set()
     frozen.join()
-    shelf.fetch(tmp_path, "b", lambda _: b"other")
+    policy_cache.fetch(tmp_path, "b", lambda _: b"other")
     monkeypatch.setattr(time, "time", lambda: 1e12)
-    shelf.tidy(tmp_path, ["../a"])
-    assert [shelf.fetch(tmp_path, name, lambda _: None) for name in ("../a", "b")] == [b"graph", None]
-    assert shelf.fetch(tmp_path / "gone", "c", lambda _: b"direct") == b"direct"
+    policy_cache.prune(tmp_path, ["../a"])
+    assert [policy_cache.fetch(tmp_path, name, lambda _: None) for name in ("../a", "b")] == [b"graph", None]
+    assert policy_cache.fetch(tmp_path / "gone", "c", lambda _: b"direct") == b"direct"
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
@@ -179,5 +180,7 @@ def test_a_broker_outlives_a_peers_leaving_and_never_advertises_a_dead_proxy(red
 
 
 def test_the_hint_to_resume_keeps_the_fleet():
-    run = Run("CartPole-v1", {"out": "my run", "redis": "redis://:x@hub", "workers": 0, "keys": "k", "envs": 2})
-    assert run.resume_command == "rollmq train --resume --out 'my run' --redis 'redis://***@hub' --keys k --workers 0"
+    command = resume_command(
+        TrainSettings(out="my run", redis="redis://:x@hub", workers=0, keys="k", envs=2), Path("my run")
+    )
+    assert command == "rollmq train --resume --out 'my run' --redis 'redis://***@hub' --keys k --workers 0"

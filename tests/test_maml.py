@@ -9,10 +9,12 @@ from memory import MemorySampler
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import rollmq
-from rollmq._playing import evaluate
-from rollmq.learner.agent import Context
+from rollmq._cli.commands.evaluate import evaluate
 from rollmq.learner.algorithms import maml
-from rollmq.learner.trainer import Recipe, build_agents
+from rollmq.learner.algorithms.common.interface import Context
+from rollmq.learner.training.agent_state import build_agents
+from rollmq.learner.training.trainer_config import TrainerConfig
+from rollmq.schemas.settings import TrainSettings
 
 NAVIGATION, BANDIT = f"{ROOT}/examples/navigation.py:Navigation", f"{ROOT}/tests/envs_tasks.py:Bandit"
 SETTINGS = maml.Settings(hidden=(6,), activation="tanh", cg_damping=0.0, cg_rows=1000)
@@ -25,7 +27,9 @@ class Problem:
         self.sampler = MemorySampler(NAVIGATION, envs=4, max_episode_steps=15)
         self.sampler.publish(tasks=[{"goal": [0.5, 0.1]}, {"goal": [-0.2, -0.4]}])
         assert self.sampler.action_space.shape == (2,)
-        self.agent = build_agents(Recipe(maml, SETTINGS), {"": self.sampler.fleet.coordinator.layouts[0]}, {})[""]
+        self.agent = build_agents(
+            TrainerConfig(TrainSettings(), maml.ALGORITHM, SETTINGS), self.sampler._sampler.layouts, {}
+        )["default"]
         self.batch = self.sample(self.agent.policy)
         self.adapted = maml.adapt(self.agent, self.batch, SETTINGS, [self.agent.policy] * 2)
         halves = (maml._by_task(self.agent, batch, SETTINGS, 2) for batch in (self.batch, self.sample(self.adapted)))

@@ -10,7 +10,7 @@ from memory import MemorySampler, fingerprint
 from storms import check_storms, frozen, network
 
 import rollmq
-from rollmq.workers import burst
+from rollmq.workers.rollout import loop
 
 RARE = partial(Masked, when=[6])
 
@@ -71,7 +71,7 @@ def test_bursts_equal_the_plain_loop_when_a_mask_appears_late(when, steps, monke
         return [fingerprint(sampler.collect(3 * steps)) for _ in range(6)]
 
     quick = play()
-    monkeypatch.setattr(burst, "suits", lambda *_: False)
+    monkeypatch.setattr(loop, "can_take_fast_path", lambda *_: False)
     assert quick == play()
 
 

@@ -1,6 +1,7 @@
 """Whole runs with a lag, a stream, a buffer, a preset or an algorithm of one's own."""
 
 import dataclasses
+import importlib
 import json
 import signal
 import time
@@ -13,10 +14,10 @@ from memory import MemorySampler, fingerprint
 from msgspec.structs import replace
 
 import rollmq
-from rollmq import _recipes
-from rollmq._settings import TrainSettings
-from rollmq.learner import offpolicy
-from rollmq.schemas.messages import Order
+from rollmq._config import algorithm as recipes
+from rollmq.learner.algorithms.common.hyperparameters import ReplaySettings
+from rollmq.schemas.settings import TrainSettings
+from rollmq.schemas.wire.orders import Order
 
 TINY = {"hidden": [8], "warmup": 40, "buffer": 100, "minibatch": 8, "updates_per_step": 0.2}
 ECHO = f"{ROOT}/tests/envs_tasks.py:Echo"
@@ -38,7 +39,7 @@ def timeless(out):
 def test_a_run_that_is_interrupted_in_mid_update_resumes_exactly(env, settings, monkeypatch):
     settings = settings | {"envs": 4, "horizon": 8, "steps": 320, "record": True}
     unbroken, updates = rollmq.train(env, workers=1, out="unbroken", **settings), []
-    algorithm = _recipes.algorithm(settings["algo"])
+    algorithm = importlib.import_module(f"rollmq.learner.algorithms.{settings['algo']}")
 
     def interrupted(*arguments, update=algorithm.update):
         updates.append(update(*arguments))
@@ -46,7 +47,7 @@ def test_a_run_that_is_interrupted_in_mid_update_resumes_exactly(env, settings, 
             raise KeyboardInterrupt
         return updates[-1]
 
-    monkeypatch.setattr(algorithm, "update", interrupted)
+    monkeypatch.setattr(algorithm, "ALGORITHM", dataclasses.replace(algorithm.ALGORITHM, update=interrupted))
     with pytest.raises(KeyboardInterrupt):
         rollmq.train(env, workers=2, out="run", **settings)
     assert len(metrics("run")) == len(list(rollmq.read("run"))) == 5
@@ -115,14 +116,17 @@ def test_what_makes_no_sense_is_refused_and_leaves_nothing(settings, message):
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize(("algo", "env"), [(algo, env) for algo, envs in _recipes.presets().items() for env in envs])
+@pytest.mark.parametrize(
+    ("algo", "env"),
+    [(algo, env) for algo in recipes.BUILT_IN_ALGORITHMS for env in recipes.find_algorithm(algo).presets],
+)
 def test_a_preset_is_valid_and_yields_to_the_user(algo, env):
-    preset = _recipes.presets()[algo][env]
-    given = _recipes.with_preset(env, {"algo": algo, "envs": 3, "set": {"max-grad-norm": 7}})
-    recipe = _recipes.recipe_for(TrainSettings(**given))
-    assert (recipe.batch_steps, recipe.settings.max_grad_norm) == (3 * preset.get("horizon", 64), 7)
-    assert recipe.settings.lr == preset["set"]["lr"] and given["steps"] == preset["steps"]
-    assert isinstance(recipe.settings, offpolicy.ReplaySettings) == (algo in ("dqn", "sac"))
+    preset = recipes.find_algorithm(algo).presets[env]
+    given = recipes.with_preset(env, {"algo": algo, "envs": 3, "set": {"max-grad-norm": 7}})
+    recipe = recipes.trainer_config(TrainSettings(**given))
+    assert (recipe.settings.steps_per_batch, recipe.hyperparameters.max_grad_norm) == (3 * preset.get("horizon", 64), 7)
+    assert recipe.hyperparameters.lr == preset["set"]["lr"] and given["steps"] == preset["steps"]
+    assert isinstance(recipe.hyperparameters, ReplaySettings) == (algo in ("dqn", "sac"))
 
 
 def test_an_algorithm_of_ones_own_gets_settings_checkpoints_and_metrics():
@@ -161,9 +165,9 @@ def test_a_failed_reset_names_the_task_of_its_own_order():
     sampler = MemorySampler("CartPole-v1", envs=1, lag=2)
     sampler.publish(tasks=[{"low": -0.1}])
     sampler.collect(4)
-    coordinator, new = sampler.fleet.coordinator, Order(9, tasks=({"low": "x"},), steps=4, era=5)
+    coordinator, new = sampler.fleet.coordinator, Order(9, tasks=({"low": "x"},), steps=4, flush_epoch=5)
     coordinator.accept = lambda *_: None  # so that the order before stays open
-    coordinator.issue(replace(new, number=8, tasks=({"low": -0.1},), era=4))
+    coordinator.issue(replace(new, number=8, tasks=({"low": -0.1},), flush_epoch=4))
     coordinator.issue(new)
     with pytest.raises(rollmq.EnvError):
         sampler.fleet.wait(lambda: None)
@@ -176,9 +180,9 @@ def test_a_failed_reset_names_the_task_of_its_own_order():
     [({"warmup": 5000}, "outlasts"), ({"buffer": 10, "warmup": 5}, "smaller than a batch"), ({"n_step": 65}, "spans")],
 )
 def test_replay_settings_that_waste_a_run_are_pointed_out(chosen, words, caplog):
-    _recipes.recipe_for(TrainSettings(algo="dqn", steps=2000))
+    recipes.trainer_config(TrainSettings(algo="dqn", steps=2000))
     assert not caplog.text
-    _recipes.recipe_for(TrainSettings(algo="dqn", steps=2000, set=chosen))
+    recipes.trainer_config(TrainSettings(algo="dqn", steps=2000, set=chosen))
     assert words in caplog.text
 
 

@@ -14,10 +14,11 @@ from storms import check_storms
 from test_learning import guessing, trainer
 
 import rollmq
-from rollmq._loading import LoadedPolicy
-from rollmq.learner import returns, segments
+from rollmq._api.loading import LoadedPolicy
 from rollmq.learner.algorithms import dqn, sac
-from rollmq.learner.buffer import Buffer
+from rollmq.learner.algorithms.common import returns
+from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
+from rollmq.learner.storage import replay_buffer_files
 
 SMALL = {"hidden": (16,), "minibatch": 32, "warmup": 0, "updates_per_step": 0.1}
 
@@ -31,7 +32,7 @@ def everything(buffer):
 @pytest.mark.parametrize(("settings", "last"), [({"env_args": {"length": 3}}, 0), ({"max_episode_steps": 3}, 1)])
 def test_n_step_transitions_stop_at_an_episodes_end_and_at_the_batchs(settings, last):
     batch = MemorySampler(Counter, envs=2, **settings).collect(8)
-    buffer = Buffer(batch._layouts, 100)
+    buffer = ReplayBuffer(batch._layouts, 100)
     buffer.add(batch, 0.5, 2)
     assert everything(buffer) == [(0, 1, 0.5, 1), (0, 1.5, 0.25, 2), (1, 1.5, 0.25 * last, 3), (2, 1, 0.5 * last, 3)]
 
@@ -50,20 +51,20 @@ def test_n_step_sums_match_the_formula(seed):
 @pytest.mark.parametrize("steps", [7, 50])
 def test_the_ring_keeps_the_newest_and_an_add_can_be_taken_back(steps):
     sampler = MemorySampler(Counter, envs=1, env_args={"length": 10**6})
-    buffer = Buffer(sampler.collect(1)._layouts, 20)
+    buffer = ReplayBuffer(sampler.collect(1)._layouts, 20)
     for _ in range(5):
         before = everything(buffer) if buffer.rows else None, buffer.entries, buffer.rows
         buffer.add(sampler.collect(steps), 0.5, 1)
     seen, now = everything(buffer), 1 + 5 * steps
     assert seen == [(t, 1, 0.5, t + 1) for t in range(now - len(seen), now)] and 17 <= len(seen) < 20
-    buffer.go_back(*before[1:])
+    buffer.roll_back(*before[1:])
     assert everything(buffer) == before[0]
 
 
 def test_images_stay_uint8_and_each_is_stored_once():
     image = spaces.Box(0, 255, (40, 40), np.uint8)
     batch = MemorySampler(counter(lambda self: np.full((40, 40), self.t, np.uint8), None, image), envs=1).collect(8)
-    buffer = Buffer(batch._layouts, 10)
+    buffer = ReplayBuffer(batch._layouts, 10)
     buffer.add(batch, 0.9, 1)
     drawn = buffer.sample(50, np.random.default_rng(0))
     assert drawn.obs[0].dtype == np.uint8 and (drawn.next_obs[0] == drawn.obs[0] + 1).all()
@@ -71,28 +72,28 @@ def test_images_stay_uint8_and_each_is_stored_once():
 
 
 def test_a_saved_buffer_loads_at_each_of_the_last_two_checkpoints(tmp_path, monkeypatch):
-    monkeypatch.setattr(segments, "SEGMENT_BYTES", 200)
+    monkeypatch.setattr(replay_buffer_files, "SEGMENT_BYTES", 200)
     sampler, states = MemorySampler(Counter, envs=1, env_args={"length": 10**6}), []
     layouts = sampler.collect(1)._layouts
-    buffer = Buffer(layouts, 20)
+    buffer = ReplayBuffer(layouts, 20)
     for steps in (5, 30, 9, 8):
         buffer.add(sampler.collect(steps), 0.5, 3)
-        segments.save(tmp_path, buffer)
-        segments.prune(tmp_path, (states[-1][0] if states else 0) - 20)
+        replay_buffer_files.save(tmp_path, buffer)
+        replay_buffer_files.prune(tmp_path, (states[-1][0] if states else 0) - 20)
         states.append((buffer.entries, everything(buffer)))
     for entries, expected in states[:1:-1]:
-        loaded = Buffer(layouts, 20)
-        loaded.go_back(entries, 0)
-        segments.load(tmp_path, loaded)
+        loaded = ReplayBuffer(layouts, 20)
+        loaded.roll_back(entries, 0)
+        replay_buffer_files.load(tmp_path, loaded)
         assert everything(loaded) == expected
     files = sorted(tmp_path.iterdir())
     assert len(files) < 6
     files[-1].write_bytes(files[-1].read_bytes()[:-1] + b"?")
     with pytest.raises(rollmq.Error, match="is damaged"):
-        segments.load(tmp_path, loaded)
+        replay_buffer_files.load(tmp_path, loaded)
     files[-1].unlink()
     with pytest.raises(rollmq.Error, match="lacks the replay buffer's steps"):
-        segments.load(tmp_path, loaded)
+        replay_buffer_files.load(tmp_path, loaded)
 
 
 @pytest.mark.parametrize(
@@ -101,8 +102,8 @@ def test_a_saved_buffer_loads_at_each_of_the_last_two_checkpoints(tmp_path, monk
 )
 def test_the_dqn_target_skips_masked_actions_and_lets_the_other_network_choose(choosing, mask, target):
     tensors = {
-        "choosing": torch.tensor([choosing]).float(),
-        "judging": torch.tensor([[10.0, 2]]),
+        "online": torch.tensor([choosing]).float(),
+        "target": torch.tensor([[10.0, 2]]),
         "mask": torch.tensor([mask]),
     }
     assert dqn.double_targets(torch.zeros(1), torch.tensor([0.9]), **tensors).item() == pytest.approx(target)
@@ -113,7 +114,7 @@ def test_dqn_explores_within_the_mask_and_knows_the_next_one_at_a_cut(env, size)
     training = trainer(env, dqn, sampling={"envs_per_instance": size}, n_step=1, **SMALL)
     for _ in range(2):
         training.checkpoint, _ = training.iterate(None, 0.1)
-        (batch,), (buffer,) = training.batches.values(), training.buffers.values()
+        (batch,), (buffer,) = training.batches.values(), training.replay_buffers.values()
         going = ~batch["terminated"]
         assert (batch["action"] == batch["t"] % 3).all()
         assert (batch["next_action_mask"] == np.eye(3, dtype=bool)[(batch["t"] + 1) % 3])[going].all()
@@ -133,7 +134,7 @@ def test_dqn_learns_the_true_values():
     )
     for _ in range(5):
         training.checkpoint, _ = training.iterate(None, 0)
-    values = training._agents["default"].policy(torch.arange(4.0)[:, None]).detach()
+    values = training.agents["default"].policy(torch.arange(4.0)[:, None]).detach()
     np.testing.assert_allclose(values.T, [[1.875, 1.75, 1.5, 1]] * 2, atol=0.1)
 
 
@@ -160,8 +161,8 @@ def test_sacs_density_is_that_of_a_tanh_of_a_gaussian_in_the_learner_and_in_the_
 
     training = trainer(counter(action_space=spaces.Box(2, 8, (1,))), sac, **SMALL, lr=0.01)
     training.checkpoint, _ = training.iterate(None, 0)
-    training._sampler.publish(policy := training._agents["default"].policy)
-    data = training._sampler.collect(400).to_torch()
+    training.sampler.publish(policy := training.agents["default"].policy)
+    data = training.sampler.collect(training.sampler.request(400))["default"].to_torch()
     mean, log_std = policy(data["obs"]).detach().split(1, 1)
     scaled = reference(normal(mean, log_std.exp()), [tanh, torch.distributions.AffineTransform(5, 3)])
     torch.testing.assert_close(data["logp"], scaled.log_prob(data["action"]).sum(1), atol=2e-3, rtol=0)
@@ -198,8 +199,8 @@ def test_the_ratio_of_updates_to_steps_holds(sampling):
         training.checkpoint, metrics = training.iterate(None, 0)
         rows += len(training.batches["default"])
         for _ in range(30 * (index % 2)):  # now the learner is the slow side
-            training._sampler.fleet.tick()
-    (agent,) = training._agents.values()
+            training.sampler.collector.tick()
+    (agent,) = training.agents.values()
     steps = agent.optimiser.state[agent.weights[0]]["step"].item()
     assert steps == metrics["updates"] == math.floor(0.03 * (rows - 300)) and rows == metrics["steps"]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import re
 import signal
@@ -17,8 +18,8 @@ from conftest import ROOT, free_port, metrics, until
 from outsiders import PAIR, Wire, collecting, counter, external, gateway_of, opened, rllink_network, running
 
 import rollmq
-from rollmq.schemas.events import Act, End, Start
-from rollmq.schemas.messages import BLOCK
+from rollmq.schemas.wire.client_protocol import Act, End, Start
+from rollmq.schemas.wire.orders import SLOT_BLOCK
 
 
 def hang_up(client):
@@ -27,9 +28,9 @@ def hang_up(client):
     def refuse(*_):
         raise rollmq.Error("hung up")
 
-    client._courier._channel.lost = client._courier._channel.connect = refuse
+    client._requests._connection.lost = client._requests._connection.connect = refuse
     with contextlib.suppress(AttributeError, OSError):
-        client._courier._channel._socket.shutdown(socket.SHUT_RDWR)
+        client._requests._connection._socket.shutdown(socket.SHUT_RDWR)
 
 
 def counting(address, name, log=None, **options):
@@ -72,17 +73,17 @@ def test_each_step_of_each_client_is_one_row_with_the_logp_of_its_version(lag):
 @pytest.mark.parametrize("inference", ["server", "client"])
 def test_clients_wait_for_the_learner_only_under_lag_0_and_a_repeated_ask_makes_one_row(inference):
     with external(lag=0) as strict, rollmq.Client(opened(strict, 4).address, inference=inference) as client:
-        client._courier._timeout, episode, count = 1.0, client.start_episode(), 0
+        client._requests._timeout, episode, count = 1.0, client.start_episode(), 0
         with pytest.raises(rollmq.Timeout, match="--lag 0"):
             while True:
                 client.get_action(episode, [0, count])
                 count += 1
         first = strict.collect(4, timeout=60)
         strict.publish()
-        client._courier._timeout = 60
+        client._requests._timeout = 60
         with collecting(strict, 1) as later:
             action = client.get_action(episode, [0, count])
-            client._courier._timeout = 1.0
+            client._requests._timeout = 1.0
             with contextlib.suppress(rollmq.Timeout):  # it may fill the batch
                 client.end_episode(episode)
         assert first["obs"][:4, 1].tolist() == [0, 1, 2, 3]
@@ -203,8 +204,8 @@ def test_clients_and_workers_feed_one_batch_also_through_a_gateway_of_its_own(re
                 for client in (far, near):
                     client.get_action(episode := client.start_episode(), np.zeros(4))
                     client.end_episode(episode)
-                blocks.update((sampler.collect(64, timeout=60)["slot"] // BLOCK).tolist())
-        assert sampler._steps > 64
+                blocks.update((sampler.collect(64, timeout=60)["slot"] // SLOT_BLOCK).tolist())
+        assert sampler._sampler.steps > 64
 
 
 def test_rllink_on_policy_and_off_policy():
@@ -321,8 +322,9 @@ def test_nobody_waits_in_silence():
         rollmq.Client(f"127.0.0.1:{free_port()}", timeout=0.3)
     with external(spaces_from="CartPole-v1") as sampler:
         assert sampler.observation_space.shape == (4,)
-        sampler._collector._patience = 1
-        with pytest.raises(rollmq.Timeout, match=f"outside simulators, at {sampler.address}"):
+        coordinator = sampler._sampler.collector.coordinator
+        coordinator.settings = dataclasses.replace(coordinator.settings, wait=1)
+        with pytest.raises(rollmq.Timeout, match=f"external simulators, at {sampler.address}"):
             sampler.collect(10)
 
 
@@ -371,7 +373,7 @@ def test_a_collect_of_another_size_after_a_timeout_loses_no_row(first):
         for step in range(50):
             client.log_action(episode, [0, step], 0)
         client.end_episode(episode)
-        until(lambda: sampler._collector.coordinator.gateways[0].steps == 50)
+        until(lambda: sampler._sampler.collector.coordinator.membership.gateways[0].steps == 50)
         assert sampler.collect(50, timeout=10)["obs"][:, 1].tolist() == list(range(50))
 
 
@@ -379,7 +381,9 @@ def test_the_user_hears_when_workers_outrun_the_clients(caplog):
     with external(spaces_from=None, env="CartPole-v1", envs=2, workers=1, lag=0) as sampler:
         with rollmq.Client(opened(sampler, 8).address) as client:
             for _ in range(30):
-                client._courier.post([Start(name := str(_)), Act(name, [0] * 4, action=0, version=0), End(name)], False)
+                client._requests.post(
+                    [Start(name := str(_)), Act(name, [0] * 4, action=0, version=0), End(name)], False
+                )
             with running(lambda stop: client.flush()):
                 until(lambda: sampler.publish() and sampler.collect(8, timeout=60) and "fresh enough" in caplog.text)
         assert "Only 0 of" in caplog.text

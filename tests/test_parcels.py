@@ -9,9 +9,9 @@ from envs import Echo, counter
 from gymnasium import spaces
 from memory import MemorySampler, fingerprint
 
-from rollmq.schemas import messages, parcels
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.rows import policy_layouts
+from rollmq.schemas.wire import data_messages, messages
 
 
 @pytest.fixture(scope="module")
@@ -20,11 +20,11 @@ def sent():
     accept = sampler.fleet.coordinator.accept
     sampler.fleet.coordinator.accept = lambda frames, now: (seen.append(frames), accept(frames, now))
     sampler.collect(12)
-    return seen[0], sampler.fleet.coordinator.layouts
+    return seen[0], sampler.fleet.coordinator.membership.layouts
 
 
 def decode(frames, layouts):
-    return parcels.decode_rows(parcels.decode_header(frames), frames, layouts)
+    return data_messages.decode_rows(data_messages.decode_header(frames), frames, layouts)
 
 
 def rewritten(frame, change, **options):
@@ -76,7 +76,7 @@ def test_wrong_envelopes_are_refused(sent):
     (header, steps, ends), layouts = sent
     for frames, message in [
         ([header, steps], "two Arrow frames"),
-        ([header, bytes(parcels.MAX_PARCEL_BYTES), ends], "oversized"),
+        ([header, bytes(data_messages.MAX_DATA_MESSAGE_BYTES), ends], "oversized"),
         ([b"[" * 100_000], "malformed"),
         ([b'{"protocol": 1, "body": {"type": "parcel", "x": ' + b"[" * 100_000], "malformed"),
         ([msgspec.json.encode({"protocol": 2, "body": "whatever"})], "protocol version 2 and this process version 1"),
@@ -106,29 +106,29 @@ def test_damaged_frames_raise_nothing_but_protocol_errors(sent):
 def test_the_stored_samples_of_protocol_1_still_read():
     stored = msgspec.msgpack.decode((ROOT / "tests/fixtures/wire-1.msgpack").read_bytes())
     read = {type(message).__name__: message for message in map(messages.decode, stored["messages"])}
-    assert sorted(read) == ["Board", "Broker", "Busy", "Death", "NewTasks", "Plan", "Report"]
-    assert read["Board"].orders[0].tasks == ({"goal": 1},) and read["Plan"].leases[0].position.step == 6
-    (rows,) = decode(stored["parcel"], policy_layouts(read["Report"].spaces, read["Board"].spec))
+    assert sorted(read) == ["Assignment", "Broker", "Busy", "Death", "NewTasks", "Report", "RunState"]
+    assert read["RunState"].orders[0].tasks == ({"goal": 1},) and read["Assignment"].leases[0].position.step == 6
+    (rows,) = decode(stored["parcel"], policy_layouts(read["Report"].spaces, read["RunState"].spec))
     assert rows.columns["t"].tolist() == [0, 1, 2, 3, 0, 1] and rows.next_at.tolist() == [3, 5]
 
 
 @pytest.mark.parametrize("codec", ["lz4", "zstd"])
 def test_compression_changes_no_row_and_inflates_to_no_more_than_is_declared(codec):
     sampler, seen = MemorySampler(Echo, envs=2, compress=codec), []
-    accept, layouts = sampler.fleet.coordinator.accept, lambda: sampler.fleet.coordinator.layouts
+    accept, layouts = sampler.fleet.coordinator.accept, lambda: sampler.fleet.coordinator.membership.layouts
     sampler.fleet.coordinator.accept = lambda frames, now: (seen.append(frames), accept(frames, now))
     assert fingerprint(sampler.collect(200)) == fingerprint(MemorySampler(Echo, envs=2).collect(200))
-    parcel, (_, steps, ends) = parcels.decode_header(seen[0]), seen[0]
-    assert len(steps) < parcel.sizes[0] * 0.8
+    message, (_, steps, ends) = data_messages.decode_header(seen[0]), seen[0]
+    assert len(steps) < message.sizes[0] * 0.8
     bomb = pa.compress(bytes(80 << 20), codec, asbytes=True)
-    for sizes, frame, message in (
+    for sizes, frame, words in (
         ((80 << 20, 0), bomb, "inflates to"),
-        (parcel.sizes, bomb, "malformed"),
-        (parcel.sizes, steps[:-40], "malformed"),
-        (parcel.sizes[:1], steps, "malformed"),
+        (message.sizes, bomb, "malformed"),
+        (message.sizes, steps[:-40], "malformed"),
+        (message.sizes[:1], steps, "malformed"),
     ):
-        with pytest.raises(ProtocolError, match=message):
-            decode([messages.encode(msgspec.structs.replace(parcel, sizes=sizes)), frame, ends], layouts())
+        with pytest.raises(ProtocolError, match=words):
+            decode([messages.encode(msgspec.structs.replace(message, sizes=sizes)), frame, ends], layouts())
 
 
 def test_each_frame_of_a_stack_crosses_the_wire_once():

@@ -14,7 +14,7 @@ from conftest import ROOT, free_port, metrics, until
 from hosts import running
 
 import rollmq
-from rollmq.learner.folder import CURRENT, PREVIOUS, read_checkpoint
+from rollmq.learner.storage.run_folder import CURRENT, PREVIOUS, read_checkpoint
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
 SMALL = {"envs": 4, "horizon": 16, "seed": 3, "workers": 1}

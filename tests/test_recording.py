@@ -22,7 +22,7 @@ from pyarrow import parquet
 from storms import network
 
 import rollmq
-from rollmq.learner import recording
+from rollmq.learner.storage import recording
 
 
 def record(batches, folder="rows"):

@@ -29,7 +29,7 @@ def same_batches(sampler, calm, faults, steps):
             each.publish(policy)
         assert fingerprint(sampler.collect(steps)) == fingerprint(calm.collect(steps))
         fault()
-    assert not sampler._progress.border.tally.inexact_restarts
+    assert not sampler._sampler.progress.snapshot.drops.inexact_restarts
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5", envs.pong], ids=["CartPole", "MuJoCo", "Atari"])
@@ -39,7 +39,11 @@ def test_workers_that_are_killed_frozen_or_leave_change_no_byte(env, caplog):
         frozen = []
 
         def holder():
-            members = until(lambda: [m for m in list(sampler._collector.coordinator.members.values()) if m.tokens])
+            members = until(
+                lambda: [
+                    m for m in list(sampler._sampler.collector.coordinator.membership.workers.values()) if m.tokens
+                ]
+            )
             return psutil.Process(members[0].identity.pid)
 
         def freeze():
@@ -130,7 +134,7 @@ def test_a_collect_that_timed_out_or_was_interrupted_leaves_no_mark(tmp_path):
 
 
 def test_a_long_wait_is_explained(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("rollmq.learner.collector.TELL_AFTER", 1.5)
+    monkeypatch.setattr("rollmq.learner.collection.collector.SLOW_WAIT_SECONDS", 1.5)
     with rollmq.Sampler(Noted, workers=1, **noted(tmp_path, fault="step:hold the GIL", at=1)) as sampler:
         sampler.collect(2)
     assert f"for the env of slot 1 on {socket.gethostname()}, which is in step" in caplog.text

@@ -11,7 +11,10 @@ from memory import MemorySampler, fingerprint
 from storms import check_storms, frozen, network, usual_script
 
 import rollmq
-from rollmq.learner.agent import ActorCriticSettings, Agent
+from rollmq.learner.algorithms import ppo
+from rollmq.learner.algorithms.common.agent import Agent
+from rollmq.learner.algorithms.common.hyperparameters import ActorCriticSettings
+from rollmq.learner.algorithms.common.on_policy import estimate_advantages, evaluate_actions
 
 KINDS = {
     "plain": (partial(Counter, 0), {}),
@@ -28,7 +31,7 @@ def test_the_state_runs_on_across_cuts_and_resets_with_the_episode(kind, cell):
     sampler = MemorySampler(env, envs=2, **settings)
     policy, states, continued = network(sampler, recurrent=cell), {}, 0
     learning = ActorCriticSettings(normalise_obs=False, bptt=3)
-    agent = Agent(policy, sampler._collector.coordinator.layouts[0], learning, None, "cpu")
+    agent = Agent(policy, sampler._sampler.collector.coordinator.membership.layouts[0], ppo.ALGORITHM, learning)
     for _ in range(4):
         sampler.publish(policy)
         batch = sampler.collect(2 * 5)
@@ -43,8 +46,8 @@ def test_the_state_runs_on_across_cuts_and_resets_with_the_episode(kind, cell):
                 batch["logp"][row], abs=1e-4
             )
         continued += batch["t"][0] > 0
-        experience = agent.experience(batch)
-        rows, logp, _, _ = agent.evaluate(experience, np.arange(len(experience.starts)))
+        experience = estimate_advantages(agent, batch)
+        rows, logp, _, _ = evaluate_actions(agent, experience, np.arange(len(experience.starts)))
         assert sorted(rows.tolist()) == list(range(len(batch)))
         np.testing.assert_allclose(logp.detach(), batch["logp"][rows], atol=1e-4)
     assert continued
@@ -63,9 +66,9 @@ def test_another_kind_of_network_starts_blank_in_mid_episode_after_a_rewind_too(
     sampler.publish(before and network(sampler, recurrent=before))
     sampler.collect(10)
     sampler.publish(network(sampler, recurrent="gru"))
-    border, first = sampler._progress, sampler.collect(10)
+    snapshot, first = sampler._sampler.progress, sampler.collect(10)
     assert not first["state"][first["t"] == 5].any() and first["state"][first["t"] > 5].all()
-    sampler._go_back(border)
+    sampler._sampler.rewind(snapshot)
     assert fingerprint(sampler.collect(10)) == fingerprint(first)
 
 

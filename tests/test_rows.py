@@ -114,7 +114,7 @@ def test_an_order_larger_than_a_parcel_arrives_whole():
     batch = sampling.collect(80)
     assert batch["obs"][:, -1].tolist() == list(range(40)) * 2
     assert batch._rows.next_at.tolist() == [39, 79]
-    assert sampling.fleet.coordinator.members["w0"].received > 5
+    assert sampling.fleet.coordinator.membership.workers["w0"].received > 5
 
 
 def test_the_env_gets_a_clipped_action_and_the_row_keeps_the_sample(sampler):
@@ -159,8 +159,8 @@ def test_bursts_leave_what_the_loop_leaves(env):
     for steps in (21, 3, 450, 18, 21):
         first, second = (fingerprint(sampling.collect(steps)) for sampling in both)
         assert first == second
-        trails = [sampling._progress.border.trails.values() for sampling in both]
-        assert len({tuple((t.position, t.log[-1].checksums) for t in each) for each in trails}) == 1
+        histories = [sampling._sampler.progress.snapshot.histories.values() for sampling in both]
+        assert len({tuple((t.position, t.log[-1].checksums) for t in each) for each in histories}) == 1
         for sampling in both:
             sampling.publish(policy)
 

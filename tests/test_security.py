@@ -20,12 +20,12 @@ from memory import MemorySampler, fingerprint
 from onnx import helper, numpy_helper
 
 import rollmq
-from rollmq._keygen import keygen
-from rollmq.brokers import credentials
-from rollmq.brokers.connection import client, reach
-from rollmq.brokers.sockets import objection
-from rollmq.schemas.graphs import OnnxNetwork
-from rollmq.schemas.protobuf import names_files
+from rollmq._cli.commands.keygen import keygen
+from rollmq.brokers.control.redis_connection import client, reach
+from rollmq.brokers.data.sockets import validation_error
+from rollmq.brokers.security import credentials
+from rollmq.workers.inference.onnx_external_data import has_external_data
+from rollmq.workers.inference.onnx_network import OnnxNetwork
 
 
 @pytest.fixture
@@ -145,8 +145,8 @@ def test_only_listed_keys_get_a_message_into_a_broker_or_out_of_it(cli, keys, re
 
 def test_a_part_with_keys_talks_in_the_clear_only_on_loopback(keys):
     ours = credentials.read(keys, "worker")
-    assert objection("tcp://127.0.0.1:1", "", ours) == objection("tcp://hub:1", "", None) == ""
-    assert all("does not encrypt" in objection(f"tcp://{host}:1", "", ours) for host in ("hub", "10.0.0.1", "["))
+    assert validation_error("tcp://127.0.0.1:1", "", ours) == validation_error("tcp://hub:1", "", None) == ""
+    assert all("does not encrypt" in validation_error(f"tcp://{host}:1", "", ours) for host in ("hub", "10.0.0.1", "["))
 
 
 def test_a_learner_without_keys_says_why_it_skips_a_broker(cli, keys, redis, caplog):
@@ -265,8 +265,8 @@ def test_no_changed_graph_hides_a_file_that_protobuf_would_find():
         changed = bytearray(data)
         changed[rng.randrange(200)] = rng.randrange(256)
         try:
-            refused = names_files(bytes(changed))
-        except ValueError:
+            refused = has_external_data(bytes(changed))
+        except DecodeError:
             refused = True
         with contextlib.suppress(DecodeError):
             tensors = [a.t for node in onnx.load_from_string(bytes(changed)).graph.node for a in node.attribute]

@@ -20,7 +20,7 @@ from gymnasium import spaces
 from policies import samples, save_policy
 
 import rollmq
-from rollmq._serving_limits import MAX_CONNECTIONS, MAX_HELD_BYTES
+from rollmq._serve.connection_limits import MAX_CONNECTIONS, MAX_HELD_BYTES
 
 BOX, CHOICE, OBS = spaces.Box(-1, 1, (4,)), spaces.Discrete(3, start=1), [0.1, -0.5, 0.3, 0.9]
 ANY_PORT = ("--listen", "127.0.0.1:0")
@@ -226,7 +226,9 @@ def test_a_client_that_asks_and_never_reads_is_dropped(server):
 
 
 def test_silent_stalled_and_deaf_clients_lose_their_connections(folder):
-    code = "from rollmq import _cli, _serving_limits; _serving_limits.DEADLINE_SECONDS = 1; _cli.main()"
+    code = (
+        "from rollmq import _cli; from rollmq._serve import connection_limits as c; c.DEADLINE_SECONDS = 1; _cli.main()"
+    )
     with subprocess.Popen([sys.executable, "-c", code, "serve", folder, *ANY_PORT], stderr=subprocess.PIPE) as process:
         try:
             address = "127.0.0.1", int(re.search(rb"127.0.0.1:(\d+)", process.stderr.readline())[1])

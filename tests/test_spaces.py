@@ -4,7 +4,8 @@ from envs import NESTED
 from gymnasium import spaces
 
 import rollmq
-from rollmq.schemas.spaces import describe, layout, to_gym
+from rollmq.schemas.spaces.gymnasium_spaces import describe, to_gym
+from rollmq.schemas.spaces.layout import layout
 
 SUPPORTED = [
     spaces.Box(-np.inf, np.inf, (3,), np.float32),

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from policies import samples, save_policy
 
 import rollmq
-from rollmq._exporting import export
+from rollmq._cli.commands.export import export
 
 BOX, CHOICE, ROWS = spaces.Box(-1, 1, (4,)), spaces.Discrete(4, start=2), 64
 UNEVEN = spaces.Box(np.float32([-np.inf, 2, -3]), np.float32([np.inf, 6, np.inf]))

@@ -16,8 +16,8 @@ from memory import STORM, MemorySampler, Weather, fingerprint
 from storms import frozen, network
 
 import rollmq
-from rollmq.learner import credit
-from rollmq.learner.scores import Scores, score
+from rollmq.learner.collection import coordinator
+from rollmq.learner.training.episode_statistics import EpisodeStatistics, update_statistics
 
 
 def idle(sampler, ticks=60):
@@ -26,7 +26,7 @@ def idle(sampler, ticks=60):
 
 
 def made(sampler):
-    return sum(trail.position.step for trail in sampler.fleet.coordinator.ledger.trails.values())
+    return sum(history.position.step for history in sampler.fleet.coordinator.progress_log.histories.values())
 
 
 def rows_of(batches):
@@ -57,13 +57,13 @@ def test_in_a_storm_each_slot_delivers_its_strict_history_once_and_in_sequence(e
         if len(batches) == 3 + seed:
             sampler.restart_learner()
     strict.publish(policy)
-    longest = max(trail.position.step for trail in sampler._progress.border.trails.values())
+    longest = max(history.position.step for history in sampler._sampler.progress.snapshot.histories.values())
     expected, got = rows_of([strict.collect(4 * longest)]), rows_of(batches)
     assert all(rows == expected[key][: len(rows)] for key, rows in got.items())
     for slot, agent, episode in got:  # no gap between episodes either
         earlier = [key for key in expected if key[:2] == (slot, agent) and key[2] < episode]
         assert all(got[key] == expected[key] for key in earlier)
-    assert sampler._steps >= 14 * 24 and not sampler.dropped_rows and not sampler.tally.inexact_restarts
+    assert sampler._sampler.steps >= 14 * 24 and not sampler.dropped_rows and not sampler.drops.inexact_restarts
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -86,14 +86,14 @@ def test_each_row_has_the_logp_of_the_version_that_it_names(seed):
 
 @pytest.mark.parametrize("max_lag", [0, 1, 3])
 def test_what_is_too_old_is_dropped_and_counted_and_returns_stay_right(max_lag):
-    sampler, scores, delivered = MemorySampler(Counter, 3, STORM, envs=6), Scores(), 0
+    sampler, scores, delivered = MemorySampler(Counter, 3, STORM, envs=6), EpisodeStatistics(), 0
     for batch in itertools.islice(sampler.stream(30, max_lag=max_lag), 40):
         assert len(batch) >= 30 and batch["version"].min() >= sampler.version - max_lag
         assert (batch["next_obs"][:, 0] == batch["t"] + 1).all()
-        scores, delivered = score(scores, batch, 0)[0], delivered + len(batch)
+        scores, delivered = update_statistics(scores, batch, 0)[0], delivered + len(batch)
         for _ in range(max(max_lag, 1)):  # so that a row which misses a batch or two is too old
             sampler.publish()
-    assert sampler.dropped_rows == sampler._steps - delivered > 0 and set(scores.returns) == {4}
+    assert sampler.dropped_rows == sampler._sampler.steps - delivered > 0 and set(scores.returns) == {4}
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -101,18 +101,18 @@ def test_workers_slow_down_for_a_slow_learner_so_that_nothing_is_dropped(workers
     sampler = MemorySampler(Counter, workers, envs=6)
     for _ in itertools.islice(sampler.stream(60, max_lag=1), 10):
         idle(sampler)
-        assert 60 <= made(sampler) - sampler._steps <= 66
+        assert 60 <= made(sampler) - sampler._sampler.steps <= 66
         sampler.publish()
     assert not sampler.dropped_rows
 
 
 def test_what_waits_for_the_learner_is_bounded_in_bytes(monkeypatch):
-    monkeypatch.setattr(credit, "MAX_AHEAD_BYTES", 200_000)
+    monkeypatch.setattr(coordinator, "MAX_AHEAD_BYTES", 200_000)
     image = spaces.Box(0, 255, (100, 100), np.uint8)
     sampler = MemorySampler(counter(lambda self: np.zeros((100, 100), np.uint8), None, image, length=1000), envs=2)
     for _ in itertools.islice(sampler.stream(200), 3):
         idle(sampler)
-    assert 0 < made(sampler) - sampler._steps <= 22
+    assert 0 < made(sampler) - sampler._sampler.steps <= 22
 
 
 def test_nobody_waits_for_a_worker_that_is_stuck():
@@ -121,7 +121,9 @@ def test_nobody_waits_for_a_worker_that_is_stuck():
     next(stream)
     sampler.fleet.paused["w1"], started = math.inf, sampler.fleet.now
     batches = list(itertools.islice(stream, 4))
-    assert sampler.fleet.now - started < 2 and "w1" in sampler.fleet.coordinator.members  # it still has its leases
+    assert (
+        sampler.fleet.now - started < 2 and "w1" in sampler.fleet.coordinator.membership.workers
+    )  # it still has its leases
     assert len(set(batches[-1]["slot"])) == 2
 
 
@@ -136,7 +138,7 @@ def test_new_tasks_end_the_old_episodes(seed):
             assert (batch["obs"][:, 0] == goal * 10 ** batch["task"]).all()
             delivered += len(batch)
         assert all([row[0] for row in rows] == list(range(len(rows))) for rows in rows_of(batches).values())
-    assert sampler.dropped_rows == sampler._steps - delivered > 0
+    assert sampler.dropped_rows == sampler._sampler.steps - delivered > 0
 
 
 def test_collect_after_a_stream_goes_on_from_the_last_row_delivered():

@@ -8,10 +8,12 @@ import typer
 from conftest import ROOT
 
 import rollmq
-from rollmq import _cli, _settings
-from rollmq._loading import LoadedPolicy
-from rollmq._training import Iteration, Result
-from rollmq.learner.algorithms import NAMES, algorithm
+from rollmq._api.loading import LoadedPolicy
+from rollmq._cli.app import app
+from rollmq._config.algorithm import BUILT_IN_ALGORITHMS, find_algorithm
+from rollmq._config.command_settings import SamplerSettings
+from rollmq.learner.training.loop import Iteration, Result
+from rollmq.schemas import settings
 
 
 def parameters(name, function):
@@ -36,10 +38,10 @@ def python_surface():
 
 
 def settings_surface():
-    for name, command in typer.main.get_command(_cli.app).commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         yield from (f"rollmq {name} {word}" for option in command.params for word in option.opts if "--" in word)
-    kinds = {"train": _settings.TrainSettings, "Sampler": _settings.SamplerSettings}
-    for name, kind in (kinds | {name: algorithm(name).Settings for name in NAMES}).items():
+    kinds = {"train": settings.TrainSettings, "Sampler": SamplerSettings}
+    for name, kind in (kinds | {name: find_algorithm(name).settings for name in BUILT_IN_ALGORITHMS}).items():
         yield from (f"{name}: {key} = {value!r}" for key, value in dataclasses.asdict(kind()).items())
 
 

@@ -10,9 +10,10 @@ from envs_tasks import Echo, draw
 from memory import STORM, MemorySampler, fingerprint
 
 import rollmq
-from rollmq._playing import evaluate
-from rollmq._tasks import Curriculum, read_record, resolve_tasks
-from rollmq.learner import trainer
+from rollmq._cli.commands.evaluate import evaluate
+from rollmq._config.tasks import resolve_tasks, task_schedule
+from rollmq.learner.storage.tasks_file import read_task_changes
+from rollmq.learner.training import trainer
 
 ECHO = f"{ROOT}/tests/envs_tasks.py:Echo"
 SMALL = {
@@ -129,14 +130,14 @@ def test_a_restarted_learner_takes_no_fragment_of_the_earlier_one():
         sampler.publish(tasks=goals(1, 2))
         sampler.collect(6)
         if restart:
-            border, post = sampler._progress, fleet.post
+            snapshot, post = sampler._sampler.progress, fleet.post
             fleet.post = lambda to, data: sent.append(data) or post(to, data)
             sampler.publish(tasks=goals(66, 77))
             sampler.collect(6)
             fleet.post = post
-            sampler._go_back(border)
+            sampler._sampler.rewind(snapshot)
             sampler.restart_learner()
-            sampler._numbers = iter([2])  # as after a resume, the lost order's number is used again
+            sampler._sampler._order_numbers = iter([2])  # as after a resume, the lost order's number is used again
             fragments = [data for data in sent if isinstance(data, list)]
             assert fragments
             fleet.mail += [(fleet.now + tick / 10, "learner", data) for data in fragments for tick in range(30)]
@@ -230,21 +231,23 @@ def test_files_from_windows_are_read():
     Path("a.json").write_text('[{"goal": "é"}]\r\n', "utf-8-sig")
     Path("a.jsonl").write_text('{"iteration": 2, "tasks": [{"goal": "é\u2028"}]}\r\n\r\n', "utf-8-sig")
     assert resolve_tasks("a.json") == ({"goal": "é"},)
-    assert Curriculum(resolve_tasks("a.jsonl"), 0).tasks_for(2) == ({"goal": "é\u2028"},)
+    assert task_schedule(resolve_tasks("a.jsonl"), 0).tasks_for(2) == ({"goal": "é\u2028"},)
 
 
 def test_a_task_function_depends_on_seed_and_iteration_alone():
-    first, second = Curriculum(draw, 0), Curriculum(f"{ROOT}/tests/envs_tasks.py:draw", 0)
+    first, second = task_schedule(draw, 0), task_schedule(f"{ROOT}/tests/envs_tasks.py:draw", 0)
     drawn = [first.tasks_for(iteration) for iteration in (1, 2, 3)]
     assert second.tasks_for(3) == drawn[2] != drawn[1]
-    assert Curriculum(draw, 1).tasks_for(3) != drawn[2]
+    assert task_schedule(draw, 1).tasks_for(3) != drawn[2]
 
 
 @pytest.fixture
 def batches(monkeypatch):
     """Those that a run in this process trains on."""
-    seen, score = [], trainer.score
-    monkeypatch.setattr(trainer, "score", lambda old, batch, *a, **k: seen.append(batch) or score(old, batch, *a, **k))
+    seen, score = [], trainer.update_statistics
+    monkeypatch.setattr(
+        trainer, "update_statistics", lambda old, batch, *a, **k: seen.append(batch) or score(old, batch, *a, **k)
+    )
     return seen
 
 
@@ -276,7 +279,7 @@ def test_a_function_and_a_change_by_hand_are_resumed_and_repeated():
     run("run", stop=2)  # before the change has landed
     run("run", stop=3, resume=True)  # and after
     result = rollmq.train(ECHO, tasks=draw, out="run", resume=True, workers=1)
-    drawn = [[task["goal"] for task in Curriculum(draw, 0).tasks_for(iteration)] for iteration in (1, 2)]
+    drawn = [[task["goal"] for task in task_schedule(draw, 0).tasks_for(iteration)] for iteration in (1, 2)]
     assert goals_played("run") == [*drawn, [7], [7], [7]]
     again = rollmq.train(ECHO, tasks="run/tasks.jsonl", iterations=5, **SMALL)
     assert again.weights_sha256 == result.weights_sha256
@@ -292,7 +295,7 @@ def test_rejected_tasks_leave_no_mark(caplog):
             iteration.set_tasks(tasks)
     assert all(text in caplog.text for text in ("entry 1 of the tasks", "3 tasks and 2 slots", "this task explodes"))
     assert goals_played("run") == [[1, 2], [1, 2], [3], [3]]
-    assert json.loads(json.dumps(read_record(Path("run/tasks.jsonl")))) == plan
+    assert json.loads(json.dumps(read_task_changes(Path("run/tasks.jsonl")))) == plan
     rollmq.train(ECHO, out="plain", **settings)
     assert Path("run/policy.onnx").read_bytes() == Path("plain/policy.onnx").read_bytes()
 
@@ -315,7 +318,7 @@ def test_rollmq_tasks_changes_a_live_run(cli):
     landed = int(re.search(r"from iteration (\d+) on", good.wait().out)[1])
     played = goals_played("run")
     assert played == [[1]] * (landed - 1) + [[3, 4]] * (len(played) - landed + 1)
-    assert [change["iteration"] for change in read_record(Path("run/tasks.jsonl"))] == [1, landed]
+    assert [change["iteration"] for change in read_task_changes(Path("run/tasks.jsonl"))] == [1, landed]
     rollmq.train(ECHO, tasks="run/tasks.jsonl", iterations=len(played), out="again", **SMALL)
     assert Path("run/policy.onnx").read_bytes() == Path("again/policy.onnx").read_bytes()
 

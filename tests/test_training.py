@@ -21,8 +21,8 @@ from envs import Noted, notes
 from torch import nn
 
 import rollmq
-from rollmq.learner import checkpoint, folder
-from rollmq.learner.adam import Adam
+from rollmq.learner.algorithms.common.adam import Adam
+from rollmq.learner.storage import checkpoint, run_folder
 
 SMALL = {"envs": 5, "horizon": 16, "steps": 800, "max_episode_steps": 21, "reseed_steps": 30, "set": {"epochs": 2}}
 ENV = "Pendulum-v1"
@@ -56,7 +56,13 @@ def test_a_run_that_ended_no_iteration_gives_way_to_the_next(unbroken):
 
 def test_a_runs_folder(unbroken):
     out = Path(unbroken.out)
-    assert sorted(os.listdir(out)) == [folder.PREVIOUS, folder.CURRENT, "metrics.jsonl", "policy.onnx", "settings.json"]
+    assert sorted(os.listdir(out)) == [
+        run_folder.PREVIOUS,
+        run_folder.CURRENT,
+        "metrics.jsonl",
+        "policy.onnx",
+        "settings.json",
+    ]
     assert [(m["iteration"], m["steps"], m["version"], m["max_lag"]) for m in metrics(out)] == [
         (i, 80 * i, i, 0) for i in range(1, 11)
     ]
@@ -128,20 +134,20 @@ def test_an_interrupt_inside_an_update_saves_the_border_before_it(unbroken, monk
 )
 def test_a_damaged_checkpoint_leaves_the_previous_one(unbroken, damage, caplog):
     stop_after(4, checkpoint_seconds=0)
-    current = Path("run") / folder.CURRENT
+    current = Path("run") / run_folder.CURRENT
     current.write_bytes(damage(current.read_bytes()))
     with open("run/metrics.jsonl", "a") as file:
         file.write('{"iteration": 5, "ste')
     assert rollmq.train(out="run", resume=True, workers=1).weights_sha256 == unbroken.weights_sha256
     assert "is damaged" in caplog.text and timeless("run") == timeless(unbroken.out)
-    for name in (folder.CURRENT, folder.PREVIOUS):
+    for name in (run_folder.CURRENT, run_folder.PREVIOUS):
         (Path("run") / name).write_bytes(b"")
     with pytest.raises(rollmq.Error, match="Restore a copy"):
         rollmq.train(out="run", resume=True)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(unbroken):
-    partial = Path("run") / f".{folder.CURRENT}.partial"
+    partial = Path("run") / f".{run_folder.CURRENT}.partial"
     with pytest.raises(rollmq.Error, match=f"{os.strerror(errno.ENOSPC)}.*continue with --resume"):
         for iteration in rollmq.iterate(ENV, workers=1, out="run", checkpoint_seconds=0, **SMALL):
             if iteration.metrics["iteration"] == 3:
@@ -168,7 +174,7 @@ def test_a_resume_without_replay_repeats_no_step_and_says_so(tmp_path):
 
 
 def test_a_loaded_policy_normalises_as_training_did_and_needs_no_torch(unbroken):
-    tensors = checkpoint.decode((Path(unbroken.out) / folder.CURRENT).read_bytes()).tensors
+    tensors = checkpoint.decode((Path(unbroken.out) / run_folder.CURRENT).read_bytes()).tensors
     weights = {key.partition("policy.")[2]: value for key, value in tensors.items() if "/agent/policy." in key}
     obs = np.float32([[1, 0, 3], [0, 1, -2]])
     x = (obs - weights["moments.0.mean"]) / np.sqrt(weights["moments.0.variance"] + 1e-8)
@@ -212,7 +218,7 @@ loop = rollmq.iterate("Mine-v0", out="run", workers=1, envs=2)
 next(loop), next(loop)
 """
     subprocess.run([sys.executable, "-c", "import gymnasium.envs.classic_control" + code], check=True)
-    assert folder.read_checkpoint(Path("run"))[0].state.iteration == 2
+    assert run_folder.read_checkpoint(Path("run"))[0].state.iteration == 2
 
 
 def test_the_stored_run_of_format_1_opens_whole():

@@ -137,11 +137,11 @@ def test_ale_is_replayed_exactly(mode):
     sampler.collect(10)
     sampler.flush()  # so that a used env is compared with a fresh one
     sampler.collect(40)
-    border, batch = sampler._progress, sampler.collect(60)
+    snapshot, batch = sampler._sampler.progress, sampler.collect(60)
     sampler.fleet.kill("w0")
     sampler.fleet.join()
-    sampler._go_back(border)
-    assert fingerprint(sampler.collect(60)) == fingerprint(batch) and not sampler.tally.inexact_restarts
+    sampler._sampler.rewind(snapshot)
+    assert fingerprint(sampler.collect(60)) == fingerprint(batch) and not sampler.drops.inexact_restarts
     assert len(batch) == 60 and batch["truncated"].sum() >= 2 and batch["obs"].dtype == np.uint8
     assert (batch["obs"][:, 1:] == batch["next_obs"][:, :-1]).all()  # a final frame stack, not the next episode's
 
@@ -162,7 +162,7 @@ def test_envpool_is_reproducible_until_a_crash_which_is_reported():
     samplers[0].fleet.kill("w0")
     samplers[0].fleet.join()
     assert samplers[0].collect(8)["t"].tolist() == [0] * 8
-    assert samplers[0].tally.inexact_restarts == 2
+    assert samplers[0].drops.inexact_restarts == 2
     short = MemorySampler(make, envs=4, envs_per_instance=4, max_episode_steps=12).collect(800)
     assert short["t"].max() == 11 and (short["truncated"] | short["terminated"])[short["t"] == 11].all()
     assert (np.abs(short["obs"][short["t"] == 0]) <= 0.05).all()
@@ -211,7 +211,7 @@ def test_a_wrapper_with_a_memory_is_reported_after_a_replay_and_listed_infos_are
     for change in (sampler.flush, lambda: (sampler.fleet.kill("w0"), sampler.fleet.join())):
         sampler.collect(6)
         change()
-    assert sampler.collect(2)["t"].tolist() == [0, 0] and "obs differed" in sampler.tally.reasons[0]
+    assert sampler.collect(2)["t"].tolist() == [0, 0] and "obs differed" in sampler.drops.reasons[0]
     with pytest.raises(rollmq.EnvError, match="Drop DictInfoToList"):
         sampler_of(gymnasium.wrappers.vector.DictInfoToList).collect(2)
 

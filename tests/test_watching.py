@@ -24,10 +24,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rollmq
-from rollmq import _plotting
-from rollmq._curves import Curves
-from rollmq.learner.gauge import Gauge, verdict
-from rollmq.workers.camera import film
+from rollmq._monitor import plot
+from rollmq._monitor.curves import Curves
+from rollmq.learner.collection.fleet.profiler import Profiler, bottleneck
+from rollmq.workers.envs.video_recorder import record_video
 
 SMALL = {"envs": 2, "horizon": 32, "workers": 1, "set": {"epochs": 1}}
 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
@@ -44,15 +44,15 @@ fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
     ],
 )
 def test_the_limit_is_the_part_that_takes_longest(update, wait, work, limit, share):
-    gauge = Gauge()
-    gauge.note_batch(-100, 0)
-    assert not verdict(gauge.shares())["limit"]
+    profiler = Profiler()
+    profiler.note_batch(-100, 0)
+    assert not bottleneck(profiler.shares())["limit"]
     for start in (0, 5, 10):
-        gauge.note_work("quick", 0.5, 0.5)
+        profiler.note_work("quick", 0.5, 0.5)
         for _ in range(2):
-            gauge.note_work("slow", work[0] / 2, work[1] / 2)
-        gauge.note_batch(start + update, start + update + wait)
-    assert (verdict(gauge.shares())["limit"], gauge.shares()[limit]) == (limit, share)
+            profiler.note_work("slow", work[0] / 2, work[1] / 2)
+        profiler.note_batch(start + update, start + update + wait)
+    assert (bottleneck(profiler.shares())["limit"], profiler.shares()[limit]) == (limit, share)
 
 
 class Deep(torch.nn.Module):
@@ -73,7 +73,7 @@ def test_real_workers_say_where_their_time_goes(env, limit):
         sampler.publish(Deep() if limit == "inference" else None)
         for _ in range(4):
             sampler.collect(4 * (60 if limit == "inference" else 5))
-        shares = sampler._collector.coordinator.gauge.shares()
+        shares = sampler._sampler.collector.coordinator.profiler.shares()
     assert shares[limit] > 3 * shares["inference" if limit == "simulators" else "simulators"]
 
 
@@ -153,7 +153,7 @@ def test_curves_follow_a_file_that_grows_and_is_trimmed():
 
 
 def test_a_band_is_over_the_runs_that_reach_each_step():
-    steps, mean, low, high = _plotting.band([[(0, 0), (2, 4)], [(1, 0), (3, 8)]])
+    steps, mean, low, high = plot.band([[(0, 0), (2, 4)], [(1, 0), (3, 8)]])
     assert [x.tolist() for x in (steps, mean, low, high)] == [[0, 1, 2, 3], [0, 1, 4, 8], [0, 0, 4, 8], [0, 2, 4, 8]]
 
 
@@ -170,14 +170,14 @@ def test_plot_joins_seeds_and_names_what_else_differs(cli):
         "mean_q",
         "value_loss",
     } <= texts
-    assert imageio.imread(_plotting.plot([Path("a")], ["mean_q"], Path("p.PNG"))).shape[:2] == (540, 960)
+    assert imageio.imread(plot.plot([Path("a")], ["mean_q"], Path("p.PNG"))).shape[:2] == (540, 960)
     for folder, metric, out, message in (
         ("a", "mean_p", "p.png", "mean_q"),
         ("a", "lr", "p.doc", "svg"),
         ("new", "lr", "p.png", "no run"),
     ):
         with pytest.raises(rollmq.UsageError, match=message):
-            _plotting.plot([Path(folder)], [metric], Path(out))
+            plot.plot([Path(folder)], [metric], Path(out))
 
 
 def test_tensorboard_and_prometheus_get_the_runs_figures():
@@ -211,7 +211,7 @@ def test_a_video_has_a_frame_for_each_step(cli, name):
 def test_a_gif_is_written_as_it_goes_and_not_under_the_deadline_of_close():
     rng = np.random.default_rng(0)
     env = SimpleNamespace(reset=list, step=list, render=lambda: rng.integers(256, size=(128, 128, 3), dtype=np.uint8))
-    film(env, "a.gif")
+    record_video(env, "a.gif")
     with contextlib.closing(env):
         until(lambda: env.step() or (Path("a.gif").exists() and Path("a.gif").stat().st_size), 20)
 

@@ -1,1 +1,1 @@
-"""Making experience: envs, the rollout loop, inference and the supervisor. No torch. Private to rollmq."""
+"""Making experience: envs, the rollout loop, inference, gateways and supervision. It never imports torch."""

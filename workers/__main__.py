@@ -10,9 +10,9 @@ import sys
 import msgspec
 
 from rollmq.schemas.errors import Error
-from rollmq.workers.launch import DONE, FATAL, Launch, last_words
-from rollmq.workers.processes import yield_cpu
 from rollmq.workers.service import Service
+from rollmq.workers.supervision.launch import DONE, FATAL, Launch, crash_report
+from rollmq.workers.supervision.process_tree import lower_priority
 
 
 def main() -> int:
@@ -20,16 +20,16 @@ def main() -> int:
     logging.getLogger("rollmq").addHandler(logging.StreamHandler())
     logging.getLogger("rollmq").setLevel(logging.WARNING if launch.parent else logging.INFO)
     logging.getLogger("rollmq").propagate = False
-    faulthandler.enable(launch.words_fd)
-    faulthandler.register(signal.SIGUSR1, launch.words_fd)
+    faulthandler.enable(launch.crash_report_fd)
+    faulthandler.register(signal.SIGUSR1, launch.crash_report_fd)
     try:
         service = Service(launch)
-        if launch.yields:
-            yield_cpu()
+        if launch.low_priority:
+            lower_priority()
         gc.freeze()  # what has been imported stays, so collections need not walk it
         return DONE if service.serve() else 0
     except Error as error:
-        os.write(launch.words_fd, last_words(error))
+        os.write(launch.crash_report_fd, crash_report(error))
         return FATAL
 
 

@@ -1,4 +1,4 @@
-"""A worker process: the protocol, joined to Redis, ZeroMQ and signals."""
+"""A worker process: it joins the worker's protocol to Redis, ZeroMQ and signals."""
 
 import contextlib
 import logging
@@ -10,21 +10,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rollmq.brokers.connection import RedisDown
-from rollmq.brokers.control import FleetEnd
-from rollmq.brokers.sockets import Sender
-from rollmq.schemas.clock import Watch
+from rollmq.brokers.control.redis_connection import RedisDown
+from rollmq.brokers.control.redis_messaging import FleetControl
+from rollmq.brokers.data.sender import Sender
+from rollmq.schemas.clock import PausableClock
 from rollmq.schemas.errors import Timeout
-from rollmq.schemas.graphs import PACKED, Network, OnnxNetwork
-from rollmq.schemas.messages import BEAT_SECONDS, Board, Identity, RunSpec
-from rollmq.workers import shelf
-from rollmq.workers.launch import Launch
-from rollmq.workers.pools import InlinePool, Pool, ThreadPool
-from rollmq.workers.processes import new_tag
-from rollmq.workers.protocol import Session, Source, Worker
-from rollmq.workers.pulse import Pulse
-from rollmq.workers.remote import ProcessPool
-from rollmq.workers.rollout import Rollout
+from rollmq.schemas.policy_file import TORCH_PREFIX, Network
+from rollmq.schemas.wire.messages import HEARTBEAT_SECONDS, Identity, RunState
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.pools import InlinePool, Pool, ThreadPool
+from rollmq.workers.envs.subprocess_pool import ProcessPool
+from rollmq.workers.fragment_source import FragmentSource
+from rollmq.workers.inference import policy_cache
+from rollmq.workers.inference.onnx_network import OnnxNetwork
+from rollmq.workers.protocol import Session, Worker
+from rollmq.workers.rollout.loop import Rollout
+from rollmq.workers.supervision.launch import Launch
+from rollmq.workers.supervision.process_tree import new_tag
+from rollmq.workers.supervision.watchdog import Watchdog
 
 log = logging.getLogger("rollmq")
 
@@ -33,35 +36,42 @@ STREAM_LISTEN_SECONDS = 0.02
 
 
 class Stop(BaseException):
-    pass
+    """Raised by the alarm that ends the time for draining."""
 
 
 class Wake(BaseException):
-    pass
+    """Raised by a signal, to end a blocking read."""
 
 
 class Service:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._parent = launch, os.getppid()
-        self._pulse = Pulse(launch.pulse_fd)
+        self._pulse = Watchdog(launch.watchdog_fd)
         self._factory = launch.env.factory() if launch.env else None
-        self._control, self._sender = FleetEnd(launch.redis, launch.run), Sender(launch.keys)
-        self._outlet, ports = None, launch.doors.ports if launch.doors else ()
-        if launch.doors:
-            from rollmq.workers.gateway.outlet import Outlet  # other workers have no use for asyncio
+        self._control, self._sender = FleetControl(launch.redis, launch.run), Sender(launch.keys)
+        self._gateway, ports = None, launch.gateway_ports.addresses if launch.gateway_ports else ()
+        if launch.gateway_ports:
+            from rollmq.workers.gateway.source import GatewaySource  # other workers have no use for asyncio
 
-            self._outlet = Outlet(launch.doors, self._factory)
+            self._gateway = GatewaySource(launch.gateway_ports, self._factory)
         host, env_id = socket.gethostname(), self._factory.env_id if self._factory else ""
         identity = Identity(
-            launch.name, host, os.getpid(), env_id, launch.max_slots, launch.parent, ports, launch.restarts
+            name=launch.name,
+            host=host,
+            pid=os.getpid(),
+            env_id=env_id,
+            max_slots=launch.max_slots,
+            parent=launch.parent,
+            ports=ports,
+            restarts=launch.restarts,
         )
-        self._worker = Worker(identity, self._rollout, self._fetch)
-        self._unpack: Callable[[bytes], Network] | None = None
-        self._watch = Watch(time.monotonic())
-        self._heard = self._listened = self._told = 0.0
+        self._worker = Worker(identity, self._make_source, self._fetch)
+        self._deserialise: Callable[[bytes], Network] | None = None
+        self._clock = PausableClock(time.monotonic())
+        self._heard_at = self._listened_at = self._logged_at = 0.0
         self._revision: tuple[str, int] | None = None
-        self._stopping = self._resting = self._released = False
-        self._role, self._trouble = "Gateway" if launch.doors else "Worker", ""
+        self._stopping = self._blocked_on_redis = self._run_closed = False
+        self._role, self._redis_problem = "Gateway" if launch.gateway_ports else "Worker", ""
 
     def serve(self) -> bool:
         """Returns on SIGTERM (false), or when no learner has come since the last one finished (true)."""
@@ -70,14 +80,14 @@ class Service:
         try:
             with contextlib.suppress(Stop):
                 while not self._stopping and os.getppid() == self._parent:
-                    if not self._patient():
+                    if not self._keep_waiting():
                         return True
                     with contextlib.suppress(Wake):
-                        self._turn()
+                        self._work_and_listen()
                 self._drain()
             return False
         finally:
-            self._resting = False
+            self._blocked_on_redis = False
             signal.alarm(0)
             self._stopping = True
             self._leave()
@@ -89,7 +99,7 @@ class Service:
             self._stopping = True
             signal.signal(signal.SIGALRM, _stop_now)
             signal.setitimer(signal.ITIMER_REAL, self._launch.drain)
-            if self._resting:
+            if self._blocked_on_redis:
                 raise Wake
 
     def _drain(self) -> None:
@@ -101,14 +111,14 @@ class Service:
                     return
                 self._listen(0.05)
 
-    def _rollout(self, spec: RunSpec) -> Source:
+    def _make_source(self, spec: RunSpec) -> FragmentSource:
         log.info("%s %s joins run %r", self._role, self._launch.name, self._launch.run)
         self._pulse.timeout = spec.step_timeout
-        if self._outlet:
-            return self._outlet.join(spec)
+        if self._gateway:
+            return self._gateway.join(spec)
         assert self._launch.env and self._factory
         # Now, because once it holds leases it may not be silent for as long as torch and a GPU take to start.
-        self._unpack = self._launch.policy.unpacker(spec.worker_device) if spec.worker_device else None
+        self._deserialise = self._launch.policy.deserialiser(spec.worker_device) if spec.worker_device else None
         pool: Pool
         if spec.concurrency == "processes":
             pool = ProcessPool(self._launch.env, spec, self._pulse, new_tag("envs"))
@@ -119,84 +129,86 @@ class Service:
     def _fetch(self, name: str) -> Network | None:
         if (graph := self._graph(name)) is None:
             return None
-        return self._unpack(graph) if self._unpack and graph.startswith(PACKED) else OnnxNetwork(graph)
+        return self._deserialise(graph) if self._deserialise and graph.startswith(TORCH_PREFIX) else OnnxNetwork(graph)
 
     def _graph(self, name: str) -> bytes | None:
         with contextlib.suppress(RedisDown):
-            if not (self._launch.shelf and (session := self._worker.session)):
+            if not (self._launch.policy_cache and (session := self._worker.session)):
                 return self._control.policy(name)
-            folder = Path(self._launch.shelf)
-            shelf.tidy(folder, [graph for order in session.board.orders for graph in order.graphs])
-            return shelf.fetch(folder, name, self._control.policy)
+            folder = Path(self._launch.policy_cache)
+            policy_cache.prune(folder, [graph for order in session.run_state.orders for graph in order.graphs])
+            return policy_cache.fetch(folder, name, self._control.policy)
         return None
 
     def _send(self, session: Session) -> None:
-        if broker := session.broker:
-            self._sender.aim(broker, session.attempt, session.board.broker_keys.get(broker, ""))
-            session.send(self._sender.send)
+        if broker := session.outbox.choose_broker(session.run_state.brokers):
+            self._sender.connect(broker, session.outbox.attempt, session.run_state.broker_keys.get(broker, ""))
+            session.outbox.send(self._sender.send)
 
     @property
-    def _beat(self) -> float:
-        return self._worker.session.board.beat if self._worker.session else BEAT_SECONDS
+    def _heartbeat(self) -> float:
+        return self._worker.session.run_state.heartbeat if self._worker.session else HEARTBEAT_SECONDS
 
-    def _turn(self) -> None:
+    def _work_and_listen(self) -> None:
         session = self._worker.session
-        stint = STREAM_LISTEN_SECONDS if session and session.streaming else LISTEN_SECONDS
-        worked = session is not None and session.work(stint, time.monotonic)
+        seconds = STREAM_LISTEN_SECONDS if session and session.streaming else LISTEN_SECONDS
+        worked = session is not None and session.work(seconds, time.monotonic)
         if session:
             self._send(session)
         try:
             if session and (report := session.report(time.monotonic())):
                 self._control.report(report)
-            if not worked or time.monotonic() - self._listened >= stint:
-                self._listen(0 if worked else min(self._beat / 2, 2.0))
-            self._trouble = ""
+            if not worked or time.monotonic() - self._listened_at >= seconds:
+                self._listen(0 if worked else min(self._heartbeat / 2, 2.0))
+            self._redis_problem = ""
         except RedisDown as error:
-            self._trouble = f" (Redis does not answer: {error})"
+            self._redis_problem = f" (Redis does not answer: {error})"
             self._control.reread()
             time.sleep(0 if worked else 0.1)
 
     def _listen(self, wait: float) -> None:
-        self._resting = True
+        self._blocked_on_redis = True
         try:
             messages = self._control.read(self._launch.name, wait)
         finally:
-            self._resting, self._listened = False, time.monotonic()
+            self._blocked_on_redis, self._listened_at = False, time.monotonic()
         for message in messages:
             if self._launch.parent not in ("", message.incarnation):
                 continue
-            if isinstance(message, Board):
+            if isinstance(message, RunState):
                 if self._revision != (revision := (message.incarnation, message.revision)):
-                    self._revision, self._heard, self._released = revision, self._watch.now, message.closed
+                    self._revision, self._heard_at, self._run_closed = revision, self._clock.now, message.closed
                 if message.closed:
                     self._leave()
                     continue
             self._worker.receive(message)
-            if self._outlet and isinstance(message, Board):
-                self._outlet.spaces = self._outlet.spaces or message.spaces
+            if self._gateway and isinstance(message, RunState):
+                self._gateway.leases.spaces = self._gateway.leases.spaces or message.spaces
 
-    def _patient(self) -> bool:
-        now = self._watch.advance(time.monotonic())
-        silence, run = now - self._heard, self._launch.run
-        if overdue := silence > 5 * self._beat:
+    def _keep_waiting(self) -> bool:
+        now = self._clock.advance(time.monotonic())
+        silence, run = now - self._heard_at, self._launch.run
+        if overdue := silence > 5 * self._heartbeat:
             self._control.reread()
         if silence >= self._launch.wait:
-            if self._released:
+            if self._run_closed:
                 return False
             raise Timeout(
-                f"No learner came for run {run!r} in {silence:.0f} s{self._trouble}. "
+                f"No learner came for run {run!r} in {silence:.0f} s{self._redis_problem}. "
                 "Start `rollmq train` with the same --redis and --run, or raise --wait."
             )
-        if overdue and (self._told <= self._heard or now - self._told > 30):
-            self._told = now
-            log.info("%s %s is waiting for a learner on run %r%s", self._role, self._launch.name, run, self._trouble)
+        if overdue and (self._logged_at <= self._heard_at or now - self._logged_at > 30):
+            self._logged_at = now
+            log.info(
+                "%s %s is waiting for a learner on run %r%s", self._role, self._launch.name, run, self._redis_problem
+            )
         return True
 
     def _leave(self) -> None:
         if session := self._worker.session:
             with contextlib.suppress(RedisDown):
-                if farewell := session.report(time.monotonic(), leaving=True):
-                    self._control.report(farewell)
+                if report := session.report(time.monotonic(), leaving=True):
+                    self._control.report(report)
             self._worker.end()
 
 

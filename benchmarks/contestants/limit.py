@@ -8,15 +8,16 @@ import work
 
 def graph(env):
     import rollmq
-    from rollmq.learner.export import Exporter
-    from rollmq.workers.adapters import describe_both
+    from rollmq.learner.export.onnx_export import OnnxExporter
+    from rollmq.schemas.spaces.gymnasium_spaces import describe_both
+    from rollmq.workers.inference.onnx_network import OnnxNetwork
 
     spaces = [getattr(env, f"single_{name}", getattr(env, name)) for name in ("observation_space", "action_space")]
-    return Exporter(describe_both(*spaces))(rollmq.Policy(*spaces))
+    return OnnxExporter(describe_both(*spaces), OnnxNetwork)(rollmq.Policy(*spaces))
 
 
 def share(options, count, data, barrier, results):
-    from rollmq.schemas.graphs import OnnxNetwork
+    from rollmq.workers.inference.onnx_network import OnnxNetwork
 
     forward = OnnxNetwork(data).run if data else None
     envs = [options.make(count)] if options.workload == "native" else [options.make() for _ in range(count)]

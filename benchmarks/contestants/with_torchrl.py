@@ -40,8 +40,8 @@ def ppo(policy, collector):
             rows = advantages(batch).reshape(-1)
         rows = rows.select(*losses.in_keys, strict=False)
         for _ in range(work.EPOCHS):
-            for picks in torch.randperm(len(rows)).chunk(work.MINIBATCHES):
-                parts = losses(rows[picks])
+            for indices in torch.randperm(len(rows)).chunk(work.MINIBATCHES):
+                parts = losses(rows[indices])
                 optimiser.zero_grad()
                 (parts["loss_objective"] + parts["loss_critic"] + parts["loss_entropy"]).backward()
                 torch.nn.utils.clip_grad_norm_(losses.parameters(), 0.5)

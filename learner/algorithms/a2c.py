@@ -2,19 +2,29 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from rollmq.learner.agent import ActorCriticSettings, Agent, Context, Share, means, standardised
-from rollmq.schemas.batch import Batch
+from rollmq.learner.algorithms import (
+    ActorCriticSettings,
+    Agent,
+    Algorithm,
+    Batch,
+    Context,
+    Fraction,
+    estimate_advantages,
+    evaluate_actions,
+    mean_metrics,
+    standardise,
+)
 
 
 @dataclass(frozen=True)
 class Settings(ActorCriticSettings):
     # One step on each batch leaves the critic far behind, so the advantages lean on it little.
-    gamma: Share = 0.99
-    gae_lambda: Share = 1.0
+    gamma: Fraction = 0.99
+    gae_lambda: Fraction = 1.0
 
 
 def optimiser(weights: list[Tensor], settings: Settings) -> torch.optim.Optimizer:
@@ -22,10 +32,14 @@ def optimiser(weights: list[Tensor], settings: Settings) -> torch.optim.Optimize
 
 
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
-    data, rate = agent.experience(batch, context.lagged), agent.set_rate(context.progress)
-    rows, logp, entropy, value = agent.evaluate(data, np.arange(len(data.starts)))
-    policy_loss = -(logp * data.weight[rows] * standardised(data.advantage[rows])).mean()
-    value_loss = torch.nn.functional.mse_loss(value, data.target[rows])
-    norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)
-    record = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
-    return means([record]) | {"explained_variance": data.explained_variance, "lr": rate}
+    data = estimate_advantages(agent, batch, context.lagged)
+    learning_rate = agent.set_learning_rate(context.progress)
+    rows, logp, entropy, value = evaluate_actions(agent, data)
+    policy_loss = -(logp * data.weight[rows] * standardise(data.advantage[rows])).mean()
+    value_loss = functional.mse_loss(value, data.target[rows])
+    grad_norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)
+    record = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": grad_norm}
+    return mean_metrics([record]) | {"explained_variance": data.explained_variance, "lr": learning_rate}
+
+
+ALGORITHM = Algorithm(settings=Settings, update=update, optimiser=optimiser, policy_gradient=True)

@@ -4,55 +4,98 @@ import copy
 from dataclasses import dataclass
 
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor
+from torch.nn import functional
 
-from rollmq.learner import offpolicy
-from rollmq.learner.agent import Agent, Context, Count, Positive, Share, means
-from rollmq.learner.policy import Direct, call
-from rollmq.schemas.batch import Batch
-from rollmq.schemas.errors import UsageError
+from rollmq.learner.algorithms import (
+    ActorOnlyPolicy,
+    Agent,
+    Algorithm,
+    Batch,
+    Context,
+    Count,
+    Fraction,
+    Positive,
+    ReplaySettings,
+    SamplingNeeds,
+    UsageError,
+    mean_metrics,
+    policy_params,
+    polyak_update,
+    replay_metrics,
+    replay_minibatches,
+)
 
 
 @dataclass(frozen=True)
-class Settings(offpolicy.ReplaySettings):
+class Settings(ReplaySettings):
     minibatch: Count = 128
     updates_per_step: Positive = 0.25
     n_step: Count = 3
     target_every: Count = 250
-    final_epsilon: Share = 0.05
-    explore_share: Share = 0.2
-
-
-network = Direct  # its parameters are the Q-values
+    final_epsilon: Fraction = 0.05
+    explore_share: Fraction = 0.2
 
 
 def prepare(agent: Agent, settings: Settings) -> None:
-    if agent.layouts.action.space.kind != "discrete":
+    if not isinstance(agent.action_space, Discrete):
         raise UsageError(f"DQN needs Discrete actions, and this env has {agent.action_space}. Use SAC or PPO.")
-    offpolicy.add_buffer(agent, settings)
     agent.helpers["target"] = copy.deepcopy(agent.policy.module).requires_grad_(False)
-    agent.policy.epsilon = torch.ones(())
+    agent.policy.epsilon = torch.ones(())  # which tells workers that the policy's parameters are Q-values
 
 
-def double_targets(reward: Tensor, discount: Tensor, *, choosing: Tensor, judging: Tensor, mask: Tensor) -> Tensor:
-    """One network's Q-values choose the best next action that is allowed, and the other's say what it is worth."""
-    best = choosing.masked_fill(~mask, -torch.inf).argmax(1, keepdim=True)
-    return reward + discount * judging.gather(1, best).squeeze(1)
+def double_targets(reward: Tensor, discount: Tensor, *, online: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+    """The online network's Q-values choose the best next action that is allowed, and the target's give its value."""
+    best = online.masked_fill(~mask, -torch.inf).argmax(1, keepdim=True)
+    return reward + discount * target.gather(1, best).squeeze(1)
 
 
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
-    online, target, first = agent.policy.module, agent.helpers["target"], int(agent.layouts.action.leaves[0].low)
-    rate, records = agent.set_rate(context.progress), []
-    for data in offpolicy.minibatches(agent, batch, settings, context):
+    assert isinstance(agent.action_space, Discrete)
+    online, target, first_action = agent.policy.module, agent.helpers["target"], int(agent.action_space.start)
+    learning_rate = agent.set_learning_rate(context.progress)
+    records = []
+    for data in replay_minibatches(agent, batch, context.rng):
         with torch.no_grad():
-            choosing, judging = (call(module, data.next_obs).params for module in (online, target))
-            wanted = double_targets(data.reward, data.discount, choosing=choosing, judging=judging, mask=data.next_mask)
-        q = call(online, data.obs).params.gather(1, data.action[0].long()[:, None] - first).squeeze(1)
-        loss = torch.nn.functional.mse_loss(q, wanted)  # Huber's would play down rare falls, which matter most
+            next_online, next_target = policy_params(online, data.next_obs), policy_params(target, data.next_obs)
+            targets = double_targets(
+                data.reward, data.discount, online=next_online, target=next_target, mask=data.next_mask
+            )
+        q = policy_params(online, data.obs).gather(1, data.action.long()[:, None] - first_action).squeeze(1)
+        loss = functional.mse_loss(q, targets)  # Huber's loss would play down rare falls, which matter most
         records.append({"value_loss": loss.detach(), "mean_q": q.detach().mean(), "grad_norm": agent.descend(loss)})
         if data.number % settings.target_every == 0:
-            offpolicy.follow(target, online, 1.0)
-    left = max(1 - context.progress / settings.explore_share, 0) if settings.explore_share else 0
-    epsilon = settings.final_epsilon + (1 - settings.final_epsilon) * left
+            polyak_update(target, online, tau=1.0)
+
+    exploration_left = max(1 - context.progress / settings.explore_share, 0) if settings.explore_share else 0
+    epsilon = settings.final_epsilon + (1 - settings.final_epsilon) * exploration_left
     agent.policy.epsilon = torch.tensor(epsilon)
-    return means(records) | offpolicy.counts(agent, settings) | {"epsilon": epsilon, "lr": rate}
+    return mean_metrics(records) | replay_metrics(agent) | {"epsilon": epsilon, "lr": learning_rate}
+
+
+PRESETS = {
+    "CartPole-v1": {
+        "steps": 100_000,
+        "envs": 8,
+        "horizon": 32,
+        "set": {
+            "lr": 2e-3,
+            "anneal_lr": True,
+            "hidden": [64, 64],
+            "normalise_obs": True,
+            "updates_per_step": 0.0625,
+            "n_step": 5,
+            "target_every": 100,
+        },
+    }
+}
+
+ALGORITHM = Algorithm(
+    settings=Settings,
+    update=update,
+    sampling=SamplingNeeds(replay_buffer=True),
+    network=ActorOnlyPolicy,
+    prepare=prepare,
+    presets=PRESETS,
+)

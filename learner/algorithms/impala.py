@@ -2,28 +2,51 @@
 
 from dataclasses import dataclass
 
-import torch
+from torch.nn import functional
 
-from rollmq.learner.agent import ActorCriticSettings, Agent, Context, Count, Share, Weight, means, standardised
-from rollmq.schemas.batch import Batch
+from rollmq.learner.algorithms import (
+    ActorCriticSettings,
+    Agent,
+    Algorithm,
+    Batch,
+    Context,
+    Count,
+    Fraction,
+    NonNegative,
+    estimate_advantages,
+    evaluate_actions,
+    mean_metrics,
+    shuffled_minibatches,
+    standardise,
+)
 
 
 @dataclass(frozen=True)
 class Settings(ActorCriticSettings):
-    gamma: Share = 0.99
-    gae_lambda: Share = 1.0
-    ent_coef: Weight = 0.01
+    gamma: Fraction = 0.99
+    gae_lambda: Fraction = 1.0
+    ent_coef: NonNegative = 0.01
     minibatch: Count = 256
 
 
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
-    data, rate, records = agent.experience(batch, lagged=True), agent.set_rate(context.progress), []
-    advantage = data.weight * standardised(data.advantage)
-    for sequences in agent.minibatches(data, settings.minibatch, context.rng):
-        rows, logp, entropy, value = agent.evaluate(data, sequences)
+    data = estimate_advantages(agent, batch, lagged=True)
+    learning_rate = agent.set_learning_rate(context.progress)
+    advantage = data.weight * standardise(data.advantage)
+    records = []
+    for minibatch in shuffled_minibatches(agent, data, settings.minibatch, context.rng):
+        rows, logp, entropy, value = evaluate_actions(agent, data, minibatch)
         policy_loss = -(logp * advantage[rows]).mean()
-        value_loss = torch.nn.functional.mse_loss(value, data.target[rows])
+        value_loss = functional.mse_loss(value, data.target[rows])
         norm = agent.descend(policy_loss + settings.vf_coef * value_loss - settings.ent_coef * entropy)
         records.append({"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm})
-    figures = {"importance_weight": data.weight.mean().item(), "explained_variance": data.explained_variance}
-    return means(records) | figures | {"lr": rate}
+    return mean_metrics(records) | {
+        "importance_weight": data.weight.mean().item(),
+        "explained_variance": data.explained_variance,
+        "lr": learning_rate,
+    }
+
+
+PRESETS = {"CartPole-v1": {"steps": 200_000, "horizon": 32, "set": {"lr": 3e-3}}}
+
+ALGORITHM = Algorithm(settings=Settings, update=update, presets=PRESETS, policy_gradient=True)

@@ -10,16 +10,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from rollmq.learner import returns
-from rollmq.learner.agent import Agent, Context, Count, Inputs, NetworkSettings, Positive, Share, Weight, standardised
-from rollmq.learner.distribution import Distribution
-from rollmq.learner.policy import InUnits
-from rollmq.schemas.batch import Batch
-from rollmq.schemas.errors import Error, UsageError
+from rollmq.learner.algorithms import (
+    Agent,
+    Algorithm,
+    Batch,
+    Context,
+    Count,
+    Fraction,
+    NetworkSettings,
+    NonNegative,
+    Positive,
+    SamplingNeeds,
+    UsageError,
+    standardise,
+)
+from rollmq.learner.algorithms.common import returns
+from rollmq.learner.algorithms.common.on_policy import PolicyInputs, policy_inputs
+from rollmq.learner.policies.distribution import Distribution
+from rollmq.learner.policies.networks import ScaledActionPolicy
+from rollmq.schemas.batch import rows_of
+from rollmq.schemas.errors import Error
 from rollmq.schemas.rows import Rows
 
 Weights = dict[str, Tensor]
 LINE_SEARCH_STEPS = 10
+EPISODES_PER_TASK = 20
 
 
 @dataclass(frozen=True)
@@ -27,35 +42,35 @@ class Settings(NetworkSettings):
     hidden: tuple[Count, ...] = (100, 100)
     activation: Literal["tanh", "relu"] = "relu"
     normalise_obs: bool = False
-    inner_lr: Weight = 0.5
-    gamma: Share = 0.99
-    gae_lambda: Share = 1.0
+    inner_lr: NonNegative = 0.5
+    gamma: Fraction = 0.99
+    gae_lambda: Fraction = 1.0
     max_kl: Positive = 0.01
     cg_steps: Count = 10
     cg_rows: Count = 100  # of each task, for the curvature
-    cg_damping: Weight = 1e-5
+    cg_damping: NonNegative = 1e-5
 
 
 @dataclass(frozen=True)
 class TaskData:
-    inputs: Inputs
+    inputs: PolicyInputs
     logp: Tensor
     advantage: Tensor
 
     def sample(self, count: int, rng: np.random.Generator) -> "TaskData":
         rows, given = torch.from_numpy(rng.permutation(len(self.logp))[:count]), self.inputs
         mask = None if given.mask is None else given.mask[rows]
-        inputs = Inputs([leaf[rows] for leaf in given.obs], [leaf[rows] for leaf in given.action], mask, None)
+        inputs = PolicyInputs([leaf[rows] for leaf in given.obs], [leaf[rows] for leaf in given.action], mask, None)
         return TaskData(inputs, self.logp[rows], self.advantage[rows])
 
 
 Pair = tuple[TaskData, TaskData]  # a task's rows before and after adaptation
 
 
-def network(*spaces: Any, **options: Any) -> InUnits:
+def network(*spaces: Any, **options: Any) -> ScaledActionPolicy:
     if options["recurrent"]:
         raise UsageError("MAML adapts policies that are not recurrent. Leave out --set recurrent.")
-    return InUnits(*spaces, **options)
+    return ScaledActionPolicy(*spaces, **options)
 
 
 def optimiser(weights: list[Tensor], settings: Settings) -> None:
@@ -164,7 +179,7 @@ def _flat_gradient(value: Tensor, weights: Sequence[Tensor], **options: Any) -> 
     return torch.cat([part.reshape(-1) for part in parts])
 
 
-def _params(agent: Agent, module: nn.Module, weights: Weights, inputs: Inputs) -> Tensor:
+def _params(agent: Agent, module: nn.Module, weights: Weights, inputs: PolicyInputs) -> Tensor:
     output = torch.func.functional_call(module, weights, (agent.layouts.obs.nest(inputs.obs),))
     return output if isinstance(output, Tensor) else output[0]
 
@@ -182,18 +197,18 @@ def _surrogate(agent: Agent, params: Tensor, data: TaskData) -> Tensor:
 def _by_task(agent: Agent, batch: Batch, settings: Settings, tasks: int) -> list[TaskData]:
     if agent.policy.state_size:
         raise UsageError("Only a policy that is not recurrent can be adapted to tasks.")
-    parts = [batch._rows.take(np.flatnonzero(batch["task"] == task)) for task in range(tasks)]
+    parts = [rows_of(batch).take(np.flatnonzero(batch["task"] == task)) for task in range(tasks)]
     if not all(map(len, parts)):
         raise UsageError(f"Each of the {tasks} tasks needs an episode. Raise --episodes-per-iteration.")
     return [
-        TaskData(agent.inputs(r), agent.tensor(r.columns["logp"]), agent.tensor(_advantages(r, settings)))
+        TaskData(policy_inputs(agent, r), agent.to_tensor(r.columns["logp"]), agent.to_tensor(_advantages(r, settings)))
         for r in parts
     ]
 
 
 def _advantages(rows: Rows, settings: Settings) -> np.ndarray:
     """Against a baseline that is linear in the observation, its square and the time (Duan et al. 2016)."""
-    reward, last, time = rows.columns["reward"], returns.last_rows(rows), rows.columns["t"][:, None] / 100
+    reward, last, time = rows.columns["reward"], rows.last_of_trajectory, rows.columns["t"][:, None] / 100
     obs = np.concatenate([leaf.reshape(len(rows), -1) for leaf in rows.obs], 1).astype(np.float64)
     obs = obs if obs.shape[1] <= 256 else obs[:, :0]  # the fit would cost more than the network
     features = torch.from_numpy(np.concatenate([obs, obs**2, time ** np.arange(4)], 1))
@@ -205,4 +220,14 @@ def _advantages(rows: Rows, settings: Settings) -> np.ndarray:
     _, advantage = returns.vtrace(
         reward, value, np.roll(value, -1), last, last, gamma=settings.gamma, lam=settings.gae_lambda
     )
-    return standardised(torch.from_numpy(advantage)).float().numpy()
+    return standardise(torch.from_numpy(advantage)).float().numpy()
+
+
+ALGORITHM = Algorithm(
+    settings=Settings,
+    update=update,
+    sampling=SamplingNeeds(episodes_per_task=EPISODES_PER_TASK, samples_in_update=True),
+    network=network,
+    optimiser=optimiser,
+    policy_gradient=True,
+)

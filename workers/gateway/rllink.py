@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from rollmq.schemas.errors import Error, ProtocolError
-from rollmq.schemas.events import Chunk, Start
-from rollmq.schemas.graphs import Network
-from rollmq.schemas.spaces import Arrays
-from rollmq.schemas.values import read_action, read_value
-from rollmq.workers.gateway.book import Book, Key
-from rollmq.workers.gateway.tray import Lead
+from rollmq.schemas.policy_file import Network
+from rollmq.schemas.spaces.json_values import read_action, read_value
+from rollmq.schemas.spaces.layout import Arrays
+from rollmq.schemas.wire.client_protocol import Chunk, Start
+from rollmq.workers.gateway.episode_tracker import EpisodeTracker, Key, LoggedAction
+from rollmq.workers.gateway.row_queue import EarlierSteps
 
 INPUT = "onnx::Gemm_0"  # Ray's own client has this name built in
 LEAST_FILE_BYTES = 1 << 18  # and reads its temporary file before flushing it, so the file must outgrow the buffer
@@ -26,7 +26,7 @@ MAX_PIECE = 64  # steps that are entered, cut and dropped together
 
 
 @dataclass(frozen=True)
-class Steps:
+class CheckedChunk:
     """A chunk that has passed its checks."""
 
     chunk: Chunk
@@ -36,95 +36,100 @@ class Steps:
     version: int | None
 
 
-class Link:
+class RllinkSession:
     """Chunks name neither episode nor version. One that starts on the last observation of another continues it."""
 
-    def __init__(self, book: Book) -> None:
-        self._book, self._client, self._ids = book, secrets.token_hex(8), itertools.count()
+    def __init__(self, tracker: EpisodeTracker) -> None:
+        self._tracker, self._client, self._ids = tracker, secrets.token_hex(8), itertools.count()
         self._unfinished: dict[int, Key] = {}
         self._version: int | None = None
 
     def config(self) -> dict[str, Any]:
         # When a batch is full, each client's chunk under way is lost, so chunks are a small part of a batch.
-        steps = min(max(self._book.order.stream // 16, 1), 512)
-        return {"type": "SET_CONFIG", "env_steps_per_sample": steps, "force_on_policy": self._book.spec.pause}
+        steps = min(max(self._tracker.order.stream // 16, 1), 512)
+        return {"type": "SET_CONFIG", "env_steps_per_sample": steps, "force_on_policy": self._tracker.spec.pause}
 
     def state(self) -> dict[str, Any]:
         self._check_spaces()
-        if not (network := self._book.choosers[0][0].network):
+        if not (network := self._tracker.runners[0][0].network):
             raise ProtocolError("the learner has published no policy")
         if network.info.state:
             raise ProtocolError("RLlink cannot run a recurrent policy. Use rollmq.Client")
-        self._version = self._book.order.version
+        self._version = self._tracker.order.version
         return {"type": "SET_STATE", "weights_seq_no": self._version, "onnx_file": _packed(network)}
 
     def _check_spaces(self) -> None:
-        if self._book.spaces.multi_agent or self._book.layouts[0].obs.space.children:
+        if self._tracker.spaces.multi_agent or self._tracker.layouts[0].obs.space.children:
             raise ProtocolError("RLlink's own messages are for one agent whose observation is one array")
 
-    def check(self, chunk: Chunk) -> Steps | None:
+    def check(self, chunk: Chunk) -> CheckedChunk | None:
         self._check_spaces()
         if not (count := len(chunk.rewards)):
             return None
-        layouts = self._book.layouts[0]
+        layouts = self._tracker.layouts[0]
         (obs,) = read_value(layouts.obs, chunk.obs, count + 1)
         actions = read_action(layouts.action, chunk.actions, count)
-        return Steps(chunk, obs, actions, self._logps(chunk, actions), self._version)
+        return CheckedChunk(chunk, obs, actions, self._logps(chunk, actions), self._version)
 
-    def enter(self, steps: Steps) -> Iterator[None]:
+    def enter(self, steps: CheckedChunk) -> Iterator[None]:
         """It yields after each piece, so that others may be served meanwhile."""
-        book, chunk, obs, logps = self._book, steps.chunk, steps.obs, steps.logps
-        episode = book.find(key := self._episode_at(obs[0]))
+        tracker, chunk, obs, logps = self._tracker, steps.chunk, steps.obs, steps.logps
+        episode = tracker.find(key := self._episode_at(obs[0]))
         # Without log-probabilities, or with a recurrent state to keep, the policy has to run on each step.
-        size = 1 if logps[0] is None or book.choosers[0][0].state_width else min(MAX_PIECE, book.tray.cut_rows)
+        size = (
+            1 if logps[0] is None or tracker.runners[0][0].state_width else min(MAX_PIECE, tracker.row_queue.cut_rows)
+        )
         for first in range(0, len(logps), size):
             last = min(first + size, len(logps)) - 1
             span, action = slice(first, last), [array[last] for array in steps.actions]
-            lead = Lead([obs[span]], [array[span] for array in steps.actions], logps[span], chunk.rewards[span])
-            book.log(episode, "", [obs[last]], None, action, logps[last], steps.version, lead=lead)
-            book.reward(episode, "", chunk.rewards[last])
+            earlier_actions = [array[span] for array in steps.actions]
+            earlier = EarlierSteps([obs[span]], earlier_actions, logps[span], chunk.rewards[span])
+            tracker.log(
+                episode, "", [obs[last]], None, LoggedAction(action, logps[last], steps.version, earlier=earlier)
+            )
+            tracker.reward(episode, "", chunk.rewards[last])
             if last + 1 < len(logps):
-                book.see(episode, "", [obs[last + 1]], None)
+                tracker.see(episode, "", [obs[last + 1]], None)
             yield
-            book.find(key)
+            tracker.find(key)
         if chunk.is_terminated or chunk.is_truncated:
-            book.finish(episode, "", [obs[-1]], not chunk.is_terminated)
-            book.close(key)
+            tracker.finish(episode, "", [obs[-1]], not chunk.is_terminated)
+            tracker.close(key)
             return
-        book.see(episode, "", [obs[-1]], None)
+        tracker.see(episode, "", [obs[-1]], None)
         if old := self._unfinished.pop(mark := hash(obs[-1].tobytes()), None):
-            book.close(old, abandoned=True)
+            tracker.close(old, abandoned=True)
         self._unfinished[mark] = key
         if len(self._unfinished) > MAX_UNFINISHED:
-            book.close(self._unfinished.pop(next(iter(self._unfinished))), abandoned=True)
+            tracker.close(self._unfinished.pop(next(iter(self._unfinished))), abandoned=True)
 
     def _episode_at(self, obs: np.ndarray) -> Key:
         if key := self._unfinished.pop(hash(obs.tobytes()), None):
             try:
-                if self._book.find(key).era == self._book.order.era:
+                if self._tracker.find(key).flush_epoch == self._tracker.order.flush_epoch:
                     return key
-                self._book.close(key)
+                self._tracker.close(key)
             except Error:
                 pass  # it has expired
         key = self._client, str(next(self._ids))
-        self._book.enter(self._client, Start(key[1]), [])
+        self._tracker.enter(self._client, Start(key[1]), [])
         return key
 
     def _logps(self, chunk: Chunk, actions: Arrays) -> list[Any]:
-        count, chooser = len(chunk.rewards), self._book.choosers[0][0]
+        count, runner = len(chunk.rewards), self._tracker.runners[0][0]
         if chunk.action_logp:
             if len(chunk.action_logp) != count:
                 raise ProtocolError(f"a chunk has {count} rewards and {len(chunk.action_logp)} of action_logp")
             return chunk.action_logp
         if not (inputs := chunk.action_dist_inputs):
             return [None] * count
-        if len(inputs) != count or {*map(len, inputs)} != {chooser.actions.width}:
-            raise ProtocolError(f"action_dist_inputs must have shape {(count, chooser.actions.width)}")
-        return chooser.logp(np.array(inputs, np.float32), actions).tolist()
+        if len(inputs) != count or {*map(len, inputs)} != {runner.layouts.action.params_width}:
+            raise ProtocolError(f"action_dist_inputs must have shape {(count, runner.layouts.action.params_width)}")
+        return runner.logp(np.array(inputs, np.float32), actions).tolist()
 
     def close(self) -> None:
         for key in self._unfinished.values():
-            self._book.close(key, abandoned=True)
+            self._tracker.close(key, abandoned=True)
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,0 +1,1 @@
+"""The control plane: run state, assignments, reports and policies travel through Redis."""

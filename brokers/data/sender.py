@@ -1,0 +1,65 @@
+"""A worker's end of the data plane."""
+
+import itertools
+from collections.abc import Sequence
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from rollmq.brokers.data.sockets import connect_to_broker, open_socket, validation_error
+from rollmq.brokers.security.credentials import Credentials
+from rollmq.schemas.errors import Error
+
+
+class Sender:
+    """It is connected to one broker at a time."""
+
+    def __init__(self, keys: Credentials | None = None) -> None:
+        self._context, self._keys = zmq.Context(), keys
+        self._socket: zmq.Socket | None = None
+        self._refusals: zmq.Socket | None = None
+        self._route: tuple[str, int] | None = None
+        self._monitors = itertools.count()
+
+    def connect(self, address: str, attempt: int, key: str = "") -> None:
+        """A new address or attempt discards what is queued, so that resent messages never pile up."""
+        # ZeroMQ tells of a refusal only through a monitor. 400 is the broker's verdict; the rest are its failures.
+        if (
+            self._keys
+            and self._refusals
+            and self._refusals.poll(0)
+            and recv_monitor_message(self._refusals)["value"] == 400
+        ):
+            raise Error(
+                f"The broker at {address} refused the key {self._keys.name!r}, which is not on its allow-list. "
+                "If it is new, restart the broker with the new broker.key."
+            )
+        if self._route != (address, attempt):
+            if problem := validation_error(address, key, self._keys):
+                raise Error(f"This worker cannot join: {problem}.")
+            self._disconnect()
+            self._socket, self._route = open_socket(self._context, zmq.PUSH), (address, attempt)
+            if key:
+                place = f"inproc://refusals-{next(self._monitors)}"
+                self._refusals = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH, place)
+            connect_to_broker(self._socket, address, self._keys if key else None)
+
+    def _disconnect(self) -> None:
+        if self._socket and self._refusals:
+            self._socket.disable_monitor()
+            self._refusals.close(0)
+        if self._socket:
+            self._socket.close()
+        self._socket = self._refusals = None
+
+    def send(self, frames: Sequence[bytes | memoryview]) -> bool:
+        assert self._socket is not None
+        try:
+            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            return False
+        return True
+
+    def close(self) -> None:
+        self._disconnect()
+        self._context.destroy()

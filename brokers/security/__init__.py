@@ -1,0 +1,1 @@
+"""Keys, credentials and the rules for listening on a network."""

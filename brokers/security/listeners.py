@@ -1,0 +1,44 @@
+"""TCP addresses, and the ports that programs other than rollmq's own connect to."""
+
+import ipaddress
+import os
+import socket
+
+from rollmq.schemas.errors import Error, UsageError
+
+TOKEN = "ROLLMQ_TOKEN"
+
+
+def token() -> str:
+    """From the environment, because a command line is public and settings are stored."""
+    return os.environ.get(TOKEN, "")
+
+
+def parse_address(address: str, what: str) -> tuple[str, int]:
+    host, _, port = str(address).rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise UsageError(f"{what} takes HOST:PORT, such as 127.0.0.1:5555, not {address!r}.")
+    return host.strip("[]"), int(port)
+
+
+def open_listener(address: str, flag: str, guarded: bool = True) -> socket.socket:
+    """A listening socket. A `guarded` one may face the network only if there is a token."""
+    host, port = parse_address(address, flag)
+    if guarded and not token() and not is_loopback(host, flag):
+        raise UsageError(f"{flag} {address} faces the network. Set the environment variable {TOKEN} to a secret.")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise Error(f"Cannot listen on {address}: {os.strerror(error.errno or 0)}. Choose another {flag}.") from None
+
+
+def is_loopback(host: str, flag: str) -> bool:
+    try:
+        return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+    except (OSError, UnicodeError):
+        raise UsageError(f"{flag} names the host {host!r}, which is unknown. Use an address of this machine.") from None
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,100 @@
+"""One policy in training, with its optimiser and all else that its algorithm keeps."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
+from rollmq.learner.devices import Uploader
+from rollmq.learner.policies.networks import Policy, architecture_of
+from rollmq.learner.policies.normalisation import Moments, Normalised
+from rollmq.learner.torch_internals import multiply_in_place, total_norm
+from rollmq.learner.training.process_group import SINGLE_PROCESS, ProcessGroup
+from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.spaces.gymnasium_spaces import to_gym
+from rollmq.schemas.spaces.layout import Arrays
+
+if TYPE_CHECKING:
+    from rollmq.learner.algorithms.common.interface import Algorithm
+
+
+class Agent(nn.Module):
+    """`policy` is published, and `helpers` are not. A checkpoint has both, the optimiser and any replay buffer."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        layouts: PolicyLayouts,
+        algorithm: "Algorithm",
+        settings: Any,
+        *,
+        device: str = "cpu",
+        policies_in_run: int = 1,
+        process_group: ProcessGroup = SINGLE_PROCESS,
+    ) -> None:
+        super().__init__()
+        self.layouts, self.settings, self.process_group = layouts, settings, process_group
+        self.observation_space, self.action_space = to_gym(layouts.spaces.observation), to_gym(layouts.spaces.action)
+        self.device = torch.device(device)
+        self.to_tensor = Uploader(self.device)
+        self.policy = Normalised(module, layouts.obs, settings.normalise_obs)
+        self.can_fuse = type(module) is Policy and architecture_of(module) is not None
+        self.helpers = nn.ModuleDict()
+        self.return_moments = Moments()
+        self.discounted_returns: dict[str, float] = {}  # of the running episodes, for scaling the rewards
+        if algorithm.prepare:
+            algorithm.prepare(self, settings)
+        self.replay_buffer = self._new_replay_buffer(policies_in_run) if algorithm.sampling.replay_buffer else None
+        self.to(self.device)
+        self.weights: list[Any] = [weight for weight in self.parameters() if weight.requires_grad]
+        try:
+            self.optimiser = algorithm.optimiser(self.weights, settings)
+        except ValueError as error:
+            raise UsageError(f"The optimiser refuses its settings: {error}. Correct --set.") from error
+        averaging = process_group.averaging(self.weights)
+        # Only its method is kept, because a submodule would be in the checkpoint.
+        self._averaged_over_ranks = averaging.__call__ if averaging else lambda loss: loss
+
+    def _new_replay_buffer(self, policies_in_run: int) -> ReplayBuffer:
+        if self.policy.state_size:
+            raise UsageError("A replay buffer keeps no recurrent state. Use a policy without `state_size`, or PPO.")
+        return ReplayBuffer(self.layouts, self.settings.buffer, policies_in_run)
+
+    def normalised(self, obs: Arrays) -> list[Tensor]:
+        """The leaves of raw observations, on the device and as `policy.module` takes them."""
+        return self.policy.normalise([self.to_tensor(leaf) for leaf in obs])
+
+    def set_learning_rate(self, progress: float) -> float:
+        """Sets and returns `settings.lr`, which with `settings.anneal_lr` falls linearly to 0."""
+        rate = self.settings.lr * (1 - progress if self.settings.anneal_lr else 1)
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate
+        return rate
+
+    def descend(self, loss: Tensor) -> Tensor:
+        """Takes one step of the optimiser, and returns the gradient's norm before clipping."""
+        for weight in self.weights:
+            weight.grad = None
+        self._averaged_over_ranks(loss).backward()
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        norm = total_norm(gradients)
+        if not math.isfinite(size := norm.item()) or not math.isfinite(loss.item()):
+            raise Error(
+                f"The loss is {loss.item()} and its gradient's norm {size}, so these weights were not published. "
+                "Lower the learning rate (--set lr=...), or check the scale of rewards and observations."
+            )
+        if size > (limit := getattr(self.settings, "max_grad_norm", math.inf)):
+            multiply_in_place(gradients, norm.new_tensor(limit / size))
+        self.optimiser.step()
+        return norm
+
+
+def mean_metrics(records: list[dict[str, Tensor]]) -> dict[str, float]:
+    """The mean of each key over an update's minibatches."""
+    if not records:
+        return {}
+    stacked = torch.stack([value.detach() for record in records for value in record.values()])
+    return dict(zip(records[0], stacked.view(len(records), -1).mean(0).tolist(), strict=True))

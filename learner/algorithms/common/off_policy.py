@@ -1,0 +1,111 @@
+"""The steps that algorithms with a replay buffer share."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollmq.learner.algorithms.common.agent import Agent
+from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
+from rollmq.learner.policies.interface import call
+from rollmq.learner.torch_internals import lerp_in_place
+from rollmq.schemas.batch import Batch
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.spaces.gymnasium_spaces import action_layout
+from rollmq.schemas.spaces.heads import GaussianHead
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    """Transitions of up to `n_step` steps. The target of each is `reward + discount * value(next_obs)`."""
+
+    number: int  # of this update in the whole run, from 1
+    obs: Any  # normalised, and nested as the space is
+    action: Any
+    reward: Tensor
+    discount: Tensor
+    next_obs: Any
+    next_mask: Tensor  # it has no columns where actions cannot be masked
+
+
+def replay_minibatches(agent: Agent, batch: Batch, rng: np.random.Generator) -> Iterator[Minibatch]:
+    """Stores the batch, and yields a minibatch for each update that is now due."""
+    buffer, settings, layouts = _buffer_of(agent), agent.settings, agent.layouts
+    done = _updates_due(agent)
+    buffer.add(batch, settings.gamma, settings.n_step)
+    size = math.ceil(settings.minibatch / agent.process_group.size)
+    for number in range(done + 1, _updates_due(agent) + 1):
+        drawn = buffer.sample(size, rng)
+        yield Minibatch(
+            number=number,
+            obs=layouts.obs.nest(agent.normalised(drawn.obs)),
+            action=layouts.action.nest([agent.to_tensor(leaf) for leaf in drawn.action]),
+            reward=agent.to_tensor(drawn.reward),
+            discount=agent.to_tensor(drawn.discount),
+            next_obs=layouts.obs.nest(agent.normalised(drawn.next_obs)),
+            next_mask=agent.to_tensor(drawn.next_mask),
+        )
+
+
+def replay_metrics(agent: Agent) -> dict[str, float]:
+    buffer = _buffer_of(agent)
+    return {"updates": _updates_due(agent), "buffer_size": min(buffer.entries, buffer.capacity)}
+
+
+def _updates_due(agent: Agent) -> int:
+    """Since the run's start. Sampling waits for them, so `updates_per_step` holds whichever side is faster."""
+    rows = sum(agent.process_group.gather(_buffer_of(agent).rows))
+    return int(agent.settings.updates_per_step * max(rows - agent.settings.warmup, 0))
+
+
+def _buffer_of(agent: Agent) -> ReplayBuffer:
+    if not agent.replay_buffer:
+        raise UsageError("The algorithm has no replay buffer. Declare sampling=SamplingNeeds(replay_buffer=True).")
+    return agent.replay_buffer
+
+
+def policy_params(module: nn.Module, obs: Any) -> Tensor:
+    """The parameters that a module returns, whether or not it also returns a value."""
+    return call(module, obs).params
+
+
+@torch.no_grad()
+def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
+    """Moves a target network's parameters this share of the way to the source's, and copies its buffers."""
+    lerp_in_place(list(target.parameters()), list(source.parameters()), tau)
+    for ours, theirs in zip(target.buffers(), source.buffers(), strict=True):
+        ours.copy_(theirs)
+
+
+class ContinuousActions:
+    """An action space of Boxes with finite bounds, nested in any way, seen as one vector of `size` numbers."""
+
+    def __init__(self, action_space: Any, device: torch.device | str = "cpu") -> None:
+        if not self.supports(action_space):
+            raise UsageError(f"ContinuousActions needs Boxes with finite bounds, not {action_space}.")
+        self._layout = action_layout(action_space)
+        ranges = [head.ranges for head in self._layout.heads if isinstance(head, GaussianHead)]
+        _, self._middle, self._half = (
+            torch.from_numpy(np.concatenate(parts)).to(device).float() for parts in zip(*ranges, strict=True)
+        )
+        self.size = len(self._half)
+        self._widths = [leaf.size for leaf in self._layout.leaves for _ in ("mean", "log_std")]
+
+    @staticmethod
+    def supports(action_space: Any) -> bool:
+        heads = action_layout(action_space).heads
+        return all(isinstance(head, GaussianHead) and head.ranges[0].all() for head in heads)
+
+    def split(self, params: Tensor) -> tuple[Tensor, Tensor]:
+        """The means and the log standard deviations in a policy's parameters."""
+        parts = params.split(self._widths, 1)
+        return torch.cat(parts[::2], 1), torch.cat(parts[1::2], 1)
+
+    def to_unit(self, action: Any) -> Tensor:
+        """A batch of actions as vectors, scaled from their bounds to [-1, 1]."""
+        vectors = torch.cat([leaf.reshape(len(leaf), -1) for leaf in self._layout.pick(action)], 1)
+        return (vectors.float() - self._middle) / self._half

@@ -1,0 +1,56 @@
+"""From the fragments of a finished order to rows whose bytes do not depend on how they arrived."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollmq.learner.collection.progress_log import FinishedOrder, RowRange
+from rollmq.schemas.batch import Batch
+from rollmq.schemas.rows import PolicyLayouts, Rows, breaks, concatenate
+
+
+def assemble(finished: FinishedOrder, policy: int, layouts: PolicyLayouts) -> tuple[Batch, int]:
+    """One policy's batch; and how many rows were dropped, because they were stale or their episode was not whole."""
+    order = finished.order
+    rows, dropped = _sorted_rows(finished.ranges, policy, bool(order.episodes))
+    if not order.stream or (fresh := rows.columns["version"] >= order.version - order.max_lag).all():
+        return Batch(rows, layouts), dropped
+    batch = Batch(rows.take(np.flatnonzero(fresh)), layouts, stale_too=rows)
+    return batch, len(rows) - len(batch)
+
+
+def _sorted_rows(ranges: Sequence[RowRange], policy: int, whole_episodes: bool) -> tuple[Rows, int]:
+    """By slot, agent and time."""
+    runs: list[list] = []  # neighbours in a data message are copied together
+    for part in sorted(ranges, key=lambda part: part.slot):
+        source, start, stop = part.rows[policy], part.starts[policy], part.stops[policy]
+        if runs and runs[-1][0] is source and runs[-1][2] == start:
+            runs[-1][2] = stop
+        else:
+            runs.append([source, start, stop])
+    rows = concatenate([source.between(start, stop) for source, start, stop in runs])
+    several = len(ranges) > len({part.slot for part in ranges})
+    if "agent" in rows.columns:
+        rows.columns["agent"] = np.array(rows.columns["agent"].tolist(), np.str_)  # as wide as these names need
+        # A worker's trajectory ids are reused in any order, so an agent's episodes need sorting too.
+        rows = rows.take(np.lexsort([rows.columns[name] for name in ("episode", "agent", "slot")]))
+    elif several:
+        rows = rows.take(np.argsort(rows.columns["slot"], kind="stable"))
+    else:
+        return rows, 0
+    return _close_broken_episodes(rows, whole_episodes)
+
+
+def _close_broken_episodes(rows: Rows, whole_episodes: bool) -> tuple[Rows, int]:
+    """Deals with episodes that broke off in mid-order: their slot was not replayed, or an opponent took over."""
+    columns = rows.columns
+    last = breaks(columns)
+    cut = last & ~(columns["terminated"] | columns["truncated"])
+    if whole_episodes:
+        kept = np.flatnonzero(~cut[last][np.cumsum(last) - last])
+        return rows.take(kept), len(rows) - len(kept)
+    for name in ("slot", "agent"):
+        if name in columns:
+            cut[:-1] &= columns[name][1:] == columns[name][:-1]
+    columns["truncated"][:-1] |= cut[:-1]
+    return rows, 0

@@ -1,0 +1,71 @@
+"""Gives orders to the collector's thread and waits for them, with a deadline and a word on what it waits for."""
+
+import contextlib
+import logging
+import queue
+import time
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from rollmq.learner.collection.collector_thread import SLOW_WAIT_SECONDS, CollectorThread, Submission
+from rollmq.learner.collection.control_link import LiveStatus
+from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.progress_log import FinishedOrder
+from rollmq.schemas.clock import PausableClock
+from rollmq.schemas.errors import Error, Timeout, UsageError
+
+log = logging.getLogger("rollmq")
+
+T = TypeVar("T")
+
+
+class Collector(Protocol):
+    """What a sampler needs. Tests have one that runs a whole fleet in memory."""
+
+    coordinator: Coordinator
+    status: LiveStatus
+
+    def collect(self, submission: Submission, timeout: float | None) -> FinishedOrder:
+        """Opens those orders that are new, and waits for the first. It may be called again, to go on waiting."""
+
+    def wait(self, result: Callable[[], T | None]) -> T:
+        """Waits until `result` returns something."""
+
+
+class ThreadCollector:
+    def __init__(self, coordinator: Coordinator, thread: CollectorThread, health: Callable[[], Error | None]) -> None:
+        """`health` returns the error that has stopped the local processes, if one has."""
+        self.coordinator, self.status, self._thread, self._health = coordinator, thread.status, thread, health
+
+    def collect(self, submission: Submission, timeout: float | None) -> FinishedOrder:
+        self._thread.submit(submission)
+        number = submission.orders[0].number
+        return self.wait(lambda: self._thread.outcome.finished.get(number), number, timeout)
+
+    def wait(self, result: Callable[[], T | None], order: int = -1, timeout: float | None = None) -> T:
+        outcome, limit, started = self._thread.outcome, self.coordinator.settings.wait, time.monotonic()
+        clock, stuck_since, log_at = PausableClock(started), 0.0, SLOW_WAIT_SECONDS
+        while (found := result()) is None:
+            self._raise_any_error(order)
+            now, (what, stuck) = clock.advance(time.monotonic()), outcome.waiting
+            if timeout is not None and time.monotonic() - started >= timeout:
+                raise Timeout(f"No batch after {timeout:g} s. Still waiting for {what}")
+            if not stuck:
+                stuck_since = now
+            if now - stuck_since >= limit:
+                raise Timeout(f"Gave up after {limit:g} s (--wait) of waiting for {what}")
+            if now >= log_at:
+                log.warning("Waiting (%.0f s) for %s", now, what)
+                log_at += min(now, 60)
+            with contextlib.suppress(queue.Empty):
+                outcome.wakeups.get(timeout=min(0.1, timeout or 0.1))
+        return found
+
+    def _raise_any_error(self, order: int) -> None:
+        if self._thread.closing:
+            raise UsageError("Another thread closed the sampler while this one waited for a batch.")
+        outcome = self._thread.outcome
+        if error := outcome.fatal or self._health():
+            raise error
+        if (failure := outcome.failure) and failure[0] >= order:
+            raise failure[1]

@@ -1,0 +1,1 @@
+"""What the learner knows of its workers, and which of them runs which envs."""

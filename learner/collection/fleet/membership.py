@@ -1,0 +1,173 @@
+"""Which workers and brokers belong to the run: their joining, their admission or refusal, and their leaving."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from rollmq.learner.collection.fleet.leases import LeaseTable
+from rollmq.learner.collection.fleet.worker_state import WorkerState
+from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.rows import PolicyLayouts, policy_layouts
+from rollmq.schemas.settings import SamplingSettings
+from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
+from rollmq.schemas.wire.messages import Broker, Busy, Report
+
+BROKER_TIMEOUT = 2.0
+HOLD_SECONDS = 3.0  # how long free slots wait for a local worker that is starting
+GATHER_SECONDS = 0.3  # and for the rest of a fleet, after its first worker
+
+
+@dataclass(frozen=True)
+class LearnerIdentity:
+    """What the learner knows of itself, against which it checks the workers that come."""
+
+    incarnation: str
+    env_id: str = ""  # empty unless the env is surely a Gymnasium id
+    local_workers: int = 0  # how many it has started
+
+
+class Membership:
+    def __init__(
+        self, learner: LearnerIdentity, settings: SamplingSettings, leases: LeaseTable, notices: list[str]
+    ) -> None:
+        self.learner, self._settings, self._spec = learner, settings, settings.spec()
+        self._leases, self.notices = leases, notices
+        self.workers: dict[str, WorkerState] = {}  # gateways too
+        self.brokers: dict[Broker, float] = {}  # when each was last heard
+        self.spaces: EnvSpaces | None = None  # those of the first worker that is admitted
+        self.layouts: list[PolicyLayouts] = []
+        self.changed = False  # whether the fleet should get a new run state at once
+        self.unbalanced = False
+        self._gone: deque[str] = deque(maxlen=4096)
+        self._hold_until = 0.0
+
+    def set_spaces(self, spaces: EnvSpaces) -> None:
+        self.layouts = policy_layouts(spaces, self._spec)  # first, because another thread waits for `spaces`
+        self.spaces, self.changed = spaces, True
+
+    @property
+    def gateways(self) -> list[WorkerState]:
+        return [worker for worker in self.workers.values() if worker.is_gateway and not worker.refusal]
+
+    @property
+    def local_workers_missing(self) -> bool:
+        return sum(worker.local for worker in self.workers.values()) < self.learner.local_workers
+
+    def expects_more(self, now: float) -> bool:
+        """Whether free slots should be kept for workers that are about to come."""
+        return now < self._hold_until and (not self.learner.local_workers or self.local_workers_missing)
+
+    def able_to_lease(self) -> dict[str, WorkerState]:
+        # A remote worker must not set the spaces of a run that has workers of its own.
+        anybody = self.spaces is not None or not self.learner.local_workers
+        return {
+            name: worker
+            for name, worker in self.workers.items()
+            if not (worker.refusal or worker.is_gateway) and (anybody or worker.local)
+        }
+
+    def hear_broker(self, broker: Broker, now: float) -> None:
+        if broker not in self.brokers:
+            self.changed = True
+            for worker in self.workers.values():
+                worker.hasten_resend(now)
+        self.brokers[broker] = now
+
+    def hear_busy(self, busy: Busy, now: float) -> None:
+        if worker := self.workers.get(busy.worker):
+            worker.heard_at, worker.busy = now, busy
+
+    def hear_report(self, report: Report, now: float) -> WorkerState | None:
+        """Returns its sender, unless the report is out of date or is the sender's last."""
+        name = report.worker.name
+        if report.incarnation != self.learner.incarnation or name in self._gone:
+            return None
+        if not (worker := self.workers.get(name)):
+            worker = self._add(report, now)
+        elif report.serial <= worker.report.serial:
+            return None
+        if report.leaving:
+            self.mark_gone(name, now)
+            return None
+        worker.note_report(report, now)
+        if report.spaces and worker.tokens and not (worker.admitted or worker.refusal):
+            self._admit(worker, report.spaces)
+        return worker
+
+    def _add(self, report: Report, now: float) -> WorkerState:
+        identity, size = report.worker, self._spec.instance_size
+        worker = self.workers[identity.name] = WorkerState(
+            identity,
+            report,
+            heard_at=now,
+            local=identity.parent == self.learner.incarnation and not identity.ports,
+            max_instances=math.inf if identity.max_slots is None else identity.max_slots // size,
+        )
+        ours, theirs = self.learner.env_id, identity.env_id
+        if worker.is_gateway and not self._settings.external:
+            self.refuse(worker, "it is a gateway, and the run was started without --external")
+        elif worker.is_gateway:
+            self._leases.grant_block(worker, self.gateways)
+            self.changed = True
+        elif ours and theirs and ours != theirs:
+            self.refuse(worker, f"its env is {theirs} and the run's is {ours}, so their spaces and rows would differ")
+        elif worker.max_instances < 1:
+            self.refuse(worker, f"its --max-slots is below the {size} slots of one env object")
+        if not self._leases.any_granted:
+            self._hold_until = now + (HOLD_SECONDS if self.learner.local_workers else GATHER_SECONDS)
+        self.unbalanced = True
+        return worker
+
+    def _admit(self, worker: WorkerState, spaces: EnvSpaces) -> None:
+        try:
+            policy_layouts(spaces, self._spec)
+            theirs = format_spaces(spaces)
+        except ProtocolError as error:
+            self.refuse(worker, str(error))
+            return
+        if self.spaces is None:
+            self.set_spaces(spaces)
+        elif spaces != self.spaces:
+            ours = format_spaces(self.spaces)
+            reason = f"its env's spaces differ from the run's. It has {theirs}; the run has {ours}"
+            self.refuse(worker, f"{reason}. Start it with the same ENV and --env-arg")
+            return
+        worker.admitted = worker.needs_assignment = self.unbalanced = True
+
+    def refuse(self, worker: WorkerState, reason: str) -> None:
+        worker.refusal, worker.needs_assignment = reason, True
+        self.notices.append(f"Refused worker {worker.label}: {reason}")
+        self._leases.release_all(worker)
+
+    def mark_gone(self, name: str, now: float, died: bool = False) -> None:
+        """For a worker that will never come back, so that its late reports are ignored."""
+        if name not in self._gone:
+            self._gone.append(name)
+        if worker := self.workers.get(name):
+            if died and worker.local:
+                self._hold_until = now + HOLD_SECONDS
+            self._remove(worker)
+
+    def expire(self, now: float) -> None:
+        """Removes the brokers and workers that have been silent for too long. They may come back."""
+        for broker in [broker for broker, heard_at in self.brokers.items() if now - heard_at > BROKER_TIMEOUT]:
+            self.notices.append(f"Lost the broker at {broker.front}")
+            del self.brokers[broker]
+            self.changed = True
+        timeout = self._settings.worker_timeout
+        for worker in [worker for worker in self.workers.values() if now - worker.heard_at > timeout]:
+            if not worker.refusal:
+                self.report_loss(worker, f"has been silent for {timeout:g} s (--worker-timeout)")
+            self._remove(worker)
+
+    def report_loss(self, worker: WorkerState, what_happened: str) -> None:
+        if worker.is_gateway:
+            outcome = "it was a gateway, so the rows that it had not sent are lost"
+        else:
+            outcome = f"its {len(worker.tokens) * self._spec.instance_size} slots are rebuilt"
+        self.notices.append(f"Worker {worker.label} {what_happened}; {outcome}")
+
+    def _remove(self, worker: WorkerState) -> None:
+        self._leases.release_all(worker)
+        del self.workers[worker.identity.name]

@@ -1,0 +1,85 @@
+"""The state of the fleet in words and figures, for a caller that waits and for `rollmq status`."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.fleet.profiler import bottleneck
+from rollmq.learner.collection.fleet.worker_state import WorkerState
+
+
+class Waiting(NamedTuple):
+    what: str
+    stuck: bool = False  # nothing will change unless the user acts; otherwise --step-timeout bounds the wait
+
+
+def waiting(coordinator: Coordinator, commands: Mapping[str, str], now: float) -> Waiting:
+    """What the next batch waits for. `commands` has the command that would start a "worker" and a "broker"."""
+    workers = [worker for worker in coordinator.membership.workers.values() if not worker.refusal]
+    if coordinator.leases.free:
+        return _for_a_lease_holder(coordinator, workers, commands, now)
+    if not coordinator.membership.brokers:
+        return Waiting(f"a broker. Start one with: {commands['broker']}", True)
+    return _for_a_worker(coordinator, workers, now) or _for_steps(coordinator, now)
+
+
+def _for_a_lease_holder(
+    coordinator: Coordinator, workers: list[WorkerState], commands: Mapping[str, str], now: float
+) -> Waiting:
+    spec, membership = coordinator.spec, coordinator.membership
+    free, failing = coordinator.leases.free, coordinator.failures.failing
+    if failing and (membership.local_workers_missing or (workers and free <= set(failing))):
+        return Waiting(f"the env of slot {failing[0]}, which failed, to be tried again", True)
+    if membership.local_workers_missing:
+        return Waiting("this run's own workers to start and import the env", True)
+    lacking = f"{len(free) * spec.instance_size} of {spec.slots // spec.ranks} slots have none"
+    if workers and not membership.expects_more(now) and all(one.identity.max_slots is not None for one in workers):
+        lacking += ", and all workers are at their --max-slots"
+    return Waiting(f"a worker: {lacking}. Add one with: {commands['worker']}", True)
+
+
+def _for_a_worker(coordinator: Coordinator, workers: list[WorkerState], now: float) -> Waiting | None:
+    for worker in workers:
+        if worker.missing_since is not None and now - worker.missing_since > 2:
+            fronts = ", ".join(broker.front for broker in coordinator.membership.brokers)
+            what = f"fragments that worker {worker.label} has sent. Can it, and this machine, reach {fronts}?"
+            return Waiting(what, True)
+    for worker in workers:
+        if worker.tokens and (silence := now - worker.heard_at) > max(coordinator.settings.worker_timeout / 3, 1):
+            return Waiting(f"worker {worker.label}, which has been silent for {silence:.0f} s")
+    if calls := [(worker.busy, worker.identity.host) for worker in workers if worker.busy]:
+        busy, host = max(calls, key=lambda call: call[0].seconds)
+        return Waiting(f"the env of slot {busy.slot} on {host}, which is in {busy.call} ({busy.seconds:.0f} s so far)")
+    return None
+
+
+def _for_steps(coordinator: Coordinator, now: float) -> Waiting:
+    if not coordinator.spec.slots:
+        if not (gateways := coordinator.membership.gateways):
+            return Waiting("this run's gateway to start", True)
+        ports = ", ".join(port for gateway in gateways for port in gateway.identity.ports)
+        silent = all(now - gateway.stepped_at > 2 for gateway in gateways)
+        return Waiting(f"steps from external simulators, at {ports}", silent)
+    if not (awaited := sorted(coordinator.progress_log.awaited)):
+        return Waiting("the envs to be built")
+    listed = ", ".join(map(str, awaited[:8])) + (f" and {len(awaited) - 8} more" if len(awaited) > 8 else "")
+    return Waiting(f"the steps of slot {listed}")
+
+
+def fleet_status(coordinator: Coordinator) -> dict[str, Any]:
+    spec, membership = coordinator.spec, coordinator.membership
+    workers = [one for _, one in sorted(membership.workers.items()) if not (one.refusal or one.is_gateway)]
+    return {
+        "slots": len(spec.instances) * spec.instance_size,
+        "slots_without_worker": len(coordinator.leases.free) * spec.instance_size,
+        "steps": coordinator.progress_log.snapshot.steps(spec),
+        "brokers": sorted(broker.front for broker in membership.brokers),
+        "workers": [_figures(one) | {"slots": len(one.tokens) * spec.instance_size} for one in workers],
+        "gateways": [_figures(one) | {"ports": one.identity.ports} for one in membership.gateways],
+    } | bottleneck(coordinator.profiler.shares())
+
+
+def _figures(worker: WorkerState) -> dict[str, Any]:
+    identity = {key: getattr(worker.identity, key) for key in ("name", "host", "pid", "restarts")}
+    rate = round(worker.steps_per_second, 1)
+    return identity | {"version": worker.report.version, "steps": worker.steps, "steps_per_second": rate}

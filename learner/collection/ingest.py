@@ -1,0 +1,64 @@
+"""Takes in workers' data messages: each once, in order, and only the fragments whose lease is still held."""
+
+import math
+
+from rollmq.learner.collection.fleet.membership import Membership
+from rollmq.learner.collection.fleet.profiler import Profiler
+from rollmq.learner.collection.fleet.worker_state import WorkerState
+from rollmq.learner.collection.progress_log import ProgressLog, RowRange
+from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.rows import Rows
+from rollmq.schemas.wire import data_messages
+from rollmq.schemas.wire.data_messages import Frames
+from rollmq.schemas.wire.messages import CREDIT_BYTES, DataMessage
+from rollmq.schemas.wire.run_spec import RunSpec
+
+
+class Ingest:
+    def __init__(self, spec: RunSpec, membership: Membership, progress_log: ProgressLog, profiler: Profiler) -> None:
+        self._spec, self._membership, self._progress_log, self._profiler = spec, membership, progress_log, profiler
+        self.bytes_per_step = 1.0  # in the last message
+
+    def accept(self, frames: Frames, now: float) -> bool:
+        """True if the message added to the run's history."""
+        membership = self._membership
+        try:
+            message = data_messages.decode_header(frames)
+        except ProtocolError as error:
+            membership.notices.append(f"Dropped a message from an unknown sender: {error}")
+            return False
+        worker = membership.workers.get(message.worker)
+        if message.incarnation != membership.learner.incarnation or not worker or message.number != worker.received + 1:
+            return False  # an earlier learner's, a repeat, or one that overtook a lost message and will be sent again
+        worker.heard_at = now
+        worker.note_arrival(message.number, now)
+        worker.unacknowledged_bytes += sum(map(len, frames))
+        worker.needs_assignment |= worker.unacknowledged_bytes >= CREDIT_BYTES // 4
+        if not worker.admitted or not any(worker.holds(one.slot, one.token) for one in message.fragments):
+            return False
+        try:
+            rows = data_messages.decode_rows(message, frames, membership.layouts)
+            self._note_work(worker, message, frames, now)
+            self._add_fragments(worker, message, rows)
+        except ProtocolError as error:
+            membership.refuse(worker, f"it sent a malformed data message: {error}")
+            return False
+        return True
+
+    def _note_work(self, worker: WorkerState, message: DataMessage, frames: Frames, now: float) -> None:
+        self._profiler.note_work(message.worker, *message.seconds)
+        if steps := sum(map(self._spec.steps_in, message.fragments)):
+            worker.credit, worker.stepped_at = max(worker.credit - steps, 0), now
+            self.bytes_per_step = max(sum(message.sizes), sum(map(len, frames))) / steps
+
+    def _add_fragments(self, worker: WorkerState, message: DataMessage, rows: list[Rows]) -> None:
+        starts = [0] * len(rows)
+        for fragment in message.fragments:
+            stops = [start + count for start, count in zip(starts, fragment.rows, strict=True)]
+            if worker.holds(fragment.slot, fragment.token):
+                self._progress_log.add(fragment, RowRange(fragment.slot, rows, starts, stops))
+                worker.steps += self._spec.steps_in(fragment)
+                worker.build_seconds.setdefault(fragment.token, math.inf)  # until a report says how long it took
+                if reason := fragment.inexact_reason:
+                    self._membership.notices.append(f"An episode was cut, and the run is no longer bit-exact: {reason}")
+            starts = stops

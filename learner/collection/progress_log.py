@@ -1,0 +1,216 @@
+"""The run's history as the learner knows it: where each instance stands, and what each open order still lacks."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from rollmq.learner.collection.snapshot import DropCounters, SlotHistory, Snapshot
+from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.rows import Rows
+from rollmq.schemas.wire.orders import Fragment, Lease, Order
+from rollmq.schemas.wire.run_spec import RunSpec
+
+MAX_LOG_STEPS = 100_000
+MAX_LOG_BYTES = 16 << 20
+MAX_ALL_LOGS_BYTES = 128 << 20  # so that one plan can carry them all
+
+
+class RowRange(NamedTuple):
+    """Where a fragment's rows lie in its data message, for each policy."""
+
+    slot: int
+    rows: Sequence[Rows]
+    starts: Sequence[int]
+    stops: Sequence[int]
+
+    @property
+    def size(self) -> int:
+        return sum(self.stops) - sum(self.starts)
+
+    def rows_since(self, version: int) -> int:
+        """How many of its rows are of this version or a later one."""
+        spans = zip(self.rows, self.starts, self.stops, strict=True)
+        return sum(int(np.count_nonzero(rows.columns["version"][i:j] >= version)) for rows, i, j in spans)
+
+
+class _Arrival(NamedTuple):
+    fragment: Fragment
+    row_range: RowRange
+    history: SlotHistory | None  # after it; a gateway has none
+
+
+@dataclass(frozen=True)
+class FinishedOrder:
+    order: Order
+    ranges: list[RowRange]
+    ends: dict[int, SlotHistory]  # of the instances that it moved
+    drops: DropCounters
+
+
+@dataclass
+class _OpenOrder:
+    order: Order
+    owing: set[int]
+    ranges: list[RowRange] = field(default_factory=list)
+    ends: dict[int, SlotHistory] = field(default_factory=dict)
+    drops: DropCounters = field(default_factory=DropCounters)
+    fresh_steps: int = 0
+
+
+class ProgressLog:
+    def __init__(self, spec: RunSpec, snapshot: Snapshot, replay: bool) -> None:
+        self._spec, self._replay = spec, replay
+        self._log_bytes = min(MAX_LOG_BYTES, MAX_ALL_LOGS_BYTES // max(len(spec.instances), 1))
+        self._open: dict[int, _OpenOrder] = {}
+        self.finished: list[FinishedOrder] = []
+        self.stream: Order | None = None  # the last order, if it is a stream's: it stands even when its batch is full
+        self._backlog: deque[_Arrival] = deque()
+        self.backlog_steps = 0
+        # For a rewind: the count of external steps before the last order, and the external fragments that it took.
+        self._external: tuple[int, list[_Arrival]] = 0, []
+        self.snapshot, self.histories = snapshot, dict(snapshot.histories)
+
+    @property
+    def orders(self) -> tuple[Order, ...]:
+        return (self.stream,) if self.stream else tuple(open_order.order for open_order in self._open.values())
+
+    @property
+    def missing_steps(self) -> int:
+        """Of the batch that a stream is filling."""
+        return sum(open_order.order.stream - open_order.fresh_steps for open_order in self._open.values())
+
+    @property
+    def awaited(self) -> set[int]:
+        """The instances that the oldest open order waits for."""
+        return next(iter(self._open.values())).owing if self._open else set()
+
+    def owes(self, slot: int) -> bool:
+        return bool(self.stream) or any(slot in open_order.owing for open_order in self._open.values())
+
+    def issue(self, order: Order) -> None:
+        owing = {slot for slot in self.histories if order.stream or order.quota(slot, self._spec.slots)}
+        self._open[order.number], self.stream = _OpenOrder(order, owing), order if order.stream else None
+        self._external = self.snapshot.drops.external_steps, []
+        self._fill_from_backlog()
+
+    def rewind(self, snapshot: Snapshot) -> None:
+        """Withdraws all that came after `snapshot`. External simulators cannot go back, so their rows queue again."""
+        before, taken = self._external
+        arrivals = [*(taken if before == snapshot.drops.external_steps else ()), *self._backlog]
+        self._backlog = deque(arrival for arrival in arrivals if arrival.fragment.external)
+        self._open.clear()
+        self.finished.clear()
+        self.stream, self.backlog_steps = None, sum(arrival.row_range.size for arrival in self._backlog)
+        self.snapshot, self.histories = snapshot, dict(snapshot.histories)
+
+    def lease(self, slot: int, token: int) -> Lease:
+        history = self.histories[slot]
+        if history.position.needs_replay(self._spec.reseed_steps):
+            no_log = history.no_log if self._replay else "replay is off (--no-replay)"
+            return Lease(slot, token, history.position, () if no_log else history.log, no_log)
+        return Lease(slot, token, history.position, (), history.no_log if history.position.seeded_at < 0 else "")
+
+    def give_up_episode(self, slot: int, reason: str) -> None:
+        """The next seed is skipped too, as the failure may lie in an episode of which nothing has arrived."""
+        position = self.histories[slot].position
+        episodes = tuple(episode + 1 for episode in position.episodes or (-1,) * self._spec.instance_size)
+        self.histories[slot] = SlotHistory(
+            replace(position, seeded_at=-1, running=False, episodes=episodes), no_log=reason
+        )
+
+    def add(self, fragment: Fragment, row_range: RowRange) -> None:
+        slot, end = fragment.slot, fragment.end
+        if fragment.external:
+            if end.step - fragment.start != row_range.size:
+                raise ProtocolError("a gateway's fragment does not have a row for each step")
+            if self.stream:
+                self._queue(_Arrival(fragment, row_range, None))
+            return
+        history = self.histories[slot]
+        open_order = next((open_order for open_order in self._open.values() if slot in open_order.owing), None)
+        ordered = self.stream or (open_order and end.order == open_order.order.number)
+        if not ordered or not history.position.step == fragment.start < end.step:
+            raise ProtocolError(f"a fragment of slot {slot} does not continue at step {history.position.step}")
+        if not len(end.done) == len(end.episodes) == len(end.tasks) == self._spec.instance_size:
+            raise ProtocolError(f"a fragment of slot {slot} is for an instance of another size")
+        self.histories[slot] = history = self._extend(history, fragment)
+        if self.stream:
+            self._queue(_Arrival(fragment, row_range, history))
+        elif open_order:
+            open_order.ranges.append(row_range)
+            _count_drops(open_order, fragment)
+            if not open_order.order.owed(slot, self._spec.slots, end):
+                open_order.owing.remove(slot)
+                open_order.ends[slot] = history
+                if not open_order.owing:
+                    self._close_finished()
+
+    def _queue(self, arrival: _Arrival) -> None:
+        self._backlog.append(arrival)
+        self.backlog_steps += self._spec.steps_in(arrival.fragment)
+        self._fill_from_backlog()
+
+    def _fill_from_backlog(self) -> None:
+        """Fills a stream's batch with whole fragments, oldest first, so that its snapshot lies between fragments."""
+        while self._backlog and self._open:
+            (open_order,), arrival = self._open.values(), self._backlog.popleft()
+            fragment, row_range, history = arrival
+            order, steps = open_order.order, self._spec.steps_in(fragment)
+            self.backlog_steps -= steps
+            if history:
+                open_order.ends[fragment.slot] = history
+            else:
+                self._external[1].append(arrival)
+            _count_drops(open_order, fragment)
+            if fragment.end.flush_epoch != order.flush_epoch:
+                open_order.drops = open_order.drops.plus(DropCounters(dropped_rows=row_range.size))
+                continue
+            open_order.ranges.append(row_range)
+            open_order.fresh_steps += (
+                steps * row_range.rows_since(order.version - order.max_lag) // row_range.size
+                if row_range.size
+                else steps
+            )
+            if open_order.fresh_steps >= order.stream:
+                open_order.owing.clear()
+                self._close_finished()
+
+    def _close_finished(self) -> None:
+        while self._open and not self.awaited:
+            done = self._open.pop(next(iter(self._open)))
+            self.snapshot = self.snapshot.after(done.ends, done.drops)
+            self.finished.append(FinishedOrder(done.order, done.ranges, done.ends, done.drops))
+
+    def _extend(self, history: SlotHistory, fragment: Fragment) -> SlotHistory:
+        log_segment, end = fragment.log_segment, fragment.end
+        if not self._replay:
+            return SlotHistory(end, no_log="replay was off (--no-replay)")
+        if log_segment.resets and log_segment.resets[0].seeded:
+            history = SlotHistory()
+        size = history.size + 200 + sum(map(len, log_segment.actions)) + 50 * len(log_segment.resets)
+        if history.no_log or size > self._log_bytes or end.step - end.seeded_at > MAX_LOG_STEPS:
+            limit = f"its replay log passed {MAX_LOG_STEPS:,} steps or {self._log_bytes:,} bytes"
+            return SlotHistory(end, no_log=history.no_log or limit)
+        log = history.log
+        if log and any(log[-1].carry):  # only the last segment's is ever read
+            log = (*log[:-1], replace(log[-1], carry=()))
+        return SlotHistory(end, (*log, log_segment), size)
+
+
+def _count_drops(open_order: _OpenOrder, fragment: Fragment) -> None:
+    if not (fragment.dropped or fragment.late_rewards or fragment.inexact_reason or fragment.external):
+        return
+    reason = f"slot {fragment.slot} at step {fragment.start}: {fragment.inexact_reason}"
+    drops = DropCounters(
+        dropped_rows=fragment.dropped,
+        late_rewards=fragment.late_rewards,
+        inexact_restarts=1 if fragment.inexact_reason else 0,
+        reasons=(reason,) if fragment.inexact_reason else (),
+        expired_episodes=fragment.expired,
+        external_steps=fragment.end.step - fragment.start if fragment.external else 0,
+    )
+    open_order.drops = open_order.drops.plus(drops)

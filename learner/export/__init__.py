@@ -1,0 +1,1 @@
+"""Turning a torch module into bytes that workers, or other programs, can run."""

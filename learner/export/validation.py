@@ -1,0 +1,157 @@
+"""Checks a torch module before it travels, as ONNX or as tensors, by running copies of it on probe inputs."""
+
+import copy
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollmq.learner.policies.interface import call, state_size
+from rollmq.learner.policies.normalisation import Normalised
+from rollmq.schemas import policy_file
+from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.policy_file import GraphInfo, Network
+from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.spaces.layout import Arrays, Layout
+
+PROBE_ROWS = 35
+PAD_ROWS = 16
+TORCH_GLOBALS = threading.RLock()  # the exporter, the default generator and the thread count belong to the process
+_MODULE_PLUMBING = frozenset(vars(nn.Module()))
+
+
+class Flattened(nn.Module):
+    """A policy with a graph's inputs and outputs."""
+
+    def __init__(self, policy: nn.Module, obs: Layout) -> None:
+        super().__init__()
+        self.policy, self._obs = policy, obs
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        count = len(self._obs.leaves)
+        output = call(self.policy, self._obs.nest(inputs[:count]), *inputs[count:])
+        return (output.params.float(), *([output.state.float()] if inputs[count:] else []))
+
+
+def trial_copy(policy: nn.Module, obs: Layout) -> Flattened:
+    # A shallow memo for tensors that are results, such as cached activations, which deepcopy refuses.
+    results = (v for m in policy.modules() for v in vars(m).values() if isinstance(v, Tensor) and not v.is_leaf)
+    duplicate = copy.deepcopy(policy, {id(value): value.detach() for value in results})
+    return Flattened(duplicate, obs).cpu().eval()
+
+
+def tensors_of(policy: nn.Module) -> dict[str, Tensor]:
+    return dict((*policy.named_parameters(), *policy.named_buffers()))
+
+
+def arrays_of(policy: nn.Module) -> dict[str, np.ndarray]:
+    return {name: value.detach().cpu().numpy() for name, value in tensors_of(policy).items()}
+
+
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _MODULE_PLUMBING}
+
+
+def checked_weights(policy: Any) -> dict[str, np.ndarray]:
+    if not isinstance(policy, nn.Module):
+        raise UsageError(f"A policy is a torch.nn.Module or comes from rollmq.load; this is a {type(policy).__name__}.")
+    weights = arrays_of(policy)
+    for name, value in weights.items():
+        odd = value.dtype.kind == "f" and not np.isfinite(value).all()
+        if odd and (np.isnan(value).any() or name in dict(policy.named_parameters())):  # a buffer may hold a bound
+            raise Error(f"The policy's {name} holds NaN or infinity, so it was not published.")
+    return weights
+
+
+def graph_info(policy: nn.Module, layouts: PolicyLayouts, block: int) -> GraphInfo:
+    epsilon, squash = (policy.epsilon, policy.squash) if isinstance(policy, Normalised) else (None, False)
+    share = None if epsilon is None else min(epsilon.item(), 1.0)
+    return GraphInfo(policy_file.FORMAT, layouts.spaces, state_size(policy), block, share, squash)
+
+
+def probe(policy: nn.Module, obs: Layout, rng: np.random.Generator) -> Arrays:
+    inputs = []
+    for leaf in obs.leaves:
+        shape = (PROBE_ROWS, *leaf.shape)
+        if leaf.dtype.kind == "f":
+            inputs.append(np.clip(rng.standard_normal(shape), leaf.low, leaf.high).astype(leaf.dtype))
+        else:
+            low, high = leaf.low.astype(np.float64).clip(-255), leaf.high.astype(np.float64)
+            span = np.minimum(high - low, 255) + 1
+            inputs.append(np.minimum(np.floor(low + rng.random(shape) * span), high).astype(leaf.dtype))
+    width = state_size(policy)
+    return inputs + ([rng.standard_normal((PROBE_ROWS, width), np.float32)] if width else [])
+
+
+def outputs(module: Flattened, inputs: Arrays) -> Arrays:
+    try:
+        with torch.no_grad(), TORCH_GLOBALS, torch.random.fork_rng([]):
+            return [tensor.numpy() for tensor in module(*map(torch.from_numpy, inputs))]
+    except Error:
+        raise
+    except Exception as error:
+        raise UsageError(f"The policy's forward raised {type(error).__name__}: {error!s:.600}") from error
+
+
+def check_width(module: Flattened, inputs: Arrays, layouts: PolicyLayouts) -> None:
+    wanted = 3, layouts.action.params_width
+    if (shape := outputs(module, [array[:3] for array in inputs])[0].shape) != wanted:
+        raise UsageError(f"For 3 rows the policy returned params of shape {shape}, not {wanted}.")
+
+
+def looks_at_values(module: Flattened, inputs: Arrays) -> bool:
+    """Whether Python sees anything that depends on the inputs, which a trace would take for a constant."""
+    seen = set()
+
+    class Watched(Tensor):  # whatever is computed from one is one too
+        @classmethod
+        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.add(getattr(function, "__name__", ""))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    with torch.no_grad(), TORCH_GLOBALS, torch.random.fork_rng([]):
+        module(*(torch.from_numpy(array).as_subclass(Watched) for array in inputs))
+    return not seen.isdisjoint(
+        ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__")
+    )
+
+
+def perturb(module: nn.Module, rng: np.random.Generator) -> None:
+    with torch.no_grad():
+        for tensor in module.parameters():
+            scale = 0.3 / np.sqrt(tensor[0].numel() if tensor.ndim else 1)
+            tensor.add_(torch.as_tensor(rng.standard_normal(tensor.shape, np.float32) * scale, dtype=tensor.dtype))
+        for buffer in module.buffers():
+            if buffer.is_floating_point():  # upwards, so that variances stay positive
+                buffer.add_(torch.as_tensor(rng.uniform(0.05, 0.2, buffer.shape), dtype=buffer.dtype))
+
+
+def agrees(network: Network, module: Flattened, inputs: Arrays) -> bool:
+    expected = outputs(module, inputs)
+    return all(
+        close(got, wanted[:count], 1e-3)
+        for count in (PROBE_ROWS, 1)
+        for got, wanted in zip(network.run([array[:count] for array in inputs]), expected, strict=True)
+    )
+
+
+def close(got: np.ndarray, wanted: np.ndarray, share: float) -> bool:
+    size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
+    return got.shape == wanted.shape and np.allclose(got, wanted, share, share * size)
+
+
+def batch_invariant_block(network: Network, inputs: Arrays, blocks: tuple[int, ...]) -> int:
+    """The first of these batch sizes, 0 being any, at which a row's bits do not depend on its company; or else 1."""
+
+    def run(start: int, stop: int, block: int) -> Arrays:
+        part = [array[start:stop] for array in inputs]
+        return network.in_blocks(part, block) if block else network.run(part)
+
+    spans = [(count, 2 * count) for count in (1, 2, 3, 4, 5, 7, 8, 13, 16)] + [(34, 35), (1, 33)]
+    for block in blocks:
+        whole = run(0, PROBE_ROWS, block)
+        if all(np.array_equal(a, b[i:j]) for i, j in spans for a, b in zip(run(i, j, block), whole, strict=True)):
+            return block
+    return 1

@@ -1,0 +1,1 @@
+"""The built-in torch networks, their action distributions and their normalisers."""

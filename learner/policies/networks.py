@@ -1,0 +1,206 @@
+"""The built-in policies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Literal
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollmq.learner.policies.distribution import Distribution
+from rollmq.learner.policies.encoders import Encoder
+from rollmq.learner.policies.fused_layers import fused
+from rollmq.learner.policies.initialisation import orthogonal_linear
+from rollmq.learner.policies.interface import Output
+from rollmq.learner.torch_internals import count_hooks
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.spaces.gymnasium_spaces import action_layout
+from rollmq.schemas.spaces.heads import GaussianHead
+
+DEFAULT_HIDDEN = 64, 64
+DEFAULT_ACTIVATION: Final = "tanh"
+CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
+LOG_STD_RANGE = -10.0, 2.0
+
+
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+
+
+class Architecture(msgspec.Struct, frozen=True):
+    """All that it takes to build a built-in policy again."""
+
+    kind: Literal["actor_critic", "direct", "in_units"]
+    hidden: tuple[int, ...]
+    activation: str
+    recurrent: str | None
+
+    def build(self, *spaces: Any) -> nn.Module:
+        return BUILT_IN[self.kind](*spaces, hidden=self.hidden, activation=self.activation, recurrent=self.recurrent)
+
+
+def architecture_of(module: Any) -> Architecture | None:
+    """None for the user's own module, and for a built-in one whose layers were changed or given hooks."""
+    if type(module) not in BUILT_IN.values() or module._as_built != _structure(module):
+        return None
+    return module._architecture
+
+
+def _structure(module: nn.Module) -> str:
+    layers = [(type(part), count_hooks(part)) for part in module.modules()]
+    return str([*layers, *((weight.shape, weight.dtype) for weight in module.parameters())])
+
+
+class _Tower(nn.Module):
+    def __init__(
+        self, inputs: int, hidden: Sequence[int], activation: str, cell: str | None, outputs: int, gain: float
+    ) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for width in hidden:
+            layers += [orthogonal_linear(inputs, width), ACTIVATIONS[activation]()]
+            inputs = width
+        self.body = nn.Sequential(*layers)
+        self.cell = CELLS[cell](inputs, inputs) if cell else None
+        self.state_size = inputs * {None: 0, "gru": 1, "lstm": 2}[cell]
+        self.head = orthogonal_linear(inputs, outputs, gain)
+        self._fusable = activation == "tanh" and bool(hidden)
+
+    def forward(self, x: Tensor, state: Any, fuse: bool = False) -> tuple[Tensor, Any]:
+        if fuse and self._fusable and x.is_cpu:
+            layers: list[Any] = list(self.body)[::2]
+            if self.cell is None:
+                return fused(x, [*layers, self.head], len(layers)), state
+            x = fused(x, layers, len(layers))
+        else:
+            x = self.body(x)
+        if isinstance(self.cell, nn.LSTMCell):
+            half = self.state_size // 2
+            x, memory = self.cell(x, (state[:, :half], state[:, half:]))
+            state = torch.cat([x, memory], 1)
+        elif self.cell:
+            x = state = self.cell(x, state)
+        return self.head(x), state
+
+
+class Policy(nn.Module):
+    """An actor and a critic for any supported spaces. They share only the CNNs, which images of 36 pixels or more get.
+
+    `policy(obs)` returns `(params, value)`. With `recurrent="gru"` or `"lstm"`, `policy(obs, state)` returns
+    `(params, value, next_state)`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        hidden: Sequence[int] = DEFAULT_HIDDEN,
+        activation: str = DEFAULT_ACTIVATION,
+        recurrent: str | None = None,
+    ) -> None:
+        super().__init__()
+        if activation not in ACTIVATIONS or (recurrent is not None and recurrent not in CELLS):
+            raise UsageError(f"`activation` is one of {list(ACTIVATIONS)}, and `recurrent` one of {list(CELLS)}.")
+        self._architecture = Architecture("actor_critic", tuple(map(int, hidden)), activation, recurrent)
+        self.encoder = Encoder(observation_space)
+        self._action = action_layout(action_space)
+        features, hidden = self.encoder.width, () if self.encoder.deep else hidden
+        # The actor gives logits and means. Standard deviations are free parameters, spliced in after each mean.
+        self._sizes = [
+            (head.leaf.size, True) if isinstance(head, GaussianHead) else (head.width, False)
+            for head in self._action.heads
+        ]
+        self.log_std = nn.ParameterList([torch.zeros(size) for size, gaussian in self._sizes if gaussian])
+        self.actor = _Tower(features, hidden, activation, recurrent, sum(size for size, _ in self._sizes), 0.01)
+        self.critic = _Tower(features, hidden, activation, recurrent, 1, 1.0)
+        self.state_size, self._as_built = 2 * self.actor.state_size, _structure(self)
+
+    def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
+        return self._forward(obs, state, fuse=False)
+
+    def _forward(self, obs: Any, state: Tensor | None, fuse: bool) -> tuple[Tensor, ...]:
+        if (state is None) != (self.state_size == 0):
+            raise UsageError('A recurrent policy takes (obs, state), with batch["state"]; any other takes obs alone.')
+        features = self.encoder(obs)
+        half = self.actor.state_size
+        params, actor_state = self.actor(features, None if state is None else state[:, :half], fuse)
+        value, critic_state = self.critic(features, None if state is None else state[:, half:], fuse)
+        if len(self.log_std):
+            pieces, log_stds, start = [], iter(self.log_std), 0
+            for size, gaussian in self._sizes:
+                pieces.append(params[:, start : (start := start + size)])
+                pieces += [next(log_stds).expand_as(pieces[-1])] if gaussian else []
+            params = torch.cat(pieces, 1)
+        return (
+            (params, value.squeeze(1))
+            if state is None
+            else (params, value.squeeze(1), torch.cat([actor_state, critic_state], 1))
+        )
+
+    def distribution(self, params: Tensor, mask: Tensor | None = None) -> Distribution:
+        return Distribution(self._action, params, mask)
+
+
+def forward_fused(policy: Policy, obs: Any, state: Tensor | None) -> Output:
+    """The forward pass of an unchanged `Policy` in an update. It is quicker, and has no second derivative."""
+    return Output(*policy._forward(obs, state, fuse=True))
+
+
+class ActorOnlyPolicy(nn.Module):
+    """One MLP that gives all the parameters, standard deviations too, and no value. They may also be Q-values."""
+
+    def __init__(
+        self, observation_space: Any, action_space: Any, *, hidden: Sequence[int], activation: str, recurrent: None
+    ) -> None:
+        super().__init__()
+        self._architecture = Architecture("direct", tuple(hidden), activation, recurrent)
+        self.encoder = Encoder(observation_space)
+        action = action_layout(action_space)
+        hidden, width = () if self.encoder.deep else hidden, Distribution.width(action)
+        self.tower = _Tower(self.encoder.width, hidden, activation, recurrent, width, 0.01)
+        low, high = torch.full((width,), -torch.inf), torch.full((width,), torch.inf)
+        for head in action.heads:
+            if isinstance(head, GaussianHead):
+                low[head.log_stds], high[head.log_stds] = LOG_STD_RANGE
+        self.register_buffer("low", low, persistent=False)
+        self.register_buffer("high", high, persistent=False)
+        self._clamps, self._as_built = bool(low.isfinite().any()), _structure(self)
+
+    def forward(self, obs: Any) -> Tensor:
+        params, _ = self.tower(self.encoder(obs), None)
+        return params.clamp(self.get_buffer("low"), self.get_buffer("high")) if self._clamps else params
+
+
+class _NoCritic(nn.Module):
+    def forward(self, features: Tensor, state: Any, fuse: bool) -> tuple[Tensor, Any]:
+        return features.new_zeros(len(features), 1), state
+
+
+class ScaledActionPolicy(Policy):
+    """MAML's. A fixed inner rate only suits a fixed scale, so a bounded Box is scaled by half of its range."""
+
+    def __init__(self, *spaces: Any, **options: Any) -> None:
+        super().__init__(*spaces, **options)
+        self._architecture = msgspec.structs.replace(self._architecture, kind="in_units")
+        self.add_module("critic", _NoCritic())  # the baseline is fitted to each task
+        width = Distribution.width(self._action)
+        scale, shift = np.ones(width, np.float32), np.zeros(width, np.float32)
+        for head in self._action.heads:
+            if isinstance(head, GaussianHead):
+                _, middle, half = head.ranges
+                scale[head.means], shift[head.means], shift[head.log_stds] = half, middle, np.log(half)
+        self.register_buffer("scale", torch.from_numpy(scale), persistent=False)
+        self.register_buffer("shift", torch.from_numpy(shift), persistent=False)
+        self._as_built = _structure(self)
+
+    def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
+        params, value = super().forward(obs)
+        return params * self.get_buffer("scale") + self.get_buffer("shift"), value
+
+
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {
+    "actor_critic": Policy,
+    "direct": ActorOnlyPolicy,
+    "in_units": ScaledActionPolicy,
+}

@@ -1,0 +1,81 @@
+"""Running statistics of observations and returns. Only the learner updates them, from the ordered batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollmq.learner.policies.interface import state_size
+from rollmq.learner.training.process_group import SINGLE_PROCESS, ProcessGroup
+from rollmq.schemas.rows import MASK
+from rollmq.schemas.spaces.layout import Arrays, Layout
+
+CLIP = 10.0
+
+
+def merge_moments(
+    mean: np.ndarray, variance: np.ndarray, new_mean: np.ndarray, new_variance: np.ndarray, share: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Chan's merge, where the new values are this share of all. A sum of squares would lose a small spread."""
+    shift = new_mean - mean
+    return mean + share * shift, (1 - share) * variance + share * new_variance + share * (1 - share) * shift**2
+
+
+class Moments(nn.Module):
+    """A running mean and variance, in float64. Calling it standardises and clips."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+
+    def update(self, values: np.ndarray, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
+        wide = values.astype(np.float64)
+        own = (len(values), wide.mean(0).tobytes(), wide.var(0).tobytes()) if len(values) else None
+        for count, *moments in filter(None, process_group.gather(own)):
+            self._merge(count, *(np.frombuffer(data).reshape(self.mean.shape) for data in moments))
+
+    def _merge(self, count: int, new_mean: np.ndarray, new_variance: np.ndarray) -> None:
+        old = self.mean.cpu().numpy(), self.variance.cpu().numpy()
+        mean, variance = merge_moments(*old, new_mean, new_variance, share=count / (self.count.item() + count))
+        self.mean.copy_(torch.as_tensor(mean))
+        self.variance.copy_(torch.as_tensor(variance))
+        self.count += count
+
+    def forward(self, values: Tensor) -> Tensor:
+        kind = torch.float64 if values.dtype in (torch.float64, torch.int64) else torch.float32
+        scale = (self.variance + 1e-8).rsqrt().to(kind)
+        return ((values.to(kind) - self.mean.to(kind)) * scale).float().clamp(-CLIP, CLIP)
+
+
+class Normalised(nn.Module):
+    """A policy behind its observation normaliser. They are exported together, so that no consumer can forget it."""
+
+    epsilon: Tensor | None  # as in GraphInfo
+
+    def __init__(self, module: nn.Module, obs: Layout, enabled: bool) -> None:
+        super().__init__()
+        self.module, self._obs, self.state_size = module, obs, state_size(module)
+        self.register_buffer("epsilon", None)
+        self.enabled, self.squash = enabled, False
+        wanted = [enabled and leaf.continuous and not leaf.is_image and leaf.path != (MASK,) for leaf in obs.leaves]
+        self.moments = nn.ModuleList(
+            Moments(leaf.shape) if on else nn.Identity() for leaf, on in zip(obs.leaves, wanted, strict=True)
+        )
+
+    def normalise(self, leaves: list[Tensor]) -> list[Tensor]:
+        return [moments(leaf) for moments, leaf in zip(self.moments, leaves, strict=True)]
+
+    def update_statistics(self, leaves: Arrays, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
+        for moments, leaf in zip(self.moments, leaves, strict=True):
+            if isinstance(moments, Moments):
+                moments.update(leaf, process_group)
+
+    def forward(self, obs: Any, *state: Tensor) -> Any:
+        return self.module(self._obs.nest(self.normalise(self._obs.pick(obs))), *state)

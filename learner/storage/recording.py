@@ -1,0 +1,118 @@
+"""Batches as Parquet files. A file appears whole or not at all, and holds whole batches."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from rollmq.learner.storage.file_io import replace_file
+from rollmq.schemas.arrow_columns import from_arrow, to_arrow
+from rollmq.schemas.batch import Batch, layouts_of, table_of
+from rollmq.schemas.errors import Error, UsageError, suggest
+from rollmq.schemas.rows import MASKS, PolicyLayouts, Rows
+from rollmq.schemas.spaces.description import Spaces
+from rollmq.schemas.spaces.gymnasium_spaces import to_gym
+from rollmq.schemas.wire.orders import Task
+
+FORMAT = 1
+METADATA_KEY = b"rollmq"
+FILE_BYTES = 64 << 20  # in memory
+_NAME = re.compile(r"(\d{9,})-\d{9,}\.parquet")
+
+
+class Description(msgspec.Struct, frozen=True):
+    format: int
+    spaces: Spaces
+    observation_space: str  # for people
+    action_space: str
+    info_keys: tuple[str, ...] = ()
+    tasks: dict[int, tuple[Task, ...]] = {}  # from each of these iterations on
+
+
+def files(folder: Path, pattern: str = "*.parquet") -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if _NAME.fullmatch(path.name))
+
+
+def trim(folder: Path, iterations: int) -> None:
+    """Removes what came after a checkpoint. No file spans one."""
+    for path in files(folder, "**/*.parquet"):
+        if int(path.name.partition("-")[0]) > iterations:
+            path.unlink()
+
+
+class Recorder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._held: list[tuple[int, Mapping[str, Batch], tuple[Task, ...]]] = []
+        self._bytes = 0
+        self._masked: set[str] = set()
+
+    def add(self, iteration: int, batches: Mapping[str, Batch], tasks: tuple[Task, ...]) -> None:
+        """Earlier batches are final by now, so they may be written."""
+        widths = [_state_widths(held) for held in (batches, *(held[1] for held in self._held[-1:]))]
+        if self._bytes >= FILE_BYTES or widths[0] != widths[-1]:
+            self.flush(iteration - 1)
+        self._held.append((iteration, batches, tasks))
+        self._bytes += sum(len(batch) * (2 * layouts_of(batch).obs.nbytes + 64) for batch in batches.values())
+
+    def flush(self, up_to: int) -> None:
+        """Writes the batches up to that iteration, and forgets any later one."""
+        if held := [item for item in self._held if item[0] <= up_to]:
+            changes = {n: tasks for i, (n, _, tasks) in enumerate(held) if tasks and (not i or tasks != held[i - 1][2])}
+            for policy in held[0][1]:
+                table = self._table(policy, {number: batches[policy] for number, batches, _ in held}, changes)
+                parquet.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
+                folder = self._folder / policy if len(held[0][1]) > 1 else self._folder
+                replace_file(folder / f"{held[0][0]:09}-{held[-1][0]:09}.parquet", memoryview(sink.getvalue()))
+        self._held, self._bytes = [], 0
+
+    def _table(self, policy: str, batches: Mapping[int, Batch], tasks: dict[int, tuple[Task, ...]]) -> pa.Table:
+        if any(MASKS[0] in batch for batch in batches.values()):
+            self._masked.add(policy)  # a batch in which all is allowed has no mask, but the files should agree
+        tables = []
+        for number, batch in batches.items():
+            table = table_of(batch, [*(k for k in batch.keys() if k not in MASKS), *MASKS * (policy in self._masked)])  # noqa: SIM118
+            tables.append(table.add_column(0, "iteration", to_arrow(np.full(len(batch), number))))
+        spaces, keys = layouts_of(batch).spaces, layouts_of(batch).info_keys
+        about = Description(FORMAT, spaces, str(to_gym(spaces.observation)), str(to_gym(spaces.action)), keys, tasks)
+        return pa.concat_tables(tables).replace_schema_metadata({METADATA_KEY: msgspec.json.encode(about)})
+
+
+def _state_widths(batches: Mapping[str, Batch]) -> list[int]:
+    return [batch["state"].shape[1] if "state" in batch else 0 for batch in batches.values()]
+
+
+def read(path: Path, policy: str | None) -> Iterator[Batch]:
+    if path.is_file():
+        return _read_file(path)
+    if names := sorted({file.parent.name for file in files(path, "*/*.parquet")}):
+        if policy not in names:
+            raise UsageError(f"{path} has rows for each policy, so name one. {suggest(policy or '', names)}")
+        path /= policy
+    elif policy is not None and files(path):
+        raise UsageError(f"{path} has one policy, without a name. Leave out policy={policy!r}.")
+    if not (found := files(path)):
+        raise UsageError(f"{path} holds no recording. Make one with `rollmq sample --out` or `rollmq train --record`.")
+    return (batch for file in found for batch in _read_file(file))
+
+
+def _read_file(path: Path) -> Iterator[Batch]:
+    try:
+        with parquet.ParquetFile(path) as file:
+            fields = msgspec.json.decode(file.metadata.metadata[METADATA_KEY], type=dict)
+            if fields["format"] > FORMAT:
+                raise Error(f"{path} has format {fields['format']}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+            about, table = msgspec.convert(fields, Description, str_keys=True), file.read()
+        leaves = {name: from_arrow(table[name].combine_chunks()) for name in table.column_names}
+        (numbers,), obs, action, next_obs = map(leaves.pop, ("iteration", "obs", "action", "next_obs"))
+    except (pa.ArrowException, OSError, KeyError, TypeError, msgspec.DecodeError) as error:
+        raise Error(f"{path} is damaged, or is not a recording of rollmq's: {error!r}") from None
+    columns = {name: column for name, (column,) in leaves.items()}
+    rows = Rows(columns, obs, action, np.arange(len(numbers)), next_obs)
+    layouts = PolicyLayouts(about.spaces, "agent" in columns, about.info_keys)
+    for indices in np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers)) + 1) if len(numbers) else ():
+        yield Batch(rows.take(indices), layouts)

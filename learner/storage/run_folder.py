@@ -1,0 +1,196 @@
+"""A run's folder. Whenever the process dies, what is in it can be resumed."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
+from rollmq.learner.storage import checkpoint, recording, replay_buffer_files
+from rollmq.learner.storage.checkpoint import Checkpoint, Damaged
+from rollmq.learner.storage.file_io import replace_file
+from rollmq.schemas.batch import Batch
+from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.run_file_names import (
+    BUFFERS,
+    LOCK,
+    METRICS,
+    RECORDING,
+    SETTINGS,
+    SETTINGS_FORMAT,
+    TASKS,
+    policy_file,
+)
+from rollmq.schemas.wire.orders import Task
+
+log = logging.getLogger("rollmq")
+
+CURRENT, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
+
+
+def read_checkpoint(folder: Path, names: tuple[str, ...] = (CURRENT, PREVIOUS)) -> tuple[Checkpoint | None, bool]:
+    """The newest whole one, and whether a newer one is damaged."""
+    problems = []
+    for path in (folder / name for name in names):
+        try:
+            found = checkpoint.decode(path.read_bytes())
+        except FileNotFoundError:
+            continue
+        except (Damaged, OSError) as error:
+            problems.append(f"{path} is damaged ({error})")
+            continue
+        if problems:
+            log.warning("%s, so the one before it is used", problems[0])
+        return found, bool(problems)
+    if problems:
+        raise Error(f"{' and '.join(problems)}. Restore a copy, or start a new run with another --out.")
+    return None, False
+
+
+def _unstarted_checkpoint(folder: Path) -> Checkpoint | None:
+    """That of a run which ended within its first iteration, and which a new one may therefore replace."""
+    if (folder / SETTINGS).exists() and not (folder / METRICS).exists():
+        with contextlib.suppress(Error):
+            found, damaged = read_checkpoint(folder)
+            if found and not damaged and not found.state.iteration:
+                return found
+    return None
+
+
+class RunFolder:
+    """Holding one keeps any other learner out of it."""
+
+    def __init__(self, path: Path, resume: bool) -> None:
+        self.path, self._new = path, not path.exists()
+        self._keep_current = True
+        self._recorder = recording.Recorder(path / RECORDING)
+        self._saved_entries: dict[str, int] = {}  # of each buffer, at the last checkpoint
+        with self._writing():
+            if path.exists() and not path.is_dir():
+                raise UsageError(f"{path} is a file. Give --out a folder.")
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock: IO[str] = (path / LOCK).open("a")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise Error(f"Another learner is running in {path}. Stop it, or choose another --out.") from None
+        if not resume and (unstarted := _unstarted_checkpoint(path)):
+            with self._writing():
+                for file in (
+                    *map(policy_file, (None, *unstarted.state.spaces.policies)),
+                    TASKS,
+                    PREVIOUS,
+                    CURRENT,
+                    SETTINGS,
+                ):
+                    (path / file).unlink(missing_ok=True)
+        is_run = (path / SETTINGS).exists()
+        taken = [
+            name
+            for name in (METRICS, CURRENT, PREVIOUS, TASKS, RECORDING, BUFFERS, policy_file())
+            if (path / name).exists()
+        ]
+        if (is_run and not resume) or (taken and not is_run):
+            self.close()
+            if is_run:
+                raise UsageError(
+                    f"{path} already holds a run. Continue it with --resume, remove it, or choose another --out."
+                )
+            raise UsageError(
+                f"{path} holds {taken[0]} but no {SETTINGS}, and would be overwritten. Choose another --out."
+            )
+
+    def announce(self, address: Mapping[str, str]) -> None:
+        """Lets `rollmq status DIR` find the live run."""
+        with self._writing():
+            self._lock.truncate(0)
+            self._lock.write(json.dumps(address))
+            self._lock.flush()
+
+    def write_settings(self, settings: Mapping[str, Any]) -> None:
+        text = json.dumps({"format": SETTINGS_FORMAT, **settings}, indent=2) + "\n"
+        with self._writing():
+            replace_file(self.path / SETTINGS, text.encode())
+
+    def load(self, gather: Callable[[Any], list[Any]]) -> Checkpoint | None:
+        """The newest that all ranks have. A kill may have come between their saves, so one may go back by one."""
+        found, damaged = read_checkpoint(self.path)
+        self._keep_current = not damaged
+        if (common := min(gather(found.state.iteration if found else 0))) != (found.state.iteration if found else 0):
+            found, self._keep_current = read_checkpoint(self.path, (PREVIOUS,))[0], False
+            if not found or found.state.iteration != common:
+                raise Error(f"{self.path} has no checkpoint of iteration {common}, where another rank's folder ends.")
+        return found
+
+    def resume_from(self, iterations: int, buffers: Mapping[str, ReplayBuffer]) -> None:
+        """Removes all that was written after the checkpoint of this iteration, and fills its replay buffers."""
+        with self._writing():
+            for name, buffer in buffers.items():
+                replay_buffer_files.load(self.path / BUFFERS / name, buffer)
+            recording.trim(self.path / RECORDING, iterations)
+        self._saved_entries = {name: buffer.entries for name, buffer in buffers.items()}
+        self.trim(METRICS, iterations)
+        self.trim(TASKS)
+
+    def record(self, iteration: int, batches: Mapping[str, Batch], tasks: tuple[Task, ...]) -> None:
+        with self._writing():
+            self._recorder.add(iteration, batches, tasks)
+
+    def trim(self, name: str, lines: int | None = None) -> None:
+        """Keeps that many lines at most, and none that a kill has torn."""
+        with self._writing(), contextlib.suppress(FileNotFoundError), (self.path / name).open("rb+") as file:
+            size = 0
+            for count, line in enumerate(file):
+                if count == lines or not line.endswith(b"\n"):
+                    break
+                size += len(line)
+            file.truncate(size)
+
+    def append(self, name: str, record: Mapping[str, Any]) -> None:
+        with self._writing(), (self.path / name).open("ab") as file:
+            file.write(msgspec.json.encode(record) + b"\n")
+
+    def save(
+        self, state: Checkpoint, policies: Mapping[str, bytes | None], buffers: Mapping[str, ReplayBuffer]
+    ) -> None:
+        with self._writing():
+            # A checkpoint must not be ahead of any of these after a power cut.
+            for name in (METRICS, TASKS):
+                with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+                    os.fsync(file.fileno())
+            self._recorder.flush(state.state.iteration)
+            for name, buffer in buffers.items():
+                replay_buffer_files.save(self.path / BUFFERS / name, buffer)
+            replace_file(
+                self.path / CURRENT, checkpoint.encode(state), self.path / PREVIOUS if self._keep_current else None
+            )
+            self._keep_current = True
+            for name, graph in policies.items():
+                path = self.path / policy_file(name if len(policies) > 1 else None)
+                replace_file(path, graph) if graph else path.unlink(missing_ok=True)
+            for name, buffer in buffers.items():  # the previous checkpoint keeps its buffer too
+                replay_buffer_files.prune(self.path / BUFFERS / name, self._saved_entries[name] - buffer.capacity)
+                self._saved_entries[name] = buffer.entries
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            then = " The last checkpoint is whole: continue with --resume." if (self.path / CURRENT).exists() else ""
+            raise Error(
+                f"Cannot write to {self.path}: {error.strerror}. Make room, or choose another --out.{then}"
+            ) from None
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._lock:
+            (self.path / LOCK).unlink()
+            if self._new:
+                self.path.rmdir()  # fails, as it should, unless the run never started

@@ -1,0 +1,200 @@
+"""One iteration of training: publish the policy, collect a batch, and update."""
+
+import importlib
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import nn
+
+from rollmq.learner.algorithms.common.agent import Agent
+from rollmq.learner.algorithms.common.interface import Context
+from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
+from rollmq.learner.collection.sampler import BatchRequest, BatchSampler
+from rollmq.learner.collection.snapshot import SamplerProgress
+from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState
+from rollmq.learner.storage.tasks_file import Tasks
+from rollmq.learner.training.agent_state import agent_tensors, build_agents, load_agents, seeded_torch
+from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean, mean_return, update_statistics
+from rollmq.learner.training.trainer_config import TrainerConfig
+from rollmq.schemas.batch import Batch, rows_of
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.policy_file import PolicyGraph
+
+RUN_METRICS = ("iteration", "steps", "version", "max_lag", "mean_lag", "dropped_rows", "steps_per_second")
+MAX_OPPONENTS = 7  # and one that plays at random
+
+
+class Trainer:
+    """`checkpoint` is always the state between two iterations, whatever interrupts one."""
+
+    def __init__(self, sampler: BatchSampler, config: TrainerConfig, checkpoint: Checkpoint | None) -> None:
+        self.sampler, self._config, self._settings = sampler, config, config.settings
+        # Before the wait for workers, which hides most of the time that this import takes.
+        importlib.import_module("rollmq.learner.export.onnx_export")
+        spaces = sampler.spaces
+        if config.settings.self_play and not spaces.multi_agent:
+            raise UsageError("--self-play needs a PettingZoo env.")
+        self.agents = build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
+        self.checkpoint = checkpoint or Checkpoint(TrainingState(spaces, sampler.progress), agent_tensors(self.agents))
+        self.batches: dict[str, Batch] = {}  # the last iteration's first
+
+    def iterate(
+        self, tasks: Tasks | None, progress: float, unconfirmed_tasks: bool = False
+    ) -> tuple[Checkpoint, dict[str, Any]]:
+        """Returns the next checkpoint, which the caller assigns once it has recorded the metrics.
+
+        For `unconfirmed_tasks` even a stream waits for every slot, so that no env can reject them afterwards.
+        """
+        before, sampler = self.checkpoint.state, self.sampler
+        opponents = self._opponents(before)
+        version = self._publish(tasks, opponents)
+        self.batches = self._collect(every_slot=unconfirmed_tasks)
+
+        statistics, discounted, policy_metrics = {}, {}, {}
+        for index, (name, agent) in enumerate(self.agents.items()):
+            agent.discounted_returns = discounted[name] = dict(before.discounted.get(name, {}))
+            so_far = before.statistics.get(name, EpisodeStatistics())
+            statistics[name], policy_metrics[name] = self._learn(index, agent, self.batches[name], so_far, progress)
+
+        after = TrainingState(before.spaces, sampler.progress, before.iteration + 1, statistics, discounted, opponents)
+        steps = sampler.steps * self._settings.ranks
+        metrics: dict[str, Any] = {"iteration": after.iteration, "steps": steps, "version": version}
+        metrics |= self._freshness_metrics(version)
+        if len(policy_metrics) == 1:
+            metrics |= policy_metrics.popitem()[1]
+        else:
+            metrics |= {"mean_return": mean_return(statistics.values()), "policies": policy_metrics}
+        return Checkpoint(after, agent_tensors(self.agents)), metrics
+
+    def _opponents(self, state: TrainingState) -> tuple[bytes, ...]:
+        if self._settings.self_play and state.iteration % self._settings.self_play == 0:
+            return (*state.opponents, *self.graphs().values())[-MAX_OPPONENTS:]
+        return state.opponents
+
+    def _publish(self, tasks: Tasks | None, opponents: tuple[bytes, ...]) -> int:
+        frozen = None
+        if self._settings.self_play:
+            frozen = [None, *(PolicyGraph(graph, *self.sampler.spaces.policies.values()) for graph in opponents)]
+        policies = {name: agent.policy for name, agent in self.agents.items()}
+        version = self.sampler.publish(policies, tasks, opponents=frozen)
+        if self._settings.flush_every_iteration:
+            self.sampler.flush()
+        return version
+
+    def _collect(self, every_slot: bool = False) -> dict[str, Batch]:
+        settings, sampler = self._settings, self.sampler
+        if self._config.whole_episodes:
+            return sampler.collect(sampler.request(episodes=self._episodes_per_batch()))
+        if every_slot and not settings.external:
+            return sampler.collect(BatchRequest(steps=settings.horizon))
+        return sampler.collect(sampler.request(settings.steps_per_batch))
+
+    def _episodes_per_batch(self) -> int:
+        tasks = len(self.sampler.progress.tasks)
+        episodes = self._settings.episodes_per_iteration or self._config.algorithm.sampling.episodes_per_task * tasks
+        if not episodes:
+            raise UsageError(f"{self._config.algorithm_flag} needs tasks from the first iteration on.")
+        if episodes < tasks:
+            raise UsageError(
+                f"There are {tasks} tasks and {episodes} episodes in an iteration, so some tasks would never be "
+                "played. Raise --episodes-per-iteration."
+            )
+        return episodes
+
+    def _learn(
+        self, index: int, agent: Agent, batch: Batch, statistics: EpisodeStatistics, progress: float
+    ) -> tuple[EpisodeStatistics, dict[str, Any]]:
+        config, ranks, tasks = self._config, agent.process_group, len(self.sampler.progress.last.tasks)
+        statistics, metrics = update_statistics(statistics, batch, tasks, config.whole_episodes, ranks.gather)
+        if not min(ranks.gather(len(batch))):
+            return statistics, metrics
+        later_batches: list[Batch] = []
+
+        def sample(policies: list[nn.Module]) -> Batch:
+            self.sampler.publish(policies)
+            later_batches.extend(self._collect().values())
+            return later_batches[-1]
+
+        with seeded_torch(
+            config, 1, self.checkpoint.state.iteration, index, *([ranks.rank] if ranks.rank else [])
+        ) as rng:
+            context = Context(progress, rng, tasks, sample, lagged=self._settings.samples_ahead)
+            losses = _as_metrics(config.algorithm.update(agent, batch, config.hyperparameters, context))
+            for name in sorted(losses.keys() & {*RUN_METRICS, *metrics}):
+                raise UsageError(f"The algorithm's `update` returns {name!r}, a metric of the run's own. Rename it.")
+            # Afterwards, so that the update saw the observations as the workers did.
+            agent.policy.update_statistics(rows_of(batch).obs, ranks)
+            ranks.broadcast_buffers(agent.policy.module)
+        if later_batches:
+            losses["return_before_adaptation"] = metrics["mean_return"]
+            statistics, metrics = update_statistics(statistics, later_batches[-1], tasks, config.whole_episodes)
+        return statistics, metrics | losses
+
+    def _freshness_metrics(self, version: int) -> dict[str, Any]:
+        versions, slots = (
+            np.concatenate([batch[name] for batch in self.batches.values()]) for name in ("version", "slot")
+        )
+        metrics: dict[str, Any] = {
+            "max_lag": version - int(versions.min(initial=version)),
+            "mean_lag": mean(version - versions),
+            "dropped_rows": sum(self._config.process_group.gather(self.sampler.drops.dropped_rows)),
+        }
+        if self._settings.streams:
+            own_slots = self.sampler.spec.slots
+            counts = np.bincount(slots[slots < own_slots], minlength=own_slots)
+            metrics["slot_shares"] = (counts / max(len(slots), 1)).round(6).tolist()
+        return metrics
+
+    # Between iterations.
+
+    @property
+    def steps(self) -> int:
+        return self.checkpoint.state.progress.snapshot.steps(self.sampler.spec) * self._settings.ranks
+
+    @property
+    def replay_buffers(self) -> dict[str, ReplayBuffer]:
+        return {name: agent.replay_buffer for name, agent in self.agents.items() if agent.replay_buffer}
+
+    def graphs(self) -> dict[str, bytes]:
+        """The policies as they travel to workers."""
+        return {name: self.sampler.serialise(name, agent.policy) for name, agent in self.agents.items()}
+
+    def onnx_files(self) -> dict[str, bytes | None]:
+        """The policies as the run's folder keeps them."""
+        for_file, spaces = self.sampler.serialiser.for_file, self.sampler.spaces.policies
+        return {name: for_file(name, spaces[name], agent.policy) for name, agent in self.agents.items()}
+
+    def roll_back(self) -> None:
+        """Undoes an iteration that did not end."""
+        load_agents(self.agents, self.checkpoint.tensors)
+        self.sampler.rewind(self.checkpoint.state.progress)
+
+    def withdraw_tasks(self, iterations_ago: int) -> None:
+        """Rolls back, and takes back tasks that were published so many iterations ago and are in no batch yet."""
+        if iterations_ago:
+            state = self.checkpoint.state
+            progress = _without_newest_tasks(state.progress, iterations_ago, self._settings.flush_every_iteration)
+            self.checkpoint = replace(self.checkpoint, state=msgspec.structs.replace(state, progress=progress))
+        self.roll_back()
+
+
+def _without_newest_tasks(progress: SamplerProgress, count: int, flushes: bool) -> SamplerProgress:
+    """Gives the last `count` orders that were issued ahead the tasks of the order before them."""
+    ahead = list(progress.ahead[:-count])
+    base = ahead[-1] if ahead else progress.last
+    for number, order in enumerate(progress.ahead[-count:], 1):
+        ahead.append(msgspec.structs.replace(order, tasks=base.tasks, flush_epoch=base.flush_epoch + number * flushes))
+    return msgspec.structs.replace(progress, tasks=base.tasks, flush_epoch=ahead[-1].flush_epoch, ahead=tuple(ahead))
+
+
+def _as_metrics(figures: Any) -> dict[str, Any]:
+    try:
+        return {
+            str(name): value if type(value) is int else torch.as_tensor(value, dtype=torch.float64).item()
+            for name, value in (figures or {}).items()
+        }
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise UsageError(f"An algorithm's `update` returns a dict of single numbers, not {figures!r:.200}.") from None

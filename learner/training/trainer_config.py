@@ -1,0 +1,108 @@
+"""What a run trains with: its settings and its algorithm, checked against each other."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from rollmq.learner.algorithms.common.hyperparameters import ReplaySettings
+from rollmq.learner.algorithms.common.interface import Algorithm
+from rollmq.learner.devices import usable_device
+from rollmq.learner.training.process_group import ProcessGroup, launched_ranks
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.settings import TrainSettings
+
+log = logging.getLogger("rollmq")
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    settings: TrainSettings
+    algorithm: Algorithm
+    hyperparameters: Any  # an instance of the algorithm's settings
+    make_policy: Callable[..., nn.Module] | None = None  # the user's own, in place of the algorithm's network
+
+    @property
+    def process_group(self) -> ProcessGroup:
+        return ProcessGroup(self.settings.rank, self.settings.ranks)
+
+    @property
+    def device(self) -> str:
+        """Each rank of a machine takes a GPU of its own."""
+        if self.settings.ranks > 1 and self.settings.device == "cuda":
+            return f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        return self.settings.device
+
+    @property
+    def whole_episodes(self) -> bool:
+        """Whether a batch is a number of episodes, and not of steps."""
+        return bool(self.settings.episodes_per_iteration or self.algorithm.sampling.episodes_per_task)
+
+    @property
+    def algorithm_flag(self) -> str:
+        """To begin a message with."""
+        return f"--algo {self.settings.algo}" if isinstance(self.settings.algo, str) else "The algorithm"
+
+    def check(self) -> None:
+        _check_sampling(self)
+        if self.algorithm.sampling.replay_buffer:
+            _warn_of_waste(self.hyperparameters, self.settings)
+        if self.settings.ranks > 1:
+            _check_ranks(self)
+        usable_device(self.device, "--device")
+
+
+def _check_sampling(config: TrainerConfig) -> None:
+    settings, needs, algo = config.settings, config.algorithm.sampling, config.algorithm_flag
+    if needs.episodes_per_task and settings.tasks is None:
+        raise UsageError(f"{algo} needs --tasks, because it learns from whole episodes of each task.")
+    if needs.samples_in_update and (settings.agent_policies or settings.self_play):
+        raise UsageError(f"{algo} gives each task its own policy. Leave out --agent-policy and --self-play.")
+    ends_episodes = config.whole_episodes or settings.self_play or settings.flush_every_iteration
+    if settings.external and (ends_episodes or needs.samples_in_update):
+        raise UsageError(
+            "External simulators begin and end their own episodes, so --external takes none of --algo maml, "
+            "--episodes-per-iteration, --flush-every-iteration and --self-play."
+        )
+    if needs.samples_in_update and settings.samples_ahead:
+        raise UsageError(f"{algo} samples with weights that it has just changed. Leave out --lag and --stream.")
+    if settings.stream and config.whole_episodes:
+        raise UsageError(
+            "Whole episodes wait for the slowest slot. Give --stream or --episodes-per-iteration, not both."
+        )
+    if settings.self_play and settings.agent_policies:
+        raise UsageError("--self-play is for agents that share one policy. Leave out --agent-policy.")
+
+
+def _warn_of_waste(chosen: ReplaySettings, settings: TrainSettings) -> None:
+    """None is refused: a run may be resumed for longer, and many agents make more rows than steps."""
+    batch = settings.steps_per_batch
+    if chosen.warmup >= (steps := settings.iterations * batch if settings.iterations else settings.steps):
+        log.warning(
+            "The warm-up of %d rows outlasts the run's %d steps, so nothing will be learned", chosen.warmup, steps
+        )
+    if not settings.episodes_per_iteration and chosen.buffer < batch:
+        log.warning("The buffer of %d is smaller than a batch of %d, so most rows will go unused", chosen.buffer, batch)
+    if not (settings.episodes_per_iteration or settings.stream) and chosen.n_step > settings.horizon:
+        log.warning("n_step is %d, but no transition spans more than --horizon, %d", chosen.n_step, settings.horizon)
+
+
+def _check_ranks(config: TrainerConfig) -> None:
+    settings = config.settings
+    ranks, instances = settings.ranks, settings.envs // settings.envs_per_instance
+    if launched_ranks() != ranks:
+        raise UsageError(
+            f"This run has {ranks} ranks. Start it with: torchrun --nproc-per-node {ranks} -m -- rollmq train ..."
+        )
+    if settings.streams or config.whole_episodes or config.algorithm.sampling.samples_in_update:
+        raise UsageError(
+            "Ranks take equal shares of steps, so they go with none of --stream, --external, "
+            "--episodes-per-iteration and --algo maml. For an overlap, use --lag."
+        )
+    if instances % ranks:
+        raise UsageError(f"{instances} envs cannot be shared evenly among {ranks} ranks. Change --envs.")
+    if os.environ.get("LOCAL_WORLD_SIZE") != str(ranks) and not settings.insecure:
+        raise UsageError("torch's traffic between machines has no key. On a network that you trust, add --insecure.")

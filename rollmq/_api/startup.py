@@ -1,0 +1,166 @@
+"""Starts a sampler, with whatever it needs on this machine: Redis, a broker, workers and a gateway."""
+
+import contextlib
+import os
+import re
+import secrets
+import weakref
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from rollmq._config.external import open_listeners, spaces_source
+from rollmq._config.loading import check_env
+from rollmq._config.saved import code_name
+from rollmq.brokers.control.redis_connection import reach
+from rollmq.brokers.security import credentials
+from rollmq.brokers.security.credentials import Credentials
+from rollmq.learner.collection.collector import ThreadCollector
+from rollmq.learner.collection.collector_thread import CollectorThread
+from rollmq.learner.collection.control_link import Endpoint
+from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.fleet.membership import LearnerIdentity
+from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
+from rollmq.learner.export.serialiser import PolicySerialiser
+from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.settings import SamplingSettings
+from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.inference.onnx_network import OnnxNetwork
+from rollmq.workers.supervision.launch import EnvSource, GatewayPorts, Launch, env_source, policy_source
+from rollmq.workers.supervision.liveness_file import liveness_probe
+from rollmq.workers.supervision.process_tree import allowed_cpus
+from rollmq.workers.supervision.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from rollmq.learner.storage.checkpoint import TrainingState  # the slim install has no safetensors
+
+
+class StartedSampler:
+    """It stops all that it has started when it is closed, when it is collected, or when the program ends."""
+
+    sampler: BatchSampler
+    endpoint: Endpoint
+    gateway_addresses: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        env: Any,
+        settings: SamplingSettings,
+        *,
+        make_policy: Any = None,
+        resumed: "TrainingState | None" = None,
+        video: str = "",
+    ) -> None:
+        """`make_policy` builds the user's own module, for workers that run torch."""
+        stack = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, _close_in, os.getpid(), stack)
+        try:
+            self._start(stack, env, settings, make_policy, resumed, video)
+        except BaseException:
+            self._finalizer()
+            raise
+
+    def _start(
+        self,
+        stack: contextlib.ExitStack,
+        env: Any,
+        settings: SamplingSettings,
+        make_policy: Any,
+        resumed: "TrainingState | None",
+        video: str,
+    ) -> None:
+        spec = settings.spec()
+        check_env(env, settings)
+        make_policy = make_policy if spec.worker_device else None
+        local_workers = _local_workers(settings, spec) if env is not None else 0
+        source = msgspec.structs.replace(env_source(env), video=video) if local_workers else None
+        policy = policy_source(make_policy if source else None)
+        keys = credentials.read(settings.keys, "learner") if settings.keys else None
+        heartbeat = liveness_probe(settings.heartbeat)
+        progress = resumed.progress if resumed else SamplerProgress(initial_snapshot(spec))
+        spaces = resumed.spaces if resumed else None
+        spaces_env, ports = _open_gateway(stack, settings, spec, spaces) if settings.external else (None, None)
+
+        supervisor = stack.enter_context(contextlib.closing(Supervisor())) if source or ports else None
+        self.endpoint = endpoint = _reach_redis(settings, spec, keys, supervisor)
+        learner = LearnerIdentity(secrets.token_hex(8), _env_id(env), local_workers)
+        coordinator = Coordinator(learner, settings, progress.snapshot, spaces)
+        thread = CollectorThread(coordinator, endpoint, _worker_arguments(env, make_policy), heartbeat)
+        stack.callback(thread.close)
+        collector = ThreadCollector(coordinator, thread, health=lambda: supervisor.error if supervisor else None)
+        self.sampler = BatchSampler(collector, progress, PolicySerialiser(spec, OnnxNetwork))
+
+        if supervisor:
+            launch = partial(Launch, redis=endpoint.login, run=endpoint.run, parent=learner.incarnation, keys=keys)
+            supervisor.add_workers(
+                launch(env=source, policy=policy, low_priority=settings.samples_ahead), local_workers
+            )
+            if ports:
+                supervisor.add_workers(launch(env=spaces_env, gateway_ports=ports), 1)
+                self.gateway_addresses = ports.addresses
+            supervisor.add_broker(endpoint.login, endpoint.run)
+
+    def close(self) -> None:
+        self.sampler.closed = True
+        self._finalizer()
+
+    def __enter__(self) -> BatchSampler:
+        return self.sampler
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _close_in(pid: int, stack: contextlib.ExitStack) -> None:
+    if os.getpid() == pid:  # a fork's copy owns nothing
+        stack.close()
+
+
+def _local_workers(settings: SamplingSettings, spec: RunSpec) -> int:
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if spec.ranks > 1 else 1
+    wanted = max(allowed_cpus() // ranks_here, 1) if settings.workers is None else settings.workers
+    return min(wanted, len(spec.instances))
+
+
+def _open_gateway(
+    stack: contextlib.ExitStack, settings: SamplingSettings, spec: RunSpec, resumed_spaces: EnvSpaces | None
+) -> tuple[EnvSource | None, GatewayPorts]:
+    """The env from which the gateway is to read the spaces, if there is one, and its ports."""
+    spaces_env, spaces = spaces_source(settings.spaces_from, spec)
+    if resumed_spaces and spaces and resumed_spaces != spaces:
+        raise UsageError(f"--spaces-from has {format_spaces(spaces)}, but the run has {format_spaces(resumed_spaces)}.")
+    return spaces_env, open_listeners(settings, stack, spaces)
+
+
+def _reach_redis(
+    settings: SamplingSettings, spec: RunSpec, keys: Credentials | None, supervisor: Supervisor | None
+) -> Endpoint:
+    """The user's Redis, or else a private one, once it answers."""
+    if settings.redis:
+        url, login = settings.redis, credentials.login(settings.redis, keys)
+    else:
+        assert supervisor
+        url = login = supervisor.add_redis()
+    try:
+        reach(login, settings.connect_timeout, quiet=1.0 if settings.redis else 5.0)
+    except Error as error:
+        raise ((supervisor and supervisor.error) or error) from None
+    return Endpoint(url, login, f"{settings.run}/{spec.rank}" if spec.ranks > 1 else settings.run, keys)
+
+
+def _worker_arguments(env: Any, make_policy: Any) -> list[str]:
+    """What a further worker's command line must name."""
+    words = [code_name(env) if isinstance(env, str) else "ENV"]
+    if make_policy:
+        words += ["--policy", code_name(make_policy) if isinstance(make_policy, str) else "FILE.py:FACTORY"]
+    return words
+
+
+def _env_id(env: Any) -> str:
+    """Empty unless `env` is surely a whole Gymnasium id: a factory's name may differ from machine to machine."""
+    name = env.rpartition(":")[2] if isinstance(env, str) else ""
+    return name if re.search(r"-v\d+$", name) else ""

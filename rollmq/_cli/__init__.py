@@ -1,0 +1,5 @@
+"""The `rollmq` command."""
+
+from rollmq._cli.app import main
+
+__all__ = ["main"]

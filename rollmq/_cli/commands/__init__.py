@@ -1,0 +1,1 @@
+"""What each command does. `app.py` declares their arguments."""

@@ -1,0 +1,74 @@
+"""`rollmq worker`, `rollmq gateway` and `rollmq broker`: the parts of a fleet, each started on its own."""
+
+import contextlib
+import logging
+import time
+from typing import Any
+
+from rollmq._config.command_settings import BrokerSettings, GatewaySettings, WorkerSettings
+from rollmq._config.external import open_listeners
+from rollmq._config.loading import gather
+from rollmq._config.redis_access import redis_access
+from rollmq.brokers.control.redis_connection import reach
+from rollmq.brokers.data import proxy
+from rollmq.brokers.security.listeners import is_loopback
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.json_checks import as_json
+from rollmq.workers.supervision.launch import Launch, env_source, policy_source
+from rollmq.workers.supervision.liveness_file import liveness_probe
+from rollmq.workers.supervision.supervisor import Supervisor
+
+log = logging.getLogger("rollmq")
+
+
+def run_workers(env: str, keywords: dict[str, Any]) -> None:
+    settings = WorkerSettings(**gather(WorkerSettings, keywords))
+    source, beat = env_source(env, as_json(settings.env_args, "--env-arg")), liveness_probe(settings.heartbeat)
+    url, keys = redis_access(settings, "worker")
+    reach(url, settings.connect_timeout)
+    policy = policy_source(settings.policy)
+    launch = Launch(
+        env=source,
+        redis=url,
+        run=settings.run,
+        max_slots=settings.max_slots,
+        wait=settings.wait,
+        keys=keys,
+        policy=policy,
+        drain=settings.drain,
+    )
+    _keep_running(Supervisor(beat), launch, settings.procs)
+
+
+def run_gateway(keywords: dict[str, Any]) -> None:
+    settings = GatewaySettings(**gather(GatewaySettings, keywords))
+    with contextlib.ExitStack() as stack:
+        (url, keys), gateway_ports = redis_access(settings, "worker"), open_listeners(settings, stack)
+        reach(url, settings.connect_timeout)
+        launch = Launch(
+            env=None, redis=url, run=settings.run, wait=settings.wait, gateway_ports=gateway_ports, keys=keys
+        )
+        _keep_running(Supervisor(), launch, 1)
+
+
+def _keep_running(supervisor: Supervisor, launch: Launch, count: int) -> None:
+    with contextlib.closing(supervisor):
+        supervisor.add_workers(launch, count)
+        while supervisor.alive:
+            time.sleep(0.1)
+        if supervisor.error:
+            raise supervisor.error
+
+
+def run_broker(keywords: dict[str, Any]) -> None:
+    settings = BrokerSettings(**gather(BrokerSettings, keywords))
+    (host, port), (url, keys) = proxy.parse_bind(settings.bind), redis_access(settings, "broker")
+    if not (keys or settings.insecure or is_loopback(host, "--bind")):
+        raise UsageError(
+            f"--bind {settings.bind} faces the network. Make keys with `rollmq keygen DIR` and add --keys, or, on a "
+            "network that you trust, add --insecure."
+        )
+    if settings.advertise and not (port and proxy.parse_bind(settings.advertise, "--advertise")[1]):
+        raise UsageError("--advertise needs fixed ports. Give it and --bind a port other than 0.")
+    reach(url, settings.connect_timeout)
+    proxy.serve(url, settings.run, settings.bind, settings.advertise or "", keys)

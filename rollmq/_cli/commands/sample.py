@@ -1,0 +1,97 @@
+"""`rollmq sample`: collects steps without training, and with --out records them."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rollmq._api import startup
+from rollmq._api.saved_policies import sampler_for_saved_run
+from rollmq._config.command_settings import SampleSettings
+from rollmq._config.loading import gather, with_mode
+from rollmq._config.tasks import resolve_tasks, task_schedule
+from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean_return, update_statistics
+from rollmq.learner.training.throughput import Throughput
+from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.run_file_names import SETTINGS
+from rollmq.schemas.wire.messages import CREDIT_BYTES
+
+ORDERS_AHEAD = 8
+FILE_SECONDS = 5.0  # the most that a kill costs a recording
+
+
+def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dict[str, Any]], None]) -> dict[str, Any]:
+    settings = SampleSettings(**with_mode(gather(SampleSettings, keywords)))
+    schedule = task_schedule(resolve_tasks(settings.tasks), settings.seed)
+    size, throughput = settings.steps_per_batch, Throughput()
+    statistics: dict[str, EpisodeStatistics] = {}
+    with _recording(settings.out) as record, _sampler(env, settings) as sampler:
+        # The policy never changes here, so orders given ahead yield the same bytes, and no worker waits.
+        batch_bytes = size * sum(layouts.obs.nbytes for layouts in sampler.layouts.values())
+        most_ahead = min(ORDERS_AHEAD, CREDIT_BYTES // batch_bytes) if schedule.constant and not settings.streams else 0
+        iteration = steps = 0
+        while steps < settings.steps:
+            iteration += 1
+            if tasks := schedule.tasks_for(iteration):
+                sampler.publish(tasks=tasks)
+            batches_left = (settings.steps - steps - 1) // size
+            batches = sampler.collect(sampler.request(size), ahead=min(most_ahead, batches_left))
+            steps = sampler.steps
+            record(iteration, batches, sampler.progress.last.tasks)
+            for name, batch in batches.items():
+                statistics[name], _ = update_statistics(statistics.get(name, EpisodeStatistics()), batch)
+            summary = {
+                "steps": steps,
+                "steps_per_second": throughput.mark(steps, 0),
+                "mean_return": mean_return(statistics.values()),
+            }
+            show(steps / settings.steps, summary)
+        drops = sampler.drops
+    exact = not (drops.inexact_restarts or settings.streams)
+    return summary | {"bit_exact": exact, "inexact_reasons": drops.reasons, "dropped_rows": drops.dropped_rows}
+
+
+@contextlib.contextmanager
+def _sampler(env: str | None, settings: SampleSettings) -> Iterator[BatchSampler]:
+    if settings.policy:
+        with sampler_for_saved_run(Path(settings.policy).expanduser(), env, settings) as (sampler, policies):
+            sampler.publish(policies)
+            yield sampler
+    else:
+        with startup.StartedSampler(env, settings) as sampler:
+            yield sampler
+
+
+@contextlib.contextmanager
+def _recording(out: str | None) -> Iterator[Callable[..., None]]:
+    if out is None:
+        yield lambda *_: None
+        return
+    from rollmq.learner.storage import recording
+
+    folder = Path(out).expanduser()
+    if folder.is_file() or any(folder.glob("**/*.parquet")) or (folder / SETTINGS).exists():
+        raise UsageError(f"{folder} is a file, or already holds a recording or a run. Choose another --out.")
+    recorder, written = recording.Recorder(folder), time.monotonic()
+
+    def writing(action: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            raise Error(f"Cannot write to {folder}: {error.strerror}. Make room, or choose another --out.") from None
+
+    def record(iteration: int, *batch: Any) -> None:
+        nonlocal written
+        writing(recorder.add, iteration, *batch)
+        if time.monotonic() - written >= FILE_SECONDS:
+            writing(recorder.flush, iteration)
+            written = time.monotonic()
+
+    writing(lambda: folder.mkdir(parents=True, exist_ok=True))
+    try:
+        yield record
+    finally:
+        writing(recorder.flush, sys.maxsize)

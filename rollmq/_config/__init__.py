@@ -1,0 +1,1 @@
+"""From flags, keywords and files to checked settings."""

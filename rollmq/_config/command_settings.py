@@ -1,0 +1,110 @@
+"""The settings that only one command, or only `rollmq.Sampler`, has. Those of a run are in schemas/settings.py."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.settings import (
+    DEFAULT_WAIT,
+    LOOPBACK,
+    ConnectionSettings,
+    Count,
+    EnvSettings,
+    FleetSettings,
+    ListenerSettings,
+    RunSettings,
+    SamplingSettings,
+    Seconds,
+    Seed,
+    TrainSettings,
+    setting,
+)
+from rollmq.schemas.wire.orders import Whole
+
+
+@dataclass(frozen=True)
+class SamplerSettings(SamplingSettings):
+    policy: Any = setting(None, "With `worker_device`, a function that builds your own torch module in the workers.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.policy is not None and not self.worker_device:
+            raise UsageError("`policy` is a factory for workers that have a `worker_device`. Give a module to publish.")
+
+
+@dataclass(frozen=True)
+class SampleSettings(RunSettings):
+    policy: str | None = setting(None, "The run whose policy acts. Without one, actions are random.", "DIR")
+    out: str | None = setting(None, "Write the rows to this folder, as Parquet.", "DIR")
+
+
+# What `deploy` cannot lay out, and what it sets itself.
+NOT_DEPLOYED = ("redis", "external", "ranks", "worker_device")
+SET_BY_DEPLOY = ("resume", "heartbeat", "connect_timeout")
+
+
+@dataclass(frozen=True)
+class DeploySettings(TrainSettings):
+    out: str | None = setting(None, "The folder to write the engine's file to. Default: this one.", "DIR")
+    keys: str | None = setting(None, "The folder from `rollmq keygen`. Default: keys.", "DIR")
+    workers: Count = setting(2, "How many containers, tasks or actors run workers.")
+    procs: Count = setting(1, "How many worker processes each of them runs.")
+    worker_memory: Count = setting(1024, "A container's memory limit for each worker process.", "MIB")
+    worker_image: str = setting("rollmq-worker", "The image of the workers and the broker.", "NAME")
+    learner_image: str = setting("rollmq-learner", "The image of the learner.", "NAME")
+
+
+@dataclass(frozen=True)
+class EvalSettings(EnvSettings):
+    episodes: Count = setting(20, "How many episodes to play. They are spread evenly over the tasks.")
+    tasks: Any = setting(
+        None, "The tasks: a JSON file with a list, or FILE.py:function. Default: the run's last tasks.", "FILE"
+    )
+    adapt_steps: Whole = setting(0, "First take this many gradient steps on each task, each on 20 episodes.", "K")
+    stochastic: bool = setting(False, "Sample actions, in place of taking the most likely one.")
+    opponent: str | None = setting(None, "The frozen policy that acts for all agents but one.", "random|DIR")
+    video: str | None = setting(None, "Record a video of the first env's episodes.", "FILE.mp4|.gif")
+    seed: Seed = setting(1_000_000, "The seed of the envs and the actions.")
+
+    def for_sampler(self) -> SamplingSettings:
+        return SamplingSettings(**{field.name: getattr(self, field.name) for field in dataclasses.fields(EnvSettings)})
+
+
+@dataclass(frozen=True)
+class WorkerSettings(FleetSettings):
+    procs: Count = setting(1, "How many worker processes to start.")
+    max_slots: Count | None = setting(None, "The most envs that each process takes.")
+    policy: str | None = setting(
+        None, "A function that builds your own torch module, for a run with --worker-device.", "FILE.py:FACTORY"
+    )
+    drain: Seconds = setting(20.0, "How long to go on after SIGTERM, to deliver the steps already made.", "SECONDS")
+
+
+@dataclass(frozen=True)
+class BrokerSettings(ConnectionSettings):
+    bind: str = setting(
+        LOOPBACK,
+        "Workers connect to this address, and the learner to the next port. Port 0 picks two free ones.",
+        "HOST:PORT",
+    )
+    advertise: str | None = setting(None, "The address at which others reach --bind, as through NAT.", "HOST:PORT")
+    insecure: bool = setting(False, "Face the network without --keys.")
+
+
+@dataclass(frozen=True)
+class DashboardSettings(ConnectionSettings):
+    listen: str = setting("127.0.0.1:8050", "The address to serve the page at.", "HOST:PORT")
+    insecure: bool = setting(False, "Face the network without a token.")
+
+
+@dataclass(frozen=True)
+class GatewaySettings(ListenerSettings, ConnectionSettings):
+    wait: Seconds = setting(DEFAULT_WAIT, "How long to wait for a learner.", "SECONDS")
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    listen: str = setting("127.0.0.1:8000", "The address to serve the API at.", "HOST:PORT")
+    follow: bool = setting(False, "Load each new policy that a live run saves.")
+    seed: Whole | None = setting(None, "The seed of sampled actions.")

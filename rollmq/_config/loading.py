@@ -1,0 +1,104 @@
+"""From keywords, flags and a TOML file to checked settings."""
+
+import dataclasses
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rollmq._config.command_settings import DashboardSettings, DeploySettings, SampleSettings, ServeSettings
+from rollmq.learner.storage.file_io import read_bytes
+from rollmq.schemas.errors import UsageError, suggest
+from rollmq.schemas.settings import SamplingSettings, TrainSettings, flag
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def with_mode(given: dict[str, Any]) -> dict[str, Any]:
+    """External simulators stream, unless --lag 0 is asked for."""
+    return {"stream": True} | given if given.get("external") and "lag" not in given else given
+
+
+def gather(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given, checked: those of the file `config`, and over them the keywords."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    config = given.pop("config", None)
+    written = _read_config(Path(config)) if config else {}
+    # A training run's file serves the other commands too. Its `out` and `policy` mean something else to them.
+    foreign = _names(TrainSettings).keys() - _names(kind).keys() if kind is not TrainSettings else set()
+    if kind in (ServeSettings, DashboardSettings):
+        written = {key: value for key, value in written.items() if key != "listen" or "external" not in written}
+    if kind is DeploySettings:
+        foreign |= {"out"}
+    if kind is SampleSettings and any(key.replace("-", "_") in foreign for key in written):
+        foreign |= {"out", "policy"}
+    result = convert(kind, {k: v for k, v in written.items() if k.replace("-", "_") not in foreign}, f"{config}: ")
+    for name, value in convert(kind, given).items():
+        result[name] = result.get(name, {}) | value if isinstance(value, dict) and name != "tasks" else value
+    return result
+
+
+def _names(kind: type) -> dict[str, str]:
+    """Each field by its own name, and by its flag's."""
+    fields = dataclasses.fields(kind)
+    return {name: field.name for field in fields for name in (field.name, flag(field)[2:].replace("-", "_"))}
+
+
+def convert(kind: type, given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    names = _names(kind)
+    result = {}
+    for key, value in given.items():
+        if (name := names.get(str(key).replace("-", "_"))) is None:
+            raise UsageError(f"{where}Unknown setting {key!r}. {_advice(str(key), fields)}")
+        if name in result:
+            raise UsageError(f"{where}The setting {name!r} is given twice, in two spellings. Remove one.")
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = value.item() if getattr(value, "shape", None) == () else value
+        if str(fields[name].type).startswith("tuple") and isinstance(value, str | int):
+            value = [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
+        try:
+            result[name] = (
+                value if fields[name].type is Any else msgspec.convert(value, fields[name].type, strict=False)
+            )
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{where}{key} cannot be {value!r:.80}: {_wanted(fields[name], error)}.") from None
+    return result
+
+
+def _advice(key: str, fields: Mapping[str, Any]) -> str:
+    if "set" in fields and key in ("lr", "gamma", "epochs", "minibatch", "clip", "ent_coef", "gae_lambda", "hidden"):
+        return f"It is the algorithm's: write --set {key}=..., set={{{key!r}: ...}}, or put it under [set]."
+    return suggest(key, fields)
+
+
+def _wanted(field: dataclasses.Field, error: Exception) -> str:
+    if choices := re.search(r"Literal\[(.*?)\]", str(field.type)):
+        return f"choose from {choices[1]}"
+    return str(error).replace("`", "").replace("Expected", "expected")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_bytes(path, MAX_CONFIG_BYTES).decode("utf-8-sig"))
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+def check_env(env: Any, settings: SamplingSettings) -> None:
+    """A run needs exactly one source of its spaces: an env, a fleet that has one, or `spaces_from`."""
+    if settings.spaces_from is not None:
+        if env is not None:
+            raise UsageError(
+                "The spaces are ENV's, whose workers run beside the clients. Leave out one of it and --spaces-from."
+            )
+    elif env is None and (settings.workers or not settings.redis):
+        if settings.external:
+            raise UsageError("Say what external simulators observe and do, with --spaces-from ENV or FILE.json.")
+        raise UsageError("Name the env, such as CartPole-v1, or the --redis URL of a fleet that runs it.")

@@ -1,0 +1,99 @@
+"""The settings that a run's folder keeps, and what a resumed run may change."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollmq._config.loading import convert
+from rollmq.learner.storage.file_io import read_bytes
+from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.run_file_names import SETTINGS, SETTINGS_FORMAT, policy_file
+from rollmq.schemas.settings import TrainSettings, flag
+
+# They belong to one start on one machine, and the URL may hold a password.
+NOT_STORED = ("redis", "keys", "heartbeat", "prometheus", "workers", "out", "resume", "insecure")
+NAMES_CODE = ("algo", "policy", "tasks", "spaces_from")
+CALLABLE = "<callable>"  # stands for code that has no name
+
+
+def code_name(code: Any) -> Any:
+    """How an env, an algorithm, a policy or a task function is written down."""
+    if callable(code) or isinstance(code, ModuleType):
+        return CALLABLE
+    if isinstance(code, str) and code.lower().endswith((".py", ".json")):
+        return str(Path(code).expanduser().absolute())
+    if isinstance(code, str) and (parts := code.rpartition(":"))[0].endswith(".py"):
+        return f"{Path(parts[0]).expanduser().absolute()}:{parts[2]}"
+    return code
+
+
+def same_code(stored: Any, given: Any) -> bool:
+    """A project may have moved, so a file counts by its name."""
+    names = [
+        Path(name).name if isinstance(name, str) and (".py:" in name or name.endswith(".py")) else name
+        for name in (stored, code_name(given))
+    ]
+    return names[0] == names[1]
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    if not (folder / SETTINGS).is_file():
+        raise UsageError(f"{folder} holds no run: it has no {SETTINGS}. Give the folder that was --out in training.")
+    try:
+        stored = json.loads(read_bytes(folder / SETTINGS, 64 << 20))
+        if (found := stored.pop("format")) > SETTINGS_FORMAT:
+            raise Error(f"{folder} has format {found}, and this rollmq reads up to {SETTINGS_FORMAT}. Upgrade it.")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise Error(f"{folder / SETTINGS} is damaged: {error!r}") from None
+    return stored
+
+
+def lacks_onnx(folder: Path) -> bool:
+    """Whether it holds a run whose workers use torch, with a policy that does not export."""
+    if not (folder / SETTINGS).exists() or not (stored := read_settings(folder)).get("worker_device"):
+        return False
+    names = set(stored["agent_policies"].values())
+    return not all((folder / policy_file(name)).exists() for name in (names if len(names) > 1 else [None]))
+
+
+def to_store(env: Any, settings: TrainSettings, hyperparameters: Any) -> dict[str, Any]:
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    values |= {name: code_name(values[name]) for name in NAMES_CODE}
+    values["set"] = dataclasses.asdict(hyperparameters)
+    return json.loads(json.dumps({"env": code_name(env)} | {k: v for k, v in values.items() if k not in NOT_STORED}))
+
+
+def refuse_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    changes = [] if same_code(stored["env"], wanted["env"]) else [("ENV", stored["env"], wanted["env"])]
+    for field in dataclasses.fields(TrainSettings):
+        name = field.name
+        if name == "set":
+            old = stored[name]
+            changes += [(f"--set {k}", old[k], v) for k, v in wanted[name].items() if k in old and old[k] != v]
+        elif field.metadata["fixed"] and name in stored and not same_code(stored[name], wanted[name]):
+            changes.append((flag(field), stored[name], wanted[name]))
+    if changes:
+        listed = "; ".join(
+            f"{name} was {'unset' if old is None else repr(old):.100} and is now {new!r:.100}"
+            for name, old, new in changes
+        )
+        raise UsageError(f"A resumed run cannot change these settings: {listed}. Leave them out, or start a new run.")
+
+
+def with_stored(env: Any, given: dict[str, Any], stored: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The env and the settings of a resumed run: those that were given, over those that were stored."""
+    merged = convert(TrainSettings, {name: value for name, value in stored.items() if name != "env"}) | given
+    if same_code(stored["algo"], merged["algo"]):
+        merged["set"] = stored["set"] | {key.replace("-", "_"): value for key, value in given.get("set", {}).items()}
+    else:
+        merged["set"] = {}
+    if "steps" in given:
+        merged["iterations"] = None
+    env = stored["env"] if env is None else env
+    for name, value in {"env": env, **{name: merged.get(name) for name in NAMES_CODE}}.items():
+        if isinstance(value, str) and value == CALLABLE:
+            raise UsageError(f"This run's {name} was a Python callable. Resume it from Python, and pass that again.")
+    return env, merged

@@ -1,0 +1,1 @@
+"""Watching a run: the dashboard, plots, TensorBoard and Prometheus."""

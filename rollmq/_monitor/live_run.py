@@ -1,0 +1,78 @@
+"""Reaching a live run from another process, to read its status or to change its tasks."""
+
+import contextlib
+import json
+import logging
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from rollmq._config.loading import gather
+from rollmq._config.redis_access import redis_access
+from rollmq.brokers.control.redis_connection import RedisDown, reach, redact
+from rollmq.brokers.control.redis_messaging import FleetControl, statuses
+from rollmq.schemas.errors import Error, Timeout, UsageError
+from rollmq.schemas.run_file_names import LOCK
+from rollmq.schemas.settings import ConnectionSettings, FleetSettings
+from rollmq.schemas.wire.messages import NewTasks
+from rollmq.schemas.wire.orders import Task
+
+log = logging.getLogger("rollmq")
+
+
+def _locate(kind: type, folder: Path | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    """A live run's folder knows its address, apart from a password."""
+    given = gather(kind, keywords)
+    if folder:
+        if not folder.is_dir():
+            raise UsageError(f"{folder} is not a folder. Give the one that is --out in training.")
+        try:
+            given = json.loads((folder / LOCK).read_bytes()) | given
+        except (OSError, ValueError):
+            raise Error(f"No learner is running in {folder}.") from None
+        if "***" in given["redis"]:
+            raise UsageError("The run's Redis has a password, which its folder does not keep. Add --redis URL.")
+    elif "redis" not in given:
+        raise UsageError("Name the run's folder, or its Redis with --redis URL.")
+    return given
+
+
+def status(folder: Path | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    given = _locate(ConnectionSettings, folder, keywords)
+    url, _ = redis_access(ConnectionSettings(**given), "learner")
+    try:
+        reach(url, given.get("connect_timeout", 0))
+    except Timeout:
+        if folder and "redis" not in keywords:
+            raise Error(f"No learner is running in {folder}.") from None
+        raise
+    if not (found := statuses(url, given.get("run"))):
+        which = f"{given['run']!r} " if "run" in given else ""
+        raise Error(f"No learner is running {which}at {redact(given['redis'])}.")
+    return found
+
+
+def send_tasks(tasks: tuple[Task, ...], folder: Path | None, keywords: dict[str, Any]) -> int:
+    """Returns the first iteration that has the new tasks, once it has ended."""
+    settings = FleetSettings(**_locate(FleetSettings, folder, keywords))
+    message, deadline = NewTasks(secrets.token_hex(8), tasks), time.monotonic() + settings.wait
+    found = status(folder, {"redis": settings.redis, "run": settings.run, "keys": settings.keys})[settings.run]
+    if "iteration" not in found:
+        raise Error("That run's learner is a Sampler, whose program publishes its own tasks.")
+    if found["ranks"] > 1:
+        raise Error("That run has several ranks, whose tasks come from --tasks or from their program alone.")
+    log.info("Waiting for an iteration with the new tasks to end")
+    with contextlib.closing(FleetControl(url := redis_access(settings, "learner")[0], settings.run)) as control:
+        while time.monotonic() < deadline:
+            with contextlib.suppress(RedisDown):
+                if verdict := statuses(url, settings.run).get(settings.run, {}).get("tasks", {}).get(message.request):
+                    if "error" in verdict:
+                        raise Error(f"The run keeps its old tasks. {verdict['error']}")
+                    return verdict["iteration"]
+                if not control.report(message):
+                    break
+            time.sleep(0.2)
+    raise Timeout(
+        "The run ended, or its iteration outlasted --wait, before it confirmed the tasks. See its tasks.jsonl."
+    )

@@ -1,0 +1,1 @@
+"""`rollmq serve`: a trained policy behind an HTTP API."""

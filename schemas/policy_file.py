@@ -1,0 +1,71 @@
+"""The format of a serialised policy, which is called its graph, and the interface of a network that runs one."""
+
+import msgspec
+import numpy as np
+
+from rollmq.schemas.errors import Error
+from rollmq.schemas.spaces.description import Spaces
+from rollmq.schemas.spaces.layout import Arrays
+
+FORMAT = 1
+METADATA_KEY = "rollmq"
+OUTPUTS = ("params", "next_state")
+TORCH_PREFIX = b"tensors\n"  # begins a graph that is not ONNX, but the tensors of a torch module
+
+
+class GraphInfo(msgspec.Struct, frozen=True):
+    format: int
+    spaces: Spaces
+    state: int = 0  # the width of the recurrent state
+    block: int = 0  # when set, a row's result depends on the batch size, so always run this many rows
+    epsilon: float | None = None  # when set, the parameters are Q-values, and this share of actions is random
+    squash: bool = False  # a Gaussian sample goes through tanh onto its Box
+
+
+def input_names(leaves: int, state: int) -> list[str]:
+    return [f"obs_{index}" for index in range(leaves)] + ["state"] * (state > 0)
+
+
+class PolicyGraph:
+    """A policy that is already a graph, and so can be published without torch."""
+
+    def __init__(self, data: bytes, spaces: Spaces) -> None:
+        self._data, self._spaces = data, spaces
+
+
+def graph_of(policy: PolicyGraph) -> tuple[bytes, Spaces]:
+    """A loaded policy is public, so these are not among its attributes."""
+    return policy._data, policy._spaces
+
+
+class Network:
+    """Its inputs are the leaves of the observation and any state; its outputs, the parameters and any next state."""
+
+    data = b""  # its graph, where that is ONNX
+
+    def __init__(self, info: GraphInfo) -> None:
+        self.info = info
+        self.seconds = 0.0  # spent in `run`
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return self.in_blocks(inputs, self.info.block) if self.info.block else self.run(inputs)
+
+    def in_blocks(self, inputs: Arrays, block: int) -> Arrays:
+        """Runs exactly `block` rows at a time, repeating rows to fill the last block."""
+        count = len(inputs[0])
+        blocks = [np.arange(start, start + block) % count for start in range(0, count, block)]
+        results = [self.run([array[rows] for array in inputs]) for rows in blocks]
+        return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        raise NotImplementedError
+
+
+def read_graph_info(metadata: dict[str, str]) -> GraphInfo:
+    try:
+        fields = msgspec.json.decode(metadata[METADATA_KEY], type=dict)
+        if fields["format"] > FORMAT:
+            raise Error(f"the policy has format {fields['format']}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+        return msgspec.convert(fields, GraphInfo)
+    except (KeyError, TypeError, msgspec.DecodeError):
+        raise Error("the ONNX file was not written by rollmq: it does not record its spaces") from None

@@ -1,0 +1,1 @@
+"""The messages that rollmq's processes, and external simulators, send to each other."""

@@ -1,0 +1,162 @@
+"""A data message on the wire: a header, then two Arrow IPC streams for each policy."""
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace
+
+from rollmq.schemas.arrow_columns import from_arrow, nested_to_arrow, to_arrow
+from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.rows import MASK, PolicyLayouts, Rows, breaks, no_rows
+from rollmq.schemas.wire import messages
+from rollmq.schemas.wire.messages import Codec, DataMessage, OptionalColumns
+from rollmq.schemas.wire.orders import SLOT_BLOCK
+from rollmq.schemas.wire.run_spec import RunSpec
+
+MAX_DATA_MESSAGE_BYTES = 64 << 20
+
+Frames = Sequence[bytes | memoryview]
+
+
+def codec_for(spec: RunSpec, layouts: Sequence[PolicyLayouts]) -> Codec:
+    """A stack repeats the frames of the row before it, so LZ4 sends each once, and for less than a copy costs."""
+    if spec.compress != "auto":
+        return spec.compress
+    leaves = [leaf for one in layouts for leaf in one.obs.leaves]
+    return "lz4" if any(leaf.dtype == np.uint8 and leaf.size >= 1024 for leaf in leaves) else "none"
+
+
+def optional_columns_of(rows: Rows) -> OptionalColumns:
+    mask, state = (rows.columns[name].shape[1] if name in rows.columns else 0 for name in (MASK, "state"))
+    return OptionalColumns(mask, state)
+
+
+def encode(message: DataMessage, rows: Sequence[Rows], layouts: Sequence[PolicyLayouts]) -> Frames:
+    records = [record for pair in zip(rows, layouts, strict=True) for record in _records(*pair)]
+    frames = list(map(_write, records))
+    if message.codec != "none":
+        message = replace(message, sizes=tuple(map(len, frames)))
+        frames = [memoryview(pa.compress(frame, message.codec)) for frame in frames]
+    return [messages.encode(message), *frames]
+
+
+def decode_header(frames: Frames) -> DataMessage:
+    if (size := sum(map(len, frames))) > MAX_DATA_MESSAGE_BYTES:
+        raise ProtocolError(f"oversized data message: {size:,} bytes, and the limit is {MAX_DATA_MESSAGE_BYTES:,}")
+    if not isinstance(message := messages.decode(frames[0]), DataMessage):
+        raise ProtocolError("malformed data message: its first frame is another kind of message")
+    return message
+
+
+def decode_rows(message: DataMessage, frames: Frames, layouts: Sequence[PolicyLayouts]) -> list[Rows]:
+    """The rows of each policy, checked against the header."""
+    if {len(message.optional_columns), (len(frames) - 1) / 2, *(len(f.rows) for f in message.fragments)} != {
+        len(layouts)
+    }:
+        raise ProtocolError("malformed data message: it needs a row count and two Arrow frames for each policy")
+    if message.codec != "none":
+        frames = _inflate(message, frames)
+    result = []
+    for index, (optional_columns, policy) in enumerate(zip(message.optional_columns, layouts, strict=True)):
+        schemas = _schemas(policy, optional_columns)
+        try:
+            steps, ends = map(_read, frames[1 + 2 * index :], schemas)
+            *plain, obs, action = map(from_arrow, steps.columns)
+            (next_at,), next_obs = map(from_arrow, ends.columns)
+        except (pa.ArrowException, OSError, EOFError, ValueError, struct.error) as error:
+            raise ProtocolError(f"malformed Arrow frame: {error}") from None
+        columns = {name: column for name, (column,) in zip(schemas[0][0].names, plain, strict=False)}
+        result.append(Rows(columns, obs, action, next_at, next_obs))
+        _check(result[-1], policy, message, index)
+    return result
+
+
+def _inflate(message: DataMessage, frames: Frames) -> Frames:
+    if sum(message.sizes) > MAX_DATA_MESSAGE_BYTES:
+        raise ProtocolError(f"oversized data message: it inflates to {sum(message.sizes):,} bytes")
+    try:
+        # A stream yields no more than the declared size, and no byte that the frame does not hold.
+        streams = [pa.CompressedInputStream(pa.BufferReader(frame), message.codec) for frame in frames[1:]]
+        inflated = [stream.read_buffer(size) for stream, size in zip(streams, message.sizes, strict=True)]
+        return [frames[0], *(memoryview(buffer) for buffer in inflated)]
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise ProtocolError(f"malformed compressed frame: {error}") from None
+
+
+def _records(rows: Rows, layouts: PolicyLayouts) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+    steps = [
+        *map(to_arrow, rows.columns.values()),
+        nested_to_arrow(layouts.obs.space, iter(rows.obs)),
+        nested_to_arrow(layouts.action.space, iter(rows.action)),
+    ]
+    ends = [to_arrow(rows.next_at), nested_to_arrow(layouts.obs.space, iter(rows.next_obs))]
+    return (
+        pa.RecordBatch.from_arrays(steps, [*rows.columns, "obs", "action"]),
+        pa.RecordBatch.from_arrays(ends, ["row", "next_obs"]),
+    )
+
+
+@lru_cache(maxsize=64)
+def _schemas(layouts: PolicyLayouts, optional_columns: OptionalColumns) -> list[tuple[pa.Schema, bytes]]:
+    """Each with the bytes that this pyarrow writes for it, which are quicker to compare than to parse."""
+    records = _records(no_rows(layouts, optional_columns.mask, optional_columns.state), layouts)
+    return [(record.schema, record.schema.serialize().to_pybytes()) for record in records]
+
+
+def _write(record: pa.RecordBatch) -> memoryview:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, record.schema) as writer:
+        writer.write_batch(record)
+    return memoryview(sink.getvalue())
+
+
+def _read(frame: bytes | memoryview, expected: tuple[pa.Schema, bytes]) -> pa.RecordBatch:
+    source, (schema, usual) = pa.BufferReader(frame), expected
+    if bytes(frame[: len(usual)]) == usual:
+        source.seek(len(usual))
+    elif not (found := pa.ipc.read_schema(pa.ipc.read_message(source))).equals(schema):
+        raise ProtocolError(f"the fragments' Arrow schema is not the run's: {found.to_string()!r:.400}")
+    message = pa.ipc.read_message(source)
+    if message.metadata_version != pa.MetadataVersion.V5 or _compressed(message.metadata.to_pybytes()):
+        raise ProtocolError("an Arrow frame is compressed, or older than IPC version 5")
+    record = pa.ipc.read_record_batch(message, schema)
+    record.validate(full=True)
+    return record
+
+
+def _compressed(metadata: bytes) -> bool:
+    """pyarrow would inflate a batch before it could be asked, so look in the flatbuffer."""
+
+    def field(table: int, index: int) -> int:
+        vtable = table - struct.unpack_from("<i", metadata, table)[0]
+        present = 4 + 2 * index < struct.unpack_from("<H", metadata, vtable)[0]
+        return struct.unpack_from("<H", metadata, vtable + 4 + 2 * index)[0] if present else 0
+
+    message = struct.unpack_from("<I", metadata)[0]
+    header = message + field(message, 2)  # Message.header
+    return field(header + struct.unpack_from("<I", metadata, header)[0], 3) != 0  # RecordBatch.compression
+
+
+def _check(rows: Rows, layouts: PolicyLayouts, message: DataMessage, policy: int) -> None:
+    counts = [fragment.rows[policy] for fragment in message.fragments]
+    if sum(counts) != len(rows):
+        raise ProtocolError(f"a data message names {sum(counts)} rows and carries {len(rows)}")
+    spans = np.array(
+        [(f.slot, f.slot + (SLOT_BLOCK if f.external else len(f.end.episodes))) for f in message.fragments]
+    ).reshape(-1, 2)
+    first, stop = np.repeat(spans, counts, axis=0).T
+    if ((rows.columns["slot"] < first) | (rows.columns["slot"] >= stop)).any():
+        raise ProtocolError("a row's slot is not its fragment's")
+    if not np.array_equal(rows.next_at, np.flatnonzero(breaks(rows.columns))):
+        raise ProtocolError("next_obs is not given for exactly the rows at which a trajectory breaks off")
+    if message.optional_columns[policy].mask not in (0, layouts.action.mask_width):
+        raise ProtocolError("the action mask does not fit the action space")
+    numbers = [*rows.obs, *rows.next_obs, *rows.action, rows.columns["reward"], rows.columns["logp"]]
+    if not all(np.isfinite(array).all() for array in numbers if array.dtype.kind == "f"):
+        raise ProtocolError("a row holds NaN or infinity")
+    for leaf, values in zip(layouts.action.leaves, rows.action, strict=True):
+        if leaf.forbids(values):
+            raise ProtocolError(f"{leaf.name} is outside its space")

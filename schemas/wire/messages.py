@@ -1,0 +1,181 @@
+"""The control messages, and the header of a data message. docs/reference/wire-format.md is their specification.
+
+Each control message holds its sender's whole state and not a change to it, so one that is lost, repeated or late does
+no harm.
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rollmq.schemas.errors import ProtocolError, VersionMismatch
+from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.wire.orders import Fragment, Lease, Order, Task, Whole
+from rollmq.schemas.wire.run_spec import RunSpec
+
+PROTOCOL = 1
+MAX_MESSAGE_BYTES = 256 << 20
+CREDIT_BYTES = 64 << 20  # a worker stops stepping while this much is unacknowledged
+
+HEARTBEAT_SECONDS = 0.4  # between repeats of the run state or of a report, in a small fleet
+
+
+Codec = Literal["none", "lz4", "zstd"]
+
+
+class RunState(Struct, frozen=True, tag="board"):
+    """From the learner to all workers."""
+
+    incarnation: str  # a random name for one start of a learner
+    revision: int
+    spec: RunSpec
+    brokers: tuple[str, ...]
+    orders: tuple[Order, ...]  # those still open
+    closed: bool = False
+    spaces: EnvSpaces | None = None  # for gateways, while one waits for them
+    broker_keys: dict[str, str] = {}  # the public key of each broker that has one
+    heartbeat: Annotated[float, Meta(gt=0, le=60)] = msgspec.field(default=HEARTBEAT_SECONDS, name="beat")
+
+
+class Assignment(Struct, frozen=True, tag="plan"):
+    """From the learner to one worker."""
+
+    incarnation: str
+    worker: str
+    revision: int
+    tokens: dict[int, int]  # of every instance that the worker holds, by its first slot
+    leases: tuple[Lease, ...]  # those that it has not confirmed
+    received: int  # acknowledges all data messages up to this number
+    admitted: bool  # its spaces are the run's
+    first_order: int = 0  # earlier orders in a run state that is out of date must not be begun
+    resends: int = 0  # changes when unacknowledged data messages are to be sent again
+    refusal: str = ""
+    credit: int = 0  # in a stream, the steps that it may make beyond those of the messages `received`
+    credit_from: int = 0  # the order that it must have before it spends that
+
+
+class Identity(Struct, frozen=True):
+    name: str
+    host: str
+    pid: int
+    env_id: str = ""  # compared, never imported; empty for a factory
+    max_slots: Whole | None = None
+    parent: str = ""  # the incarnation that started this worker, if one did
+    ports: tuple[str, ...] = ()  # a gateway's
+    restarts: int = 0  # of the processes that it replaces
+
+
+class Failure(Struct, frozen=True):
+    slot: int
+    token: int
+    step: int
+    kind: Literal["raised", "invalid", "crashed"]  # "invalid" would fail again, so it is not retried
+    summary: str
+    traceback: str = ""
+    task: int | None = None  # the task that a failed reset was given
+    order: int = -1  # whose task that is
+
+
+class Report(Struct, frozen=True, tag="report"):
+    """From a worker to the learner."""
+
+    incarnation: str
+    worker: Identity
+    serial: int
+    revision: int  # of the last assignment that it took
+    sent: Whole
+    acknowledged: Whole
+    ready: dict[int, float]  # token: seconds that its env took to build
+    failures: tuple[Failure, ...] = ()
+    spaces: EnvSpaces | None = None  # until it is admitted
+    replayable: bool = True
+    step_seconds: float = 0.0
+    leaving: bool = False
+    version: int = 0  # of the order that it last worked on
+
+
+class Busy(Struct, frozen=True, tag="busy"):
+    """From a supervisor to the learner: the worker is silent because it is inside an env, and it lives."""
+
+    worker: str
+    slot: int
+    call: str
+    seconds: float
+
+
+class Death(Struct, frozen=True, tag="death"):
+    """From a supervisor to the learner. `slot` is the one whose env is to blame."""
+
+    worker: str
+    slot: int | None
+    summary: str
+    traceback: str = ""
+
+
+class Broker(Struct, frozen=True, tag="broker"):
+    """From a broker to the learner: workers connect to `front`, the learner to `back`."""
+
+    front: str
+    back: str
+    key: str = ""  # its public one, if it encrypts
+
+
+class NewTasks(Struct, frozen=True, tag="tasks"):
+    """From `rollmq tasks` to the learner, repeated until the run's status names the request."""
+
+    request: str
+    tasks: tuple[Task, ...]
+
+
+class OptionalColumns(Struct, frozen=True, array_like=True):
+    """The widths of a policy's optional columns; 0 where one is absent."""
+
+    mask: Annotated[int, Meta(ge=0, le=1 << 24)] = 0
+    state: Annotated[int, Meta(ge=0, le=1 << 24)] = 0
+
+
+class DataMessage(Struct, frozen=True, tag="parcel"):
+    """The header of one ZeroMQ message, which carries the rows of these fragments in this order."""
+
+    incarnation: str
+    worker: str
+    number: int
+    fragments: tuple[Fragment, ...]
+    optional_columns: tuple[OptionalColumns, ...] = msgspec.field(name="extras")  # for each policy
+    seconds: tuple[float, float] = (0.0, 0.0)  # of work since the last message, and of inference within that
+    codec: Codec = "none"
+    sizes: tuple[Whole, ...] = ()  # of the other frames before they were compressed
+
+
+ToLearner = Report | Busy | Death | Broker | NewTasks
+ToWorker = RunState | Assignment
+Message = ToLearner | ToWorker | DataMessage
+
+
+class _Envelope(Struct):
+    protocol: int
+    body: msgspec.Raw = msgspec.Raw(b"null")
+
+
+_envelopes = msgspec.json.Decoder(_Envelope)
+_bodies = msgspec.json.Decoder(Message)
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.json.encode({"protocol": PROTOCOL, "body": message})
+
+
+def decode(data: bytes | memoryview) -> Message:
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise ProtocolError(f"a control message of {len(data):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
+    try:
+        envelope = _envelopes.decode(data)
+        if envelope.protocol != PROTOCOL:
+            raise VersionMismatch(
+                f"the peer speaks protocol version {envelope.protocol} and this process version {PROTOCOL}. "
+                "Install the same rollmq release on every machine."
+            )
+        return _bodies.decode(envelope.body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ProtocolError(f"malformed message: {error}") from None

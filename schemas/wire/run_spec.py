@@ -1,0 +1,83 @@
+"""The settings of a run that its workers need."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from rollmq.schemas.errors import SpaceError
+from rollmq.schemas.spaces.description import DEFAULT_POLICY
+from rollmq.schemas.wire.orders import Fragment, Whole
+
+MAX_AGENT_NAME = 100
+DEFAULT_RESEED_STEPS = 1000
+DEFAULT_STEP_TIMEOUT = 600.0
+DEFAULT_EPISODE_TIMEOUT = 300.0
+
+Compression = Literal["auto", "none", "lz4", "zstd"]
+Concurrency = Literal["none", "threads", "processes"]
+
+
+@dataclass(frozen=True)
+class PolicyMapping:
+    """Which policy acts for which agent."""
+
+    patterns: dict[str, str]  # from a pattern of agents' names to a policy's name; empty if all share one policy
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(set(self.patterns.values())) or [DEFAULT_POLICY]
+
+    def per_policy(self, values: list[Any]) -> Any:
+        """One value for each policy, as users get them: by name if agents are mapped, and otherwise the only one."""
+        return dict(zip(self.names, values, strict=True)) if self.patterns else values[0]
+
+    def policy_of(self, agent: str, multi_agent: bool = True) -> int:
+        """The policy's index in `names`. An env without agents has one whose name is empty."""
+        if not isinstance(agent, str) or len(agent) > MAX_AGENT_NAME or not agent.isprintable():
+            raise SpaceError(
+                f"the name of agent {agent!r:.40} must be text, and not have over {MAX_AGENT_NAME} characters"
+            )
+        if agent and not multi_agent:
+            raise SpaceError(f'this run has no agents, so leave out {agent!r}, or give its spaces "multi_agent": true')
+        mapping = self.patterns or {"*": DEFAULT_POLICY}
+        policy = mapping.get(agent) or next((mapping[key] for key in mapping if fnmatchcase(agent, key)), None)
+        if policy is None and not agent:
+            raise SpaceError("this run maps agents to policies, so say which agent acts, with agent=NAME")
+        if policy is None:
+            raise SpaceError(f"agent {agent!r} has no policy. Add --agent-policy {agent}=POLICY")
+        return self.names.index(policy)
+
+
+class RunSpec(Struct, frozen=True, kw_only=True):
+    """It names no code. A message may leave out any field that has a default."""
+
+    slots: int
+    instance_size: int = 1  # the slots of one env object
+    seed: int = 0
+    env_args: dict[str, Any] = {}
+    max_episode_steps: int | None = None
+    reseed_steps: int = DEFAULT_RESEED_STEPS
+    step_timeout: float = DEFAULT_STEP_TIMEOUT
+    concurrency: Concurrency = "none"
+    info_keys: tuple[str, ...] = ()
+    agent_policies: dict[str, str] = {}
+    pause: bool = False  # external simulators wait for each new version
+    episode_timeout: float = DEFAULT_EPISODE_TIMEOUT
+    compress: Compression = "none"
+    rank: Whole = 0  # of the learner's processes, each of which has its own share of the slots
+    ranks: Annotated[int, Meta(ge=1)] = 1
+    worker_device: str = ""  # where workers run the policy in torch; without one they use ONNX Runtime
+
+    @property
+    def instances(self) -> range:
+        """The first slot of each env object, which is the number that it is leased under."""
+        return range(0, self.slots, self.instance_size)[self.rank :: self.ranks]
+
+    @property
+    def policies(self) -> PolicyMapping:
+        return PolicyMapping(self.agent_policies)
+
+    def steps_in(self, fragment: Fragment) -> int:
+        return (fragment.end.step - fragment.start) * (1 if fragment.external else self.instance_size)

@@ -1,0 +1,97 @@
+"""What the adapters of all env APIs have in common. An adapter runs where its env lives, and returns plain data."""
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol
+
+import msgspec
+import numpy as np
+
+from rollmq.schemas.errors import SpaceError
+from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.wire.orders import Task
+
+TERMINATED, TRUNCATED = 1, 2  # the bits of an end code
+
+
+class EnvSpec(msgspec.Struct, frozen=True):
+    """What building an env tells about it."""
+
+    kind: Literal["single", "agents", "batched"]
+    spaces: EnvSpaces
+    replayable: bool = True
+    seedable: bool = True  # whether a seeded reset makes a fresh env equal to a used one
+    agents: tuple[str, ...] = ()
+
+
+class Adapter(Protocol):
+    env_spec: EnvSpec
+
+    def reset(self, sub_envs: Sequence[int], seeds: Sequence[int] | None, tasks: Sequence[Task | None]) -> Any: ...
+
+    def step(self, action: Any) -> Any: ...
+
+
+def find_attribute(env: Any, name: str, default: Any = None) -> Any:
+    """Looks through wrappers, which do not pass attributes on."""
+    for _ in range(100):
+        if env is None or hasattr(env, name):
+            break
+        env = getattr(env, "env", None) or getattr(env, "aec_env", None)
+    return getattr(env, name, default)
+
+
+def give_task(env: Any, task: Task) -> None:
+    if set_task := find_attribute(env, "set_task"):
+        set_task(copy.deepcopy(task))
+
+
+def reset_with(env: Any, seed: int | None, task: Task | None) -> Any:
+    if task is None:
+        return env.reset(seed=seed)
+    give_task(env, task)
+    return env.reset(seed=seed, options=copy.deepcopy(task))
+
+
+def select_info(info: Any, keys: Sequence[str]) -> dict[str, Any]:
+    return {key: info[key] for key in keys if key in info} if info else {}
+
+
+def end_code(terminated: Any, truncated: Any) -> int:
+    return TERMINATED * bool(terminated) + TRUNCATED * bool(truncated)
+
+
+# Made once, as these are tested at every step.
+_NUMBERS, _SEQUENCES = (float, int, np.floating), (tuple, list)
+
+
+def as_reward(value: Any) -> float:
+    if not isinstance(value, _NUMBERS):
+        array = np.asarray(value)
+        if array.size != 1 or array.dtype.kind not in "biuf":
+            raise SpaceError(f"the reward must be a single number, but it is {value!r:.80}")
+        value = array.item()
+    if not -3e38 < (reward := float(value)) < 3e38:
+        raise SpaceError(f"the reward is {value}, which is not a finite float32")
+    return reward
+
+
+def unpack_reset(result: Any) -> tuple:
+    if not isinstance(result, tuple) or len(result) != 2 or not (result[1] is None or isinstance(result[1], dict)):
+        raise SpaceError("`reset` must return (observation, info), as in Gymnasium")
+    return result
+
+
+def unpack_step(result: Any) -> Sequence:
+    if not isinstance(result, _SEQUENCES) or len(result) != 5:
+        raise SpaceError("`step` must return (observation, reward, terminated, truncated, info), as in Gymnasium")
+    return result
+
+
+def info_numbers(key: str, value: Any, *batch_shape: int) -> np.ndarray:
+    with contextlib.suppress(ValueError):  # a ragged list
+        if (array := np.asarray(value)).shape == batch_shape and array.dtype.kind in "biuf":
+            return array
+    each = " for each sub-env" if batch_shape else ""
+    raise SpaceError(f"info[{key!r}] is {value!r:.80}, and only a single number{each} can be a column")

@@ -1,0 +1,79 @@
+"""From the user's ENV to a function that builds one."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec as Registration
+
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.user_code import find_callable, import_code, install_hint
+
+FORMS = "ENV is a Gymnasium id, package.module:factory or path/to/file.py:factory."
+
+
+@dataclass(frozen=True)
+class Factory:
+    source: Registration | Callable[..., Any]
+    overrides: dict[str, Any] = field(default_factory=dict)  # this worker's own --env-arg
+    video: str = ""  # the file for a video of slot 0
+
+    @property
+    def env_id(self) -> str:
+        return self.source.id if isinstance(self.source, Registration) else ""
+
+    def build(self, slot: int, spec: RunSpec) -> Any:
+        if self.video and not slot:
+            from rollmq.workers.envs.video_recorder import record_video  # imageio_ffmpeg is optional
+
+            record_video(env := self._build(slot, spec, {"render_mode": "rgb_array"}), self.video)
+            return env
+        return self._build(slot, spec, {})
+
+    def _build(self, slot: int, spec: RunSpec, rendering: dict[str, str]) -> Any:
+        keywords = copy.deepcopy(spec.env_args | self.overrides)
+        if not isinstance(self.source, Registration):
+            parameters = inspect.signature(self.source).parameters
+            given = {"slot": slot, "num_envs": spec.instance_size} | rendering
+            return _explained(self.source, keywords | {name: given[name] for name in given.keys() & parameters})
+        keywords |= rendering
+        # Given to Gymnasium, so that it can also raise the registered limit. ale-py's vector env takes none.
+        if spec.max_episode_steps and (spec.instance_size == 1 or self.source.namespace != "ALE"):
+            keywords["max_episode_steps"] = spec.max_episode_steps
+        if spec.instance_size == 1:
+            return _explained(partial(gymnasium.make, self.source), keywords)
+        return _explained(partial(gymnasium.make_vec, self.source, spec.instance_size), keywords)
+
+
+def _explained(make: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    try:
+        return make(**keywords)
+    except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+        raise UsageError(f"the env needs a package that is not installed: {error}{install_hint(error)}") from None
+    except TypeError as error:
+        if any(f"unexpected keyword argument {name!r}" in str(error) for name in keywords):
+            raise UsageError(f"{str(error).partition(' was raised from')[0]}. Correct --env-arg.") from None
+        raise
+
+
+def resolve(env: str | Registration | Callable[..., Any], overrides: dict[str, Any]) -> Factory:
+    """Imports what ENV names, and builds nothing."""
+    if not isinstance(env, str):
+        return Factory(env, overrides)
+    source, _, name = env.rpartition(":")
+    if name.endswith(".py"):
+        raise UsageError(f"Name the function that builds the env, as in {env}:make_env.")
+    if source and name.isidentifier() and (hasattr(import_code(source), name) or name not in gymnasium.registry):
+        return Factory(find_callable(env), overrides)
+    if source:
+        import_code(source)  # which registers the id
+    try:
+        return Factory(gymnasium.spec(name), overrides)
+    except gymnasium.error.Error as error:
+        hint = f"For Atari, write ale_py:{name}." if name.startswith("ALE/") and not source else FORMS
+        raise UsageError(f"Unknown env {env!r}: {error} {hint}") from None

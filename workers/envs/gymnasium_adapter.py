@@ -1,0 +1,40 @@
+"""The adapter for single-agent envs with Gymnasium's API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+
+from rollmq.schemas.errors import SpaceError
+from rollmq.schemas.rows import MASK
+from rollmq.schemas.spaces.description import DEFAULT_POLICY, EnvSpaces
+from rollmq.schemas.spaces.gymnasium_spaces import describe_both
+from rollmq.schemas.wire.orders import Task
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.adapter import EnvSpec, find_attribute, reset_with, select_info
+
+
+class GymnasiumAdapter:
+    def __init__(self, env: Any, spec: RunSpec, trim_info: bool) -> None:
+        if spec.max_episode_steps and isinstance(env, gymnasium.Env):
+            env = gymnasium.wrappers.TimeLimit(env, spec.max_episode_steps)
+        elif spec.max_episode_steps:
+            raise SpaceError("--max-episode-steps needs an env that derives from gymnasium.Env")
+        self._env, self._keys = env, (MASK, *spec.info_keys)
+        self._trim = trim_info
+        if not trim_info:
+            self.step = env.step  # type: ignore[method-assign]
+        spaces = EnvSpaces({DEFAULT_POLICY: describe_both(env.observation_space, env.action_space)})
+        self.env_spec = EnvSpec("single", spaces, bool(find_attribute(env, "replayable", True)))
+
+    def reset(self, sub_envs: Sequence[int], seeds: Sequence[int] | None, tasks: Sequence[Task | None]) -> Any:
+        return self._trimmed(reset_with(self._env, seeds[0] if seeds else None, tasks[0]))
+
+    def step(self, action: Any) -> Any:
+        return self._trimmed(self._env.step(action))
+
+    def _trimmed(self, result: Any) -> Any:
+        """Whatever else `info` holds need not be data."""
+        if self._trim and isinstance(result, tuple) and isinstance(result[-1], dict):
+            return (*result[:-1], select_info(result[-1], self._keys))
+        return result

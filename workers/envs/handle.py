@@ -1,0 +1,85 @@
+"""A handle on one env, which builds it, adapts it to its API, calls it and closes it, all where the env lives."""
+
+import logging
+import traceback
+from typing import Any, Literal, NamedTuple
+
+import gymnasium
+
+from rollmq.schemas.errors import Error, SpaceError
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.adapter import Adapter, EnvSpec
+from rollmq.workers.envs.batched_adapter import BatchedAdapter
+from rollmq.workers.envs.factory import Factory
+from rollmq.workers.envs.gymnasium_adapter import GymnasiumAdapter
+from rollmq.workers.envs.pettingzoo_adapter import PettingZooAdapter
+from rollmq.workers.envs.vector_adapter import VectorEnvAdapter
+from rollmq.workers.supervision.watchdog import STEP
+
+log = logging.getLogger("rollmq")
+
+
+class EnvFailure(NamedTuple):
+    """Stands in for the result of a call that failed."""
+
+    kind: Literal["raised", "invalid", "crashed"]
+    summary: str
+    traceback: str = ""
+    task: int | None = None
+    step: int | None = None  # where it is not the step that was under way
+
+
+def failure_of(error: BaseException, call: str) -> EnvFailure:
+    if isinstance(error, Error):
+        return EnvFailure("invalid", f"failed in {call}: {error}")
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("rollmq."):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return EnvFailure("raised", f"raised {type(error).__name__} in {call}: {error!s:.500}", text[-20_000:])
+
+
+class EnvHandle:
+    """`calls` is indexed by BUILD, RESET and STEP. Each takes one argument."""
+
+    def __init__(self, factory: Factory, slot: int, spec: RunSpec) -> None:
+        self.slot, self._factory, self._spec = slot, factory, spec
+        self._env: Any = None
+        self.calls: list[Any] = [self._build, self._reset, None]
+
+    def _build(self, _: None) -> EnvSpec:
+        if self._env is None:  # a lease that is only renewed keeps its env
+            self._env = self._factory.build(self.slot, self._spec)
+            self._adapter = _adapt(self._env, self._spec)
+            self.calls[STEP] = self._adapter.step
+        return self._adapter.env_spec
+
+    def _reset(self, arguments: Any) -> Any:
+        return self._adapter.reset(*arguments)
+
+    def close(self) -> bool:
+        env, self._env = self._env, None
+        try:
+            if hasattr(env, "close"):
+                env.close()
+        except Exception as error:
+            log.warning("The env of slot %d raised %r in close", self.slot, error)
+            return False
+        return True
+
+
+def _adapt(env: Any, spec: RunSpec) -> Adapter:
+    many_agents = callable(getattr(env, "action_space", None))
+    if spec.agent_policies and not many_agents:
+        raise SpaceError("--agent-policy needs a PettingZoo env")
+    if hasattr(env, "step_envs"):
+        return BatchedAdapter(env, spec)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return BatchedAdapter(VectorEnvAdapter(env, spec), spec)
+    if spec.instance_size > 1:
+        raise SpaceError(f"--envs-per-instance needs a vector env, but the factory returned a {type(env).__name__}")
+    if many_agents:
+        return PettingZooAdapter(env, spec)
+    if all(hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step")):
+        return GymnasiumAdapter(env, spec, trim_info=spec.concurrency == "processes")
+    raise SpaceError(f"the factory returned {env!r:.80}, which is neither a Gymnasium nor a PettingZoo env")

@@ -1,0 +1,175 @@
+"""A process for each env: the pool in the worker, and, run as a module, the process itself."""
+
+import contextlib
+import faulthandler
+import secrets
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+
+from rollmq.schemas.clock import PausableClock
+from rollmq.schemas.errors import Error
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs import subprocess_codec
+from rollmq.workers.envs.adapter import EnvSpec
+from rollmq.workers.envs.handle import EnvFailure, EnvHandle, failure_of
+from rollmq.workers.envs.pools import Calls
+from rollmq.workers.supervision.launch import EnvSource
+from rollmq.workers.supervision.process_tree import (
+    describe_exit,
+    kill_process_tree,
+    python_command,
+    read_crash_report,
+    spawn,
+)
+from rollmq.workers.supervision.watchdog import BUILD, CALLS, CLOSE, Watchdog
+
+CLOSE_SECONDS = 8.0
+_Start = tuple[EnvSource, RunSpec, int]
+
+
+class _Subprocess:
+    def __init__(self, start: _Start, tree_tag: str) -> None:
+        ours, theirs = socket.socketpair()
+        self.tag, self.crash_report = f"{tree_tag}{secrets.token_hex(4)}/", tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            fds = theirs.fileno(), self.crash_report.fileno()
+            self.process = spawn(
+                python_command(__name__, *map(str, fds)), self.tag, pass_fds=fds, stdin=subprocess.DEVNULL
+            )
+        self.pipe = Connection(ours.detach())
+        self.job: tuple[int, Any, float] | None = None  # the call under way, its caller, and when it began
+        self.send(msgspec.msgpack.encode(start))
+
+    def send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # its death is noticed where its answer is awaited
+            self.pipe.send_bytes(data)
+
+    def reap(self) -> str:
+        kill_process_tree(self.tag, [self.process.pid])
+        self.process.wait()
+        self.pipe.close()
+        return read_crash_report(self.crash_report)
+
+
+class ProcessPool:
+    """An env that crashes or hangs here takes no other with it."""
+
+    def __init__(self, env: EnvSource, spec: RunSpec, watchdog: Watchdog, tree_tag: str) -> None:
+        self._env, self._spec, self._pulse, self._tree_tag = env, spec, watchdog, tree_tag
+        self._subprocesses: dict[int, _Subprocess] = {}
+        self._selector = selectors.DefaultSelector()
+        self._clock = PausableClock(time.monotonic())
+        self._checked = 0.0
+        # For `rollmq check`.
+        self.seconds, self.calls, self.unclosed = [0.0] * len(CALLS), [0] * len(CALLS), 0
+
+    def submit(self, call: int, calls: Calls) -> None:
+        for caller, argument in calls:
+            if not (child := self._subprocesses.get(caller.slot)):
+                self._pulse.enter(BUILD, caller.slot)
+                child = self._subprocesses[caller.slot] = _Subprocess(
+                    (self._env, self._spec, caller.slot), self._tree_tag
+                )
+                self._pulse.leave()
+            child.job = call, caller, self._clock.advance(time.monotonic())
+            self._selector.register(child.pipe, selectors.EVENT_READ, child)
+            child.send(subprocess_codec.encode((call, argument)))
+
+    def results(self, wait: float) -> Iterator[tuple[int, Calls]]:
+        for key, _ in self._selector.select(wait):
+            try:
+                failed, seconds, result = subprocess_codec.decode(key.data.pipe.recv_bytes())
+            except (EOFError, OSError):
+                yield self._crashed(key.data, "")
+                continue
+            call, caller = self._finish(key.data)
+            self.seconds[call] += seconds
+            self.calls[call] += 1
+            if failed or call == BUILD:
+                result = EnvFailure(*result) if failed else msgspec.msgpack.decode(result, type=EnvSpec)
+            yield call, [(caller, result)]
+        if (now := self._clock.advance(time.monotonic())) - self._checked > 0.2:
+            self._checked = now
+            for child in [child for child in self._subprocesses.values() if child.job]:
+                if child.process.poll() is not None:  # a child of its own may hold the pipe open
+                    yield self._crashed(child, "")
+                elif child.job and now - child.job[2] >= self._spec.step_timeout:
+                    child.process.send_signal(signal.SIGUSR1)
+                    time.sleep(0.1)
+                    yield self._crashed(child, f"passed the deadline of {self._spec.step_timeout:g} s (--step-timeout)")
+
+    def _finish(self, child: _Subprocess) -> tuple[int, Any]:
+        assert child.job
+        (call, caller, _), child.job = child.job, None
+        self._selector.unregister(child.pipe)
+        return call, caller
+
+    def _crashed(self, child: _Subprocess, how: str) -> tuple[int, Calls]:
+        call, caller = self._finish(child)
+        report = self._subprocesses.pop(caller.slot).reap()
+        return call, [
+            (
+                caller,
+                EnvFailure("crashed", f"{how or describe_exit(child.process.returncode)} in {CALLS[call]}", report),
+            )
+        ]
+
+    def close(self, slots: Iterable[int]) -> None:
+        closing = {slot: self._subprocesses.pop(slot) for slot in slots if slot in self._subprocesses}
+        for child in closing.values():
+            if child.job:
+                self._finish(child)
+                child.process.terminate()
+            child.pipe.close()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for slot, child in closing.items():
+            self._pulse.enter(CLOSE, slot)
+            while child.process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.005)
+            child.reap()
+            self.unclosed += child.process.returncode != 0
+        self._pulse.leave()
+
+
+def _serve(pipe: Connection, crash_report_fd: int) -> bool:
+    faulthandler.enable(crash_report_fd)
+    faulthandler.register(signal.SIGUSR1, crash_report_fd)
+    # After SIGTERM a call gets a moment to return, so that its env is in a state to be closed.
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(2))
+    source, spec, slot = msgspec.msgpack.decode(pipe.recv_bytes(), type=_Start)
+    try:
+        handle = EnvHandle(source.factory(), slot, spec)
+    except Error as error:
+        pipe.recv_bytes()
+        pipe.send_bytes(subprocess_codec.encode((True, 0.0, failure_of(error, "build"))))
+        return True
+    with contextlib.suppress(EOFError, OSError, KeyboardInterrupt):
+        while True:
+            call, argument = subprocess_codec.decode(pipe.recv_bytes())
+            try:
+                started = time.perf_counter()
+                result = handle.calls[call](argument)
+                seconds = time.perf_counter() - started
+                answer = subprocess_codec.encode(
+                    (False, seconds, msgspec.msgpack.encode(result) if call == BUILD else result)
+                )
+            except (Exception, SystemExit) as error:
+                answer = subprocess_codec.encode((True, 0.0, failure_of(error, CALLS[call])))
+            pipe.send_bytes(answer)
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    return handle.close()
+
+
+if __name__ == "__main__":
+    sys.exit(0 if _serve(Connection(int(sys.argv[1])), int(sys.argv[2])) else 1)

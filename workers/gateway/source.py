@@ -1,0 +1,169 @@
+"""A gateway's source of fragments. It takes the rollout loop's place under the worker's protocol."""
+
+import gc
+import socket
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+
+from rollmq.schemas.errors import EnvError, Error
+from rollmq.schemas.policy_file import Network
+from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.wire.messages import Failure
+from rollmq.schemas.wire.orders import Fragment, Lease, LogSegment, Order, Position
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.factory import Factory
+from rollmq.workers.envs.handle import EnvHandle, failure_of
+from rollmq.workers.gateway.episode_tracker import EpisodeTracker
+from rollmq.workers.gateway.row_queue import to_rows
+from rollmq.workers.gateway.server import GatewayServer
+from rollmq.workers.rollout.fragments import FragmentGroup
+from rollmq.workers.supervision.launch import GatewayPorts
+from rollmq.workers.supervision.watchdog import BUILD
+
+
+class SlotBlockLease:
+    """A gateway's one lease, which is a block of slot numbers with no history and no env."""
+
+    building = replayable = False
+
+    def __init__(self) -> None:
+        self.current: Lease | None = None
+        self.spaces: EnvSpaces | None = None
+        self.build_seconds: dict[int, float] = {}
+        self.failures: dict[int, Failure] = {}
+
+    def open(self, leases: Sequence[Lease]) -> None:
+        for lease in leases:
+            self.current, self.build_seconds = lease, {lease.token: 0.0}
+
+    def drop(self, slots: list[int]) -> None:
+        if self.current and self.current.slot in slots:
+            self.current = None
+
+
+class GatewaySource:
+    """It outlives a learner, so that clients find its ports open."""
+
+    uncut_steps = 0  # `run` is given the credit before these, and compares them itself
+
+    def __init__(self, ports: GatewayPorts, factory: Factory | None) -> None:
+        self._ports, self._factory = ports, factory
+        sys.setswitchinterval(0.0005)  # a cut must not keep clients from their actions
+        gc.set_threshold(20_000)  # waiting transitions are many objects and no garbage
+        self.leases = SlotBlockLease()
+        self.order: Order | None = None
+        self.steps = self._credit = 0
+        self._tracker: EpisodeTracker | None = None
+        self._cut_due = threading.Event()
+        native, rllink = (socket.socket(fileno=fd) if fd >= 0 else None for fd in ports.fds)
+        self._server = GatewayServer(native, rllink, self._paused)
+        self._server.on_rows = self._check_cut_due
+
+    def join(self, spec: RunSpec) -> "GatewaySource":
+        self.spec = spec
+        self.leases.spaces = _spaces_of(self._factory, spec) if self._factory else self._ports.spaces
+        return self
+
+    def close(self) -> None:
+        with self._server.lock:
+            self.order = self._tracker = self.leases.current = None
+            self._credit = 0
+        self._server.use(None)
+
+    @property
+    def working(self) -> bool:
+        return bool(self._tracker and self.leases.current)
+
+    def owes(self, order: Order) -> bool:
+        return bool(order.stream and self.leases.current and self.leases.spaces)
+
+    def abandon(self) -> None:
+        """External simulators cannot go back, so their episodes go on."""
+
+    def begin(self, order: Order, networks: Mapping[str, Network], earlier: Sequence[Order] = ()) -> None:
+        if order is self.order:
+            return
+        assert self.leases.spaces
+        with self._server.lock:
+            self.order = order
+            if self._tracker:
+                self._tracker.switch_order(order, networks)
+            else:
+                self._tracker = EpisodeTracker(self.spec, self.leases.spaces, order, networks)
+                self._server.use(self._tracker)
+
+    def run(self, seconds: float, credit: int) -> None:
+        """The server's thread does the work, so this waits until a cut is due."""
+        if not self._server.alive:
+            raise Error("The gateway's ports have failed")
+        with self._server.lock:
+            was_paused, self._credit = self._paused(), credit
+            self._cut_due.clear()
+            self._check_cut_due()
+        if was_paused:
+            self._server.wake()
+        if credit > 0:
+            self._cut_due.wait(seconds)
+
+    def settle(self) -> bool:
+        """What waits in the queue is cut whatever the credit, because nobody else could send it."""
+        if self._credit != sys.maxsize:
+            self._credit = sys.maxsize
+            self._server.use(None)
+        return True
+
+    def _paused(self, more_steps: int = 0) -> bool:
+        return bool(self._tracker and self.spec.pause and self._tracker.row_queue.steps + more_steps >= self._credit)
+
+    def _check_cut_due(self) -> None:
+        if self._tracker and 0 < min(self._credit, _fragment_rows(self._tracker)) <= self._tracker.row_queue.steps:
+            self._cut_due.set()
+
+    @property
+    def cut_due(self) -> bool:
+        return self._cut_due.is_set()
+
+    def cut(self) -> list[FragmentGroup]:
+        tracker, lease = self._tracker, self.leases.current
+        if not (tracker and lease) or self._credit <= 0:
+            return []
+        with self._server.lock:
+            transitions, counts = tracker.row_queue.take(_fragment_rows(tracker))
+            steps = sum(transition.steps for transition in transitions)
+            self._credit -= steps
+        if not transitions and not counts.total():
+            return []
+        rows = [
+            to_rows([transition for transition in transitions if transition.policy == policy], layouts, lease.slot)
+            for policy, layouts in enumerate(tracker.layouts)
+        ]
+        fragment = Fragment(
+            slot=lease.slot,
+            token=lease.token,
+            start=self.steps,
+            end=Position(self.steps + steps, flush_epoch=tracker.order.flush_epoch, order=tracker.order.number),
+            rows=tuple(map(len, rows)),
+            log_segment=LogSegment((), (), ()),
+            dropped=counts["dropped"],
+            late_rewards=counts["late"],
+            expired=counts["expired"],
+        )
+        self.steps += steps
+        return [FragmentGroup((fragment,), rows, tracker.layouts)]
+
+
+def _fragment_rows(tracker: EpisodeTracker) -> int:
+    """A batch is made of whole fragments, so a large one would swell it, and its update with it."""
+    return min(tracker.row_queue.cut_rows, max(tracker.order.stream // 4, 64))
+
+
+def _spaces_of(factory: Factory, spec: RunSpec) -> EnvSpaces:
+    handle = EnvHandle(factory, 0, spec)
+    try:
+        return handle.calls[BUILD](None).spaces
+    except Exception as error:
+        failure = failure_of(error, "build")
+        raise EnvError(f"The env of --spaces-from {failure.summary}", traceback=failure.traceback) from None
+    finally:
+        handle.close()

@@ -1,0 +1,1 @@
+"""Running a policy and sampling actions from its output."""

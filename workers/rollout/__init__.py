@@ -1,0 +1,1 @@
+"""The rollout loop, which steps envs and turns their results into fragments of rows."""

@@ -1,0 +1,204 @@
+"""The rollout buffer, in which a worker keeps one policy's timesteps until they are sent.
+
+A timestep is an observation with the reward that came with it. Unless it ends its trajectory it needs an action, which
+is written beside it. A row is a timestep together with the next of its trajectory, so stepping needs no further
+bookkeeping.
+"""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from rollmq.schemas.rows import MASK, PolicyLayouts
+from rollmq.schemas.spaces.layout import Arrays
+from rollmq.workers.envs.adapter import info_numbers
+from rollmq.workers.inference.masks import allows_nothing, flat_mask
+
+# What stays the same along a trajectory is packed once, by `pack_trajectory`.
+_TRAJECTORY_FIELDS = [
+    ("owner", "<i8"),  # the instance's first slot
+    ("trajectory", "<i8"),  # an id that is used again once the trajectory has ended
+    ("slot", "<i8"),
+    ("agent", "<i8"),  # an index into `agents`
+    ("episode", "<i8"),
+    ("task", "<i8"),
+    ("opponent", "<i8"),  # whether a frozen opponent acts here
+    ("noise_key", "<u8"),
+]
+_TIMESTEP_FIELDS = [
+    ("step", "<i8"),  # in the instance's history
+    ("t", "<i8"),  # in the episode
+    ("reward", "<f4"),
+    ("end", "<i2"),  # TERMINATED, TRUNCATED, both or 0
+    ("checksummed", "<i2"),
+]
+META = np.dtype([*_TRAJECTORY_FIELDS, *_TIMESTEP_FIELDS, ("logp", "<f8"), ("version", "<i8")])
+_TRAJECTORY = struct.Struct("<7qQ")
+_TIMESTEP = struct.Struct(f"<{_TRAJECTORY.size}sqqfhxx")
+_META_BYTES = META.itemsize
+
+
+def pack_trajectory(
+    slot: int, trajectory: int, episode: int, task: int, noise_key: int, agent: int = 0, opponent: bool = False
+) -> bytes:
+    """For `RolloutBuffer.add`, in an instance that has one slot."""
+    return _TRAJECTORY.pack(slot, trajectory, slot, agent, episode, task, opponent, noise_key)
+
+
+class RolloutBuffer:
+    """Each column has a row for each timestep, of which the first `size` are in use, in the order of their arrival."""
+
+    def __init__(self, layouts: PolicyLayouts) -> None:
+        self.layouts = layouts
+        self.size = 0
+        self.meta = np.zeros(0, META)
+        self.obs = layouts.obs.empty(0)
+        self.action = layouts.action.empty(0)
+        self.params = np.zeros((0, layouts.action.params_width), np.float32)
+        self.needs_logp = np.zeros(0, np.bool_)  # it has an action, but no log-probability or version yet
+        self.info = np.zeros((0, len(layouts.info_keys)))
+        # Where masks come from `info`, this column is widened when the first is seen.
+        self.mask = np.zeros((0, 0 if layouts.mask_leaf is None else layouts.action.mask_width), np.bool_)
+        self.state = np.zeros((0, 0), np.float32)  # the first recurrent policy widens it
+        self.next_states = np.zeros((0, 0), np.float32)  # by trajectory: the state after its last action
+        self.agents: dict[str, int] = {}
+        first = layouts.obs.leaves[0]
+        # The dtype and shape of an observation that is one array, which can be stored without a closer look.
+        self.plain_obs: tuple[Any, Any] = (None, None) if first.path else (first.dtype, first.shape)
+        self._free_trajectories: list[int] = []
+        self._checked = 0
+        self._reserve(64)
+
+    @property
+    def timestep_bytes(self) -> int:
+        return sum(column[0].nbytes for column in self._columns())
+
+    def open_trajectories(self, count: int) -> list[int]:
+        if (missing := count - len(self._free_trajectories)) > 0:
+            known = len(self.next_states)
+            self.next_states = np.pad(self.next_states, ((0, max(missing, known)), (0, 0)))
+            self._free_trajectories[:0] = reversed(range(known, len(self.next_states)))
+        return [self._free_trajectories.pop() for _ in range(count)]
+
+    def close_trajectories(self, trajectories: list[int]) -> None:
+        self._free_trajectories += trajectories
+
+    def add(self, trajectory: bytes, step: int, t: int, obs: Any, reward: float, end: int, info: Any) -> int:
+        """Adds one timestep, and returns its index."""
+        index = self.size
+        if index == self._capacity:
+            self._reserve(1)
+        dtype, shape = self.plain_obs
+        if type(obs) is np.ndarray and obs.dtype is dtype and obs.shape == shape:
+            self.obs[0][index] = obs
+        else:
+            self._set_obs(index, obs)
+        _TIMESTEP.pack_into(self._meta_bytes, index * _META_BYTES, trajectory, step, t, reward, end)
+        if info:
+            self._set_info(index, info)
+        self.size = index + 1
+        return index
+
+    def extend(self, fields: dict[str, Any], obs: Any, info: dict[str, Any]) -> np.ndarray:
+        """Adds many timesteps, from values that have a leading axis, and returns their indices."""
+        count = len(fields["trajectory"])
+        self._reserve(count)
+        span = slice(self.size, self.size + count)
+        self._set_obs(span, obs, count)
+        meta = self.meta[span]
+        for name, values in (*fields.items(), ("checksummed", 0)):
+            meta[name] = values
+        self._set_info(span, info, count)
+        self.size += count
+        return np.arange(span.start, span.stop)
+
+    def skip(self, count: int) -> None:
+        """Leaves room for timesteps that the caller fills in later."""
+        if self.size + count > self._capacity:
+            self._reserve(count)
+        self.size += count
+
+    def fill_after(self, indices: np.ndarray, earlier: np.ndarray, steps_later: np.ndarray, reward: np.ndarray) -> None:
+        """Makes skipped timesteps continue the trajectories of `earlier` ones. The caller writes their observations."""
+        words = self.meta.view(np.uint64).reshape(self._capacity, -1)  # far quicker to copy than records
+        copies = words.take(earlier, 0)
+        meta = copies.view(META)[:, 0]
+        meta["step"] += steps_later
+        meta["t"] += steps_later
+        meta["reward"], meta["checksummed"] = reward, 0
+        words[indices] = copies
+
+    def _set_obs(self, where: int | slice, obs: Any, *batch_shape: int) -> None:
+        for column, value in zip(self.obs, self.layouts.obs.flatten(obs, *batch_shape), strict=True):
+            column[where] = value
+        if self.layouts.mask_leaf is not None:
+            self.set_mask(where, self.obs[self.layouts.mask_leaf][where], *batch_shape)
+
+    def _set_info(self, where: int | slice, info: dict[str, Any], *batch_shape: int) -> None:
+        if self.layouts.action.mask_width and info.get(MASK) is not None:
+            self.set_mask(where, info[MASK], *batch_shape)
+        for column, key in enumerate(self.layouts.info_keys):
+            if (value := info.get(key)) is not None:
+                self.info[where, column] = info_numbers(key, value, *batch_shape)
+
+    def set_mask(self, where: Any, mask: Any, *batch_shape: int) -> None:
+        width = self.layouts.action.mask_width
+        if not self.mask.shape[1]:
+            self.mask = np.ones((self._capacity, width), np.bool_)
+        self.mask[where] = flat_mask(mask, width, *batch_shape)
+
+    def set_actions(self, indices: np.ndarray, actions: Arrays, params: np.ndarray | None = None) -> None:
+        """`params` are those that the actions were sampled from. Actions from a replay log have none."""
+        for column, values in zip(self.action, actions, strict=True):
+            column[indices] = values
+        if params is not None:
+            self.params[indices], self.needs_logp[indices] = params, True
+
+    def set_state_width(self, width: int) -> None:
+        """Another width means another network, whose states start as zeros."""
+        if width != self.state.shape[1]:
+            self.state = np.zeros((self._capacity, width), np.float32)
+            self.next_states = np.zeros((len(self.next_states), width), np.float32)
+
+    def find_unusable(self) -> list[tuple[int, str]]:
+        """The timesteps since the last call that no policy could act on, each with the reason."""
+        start, self._checked = self._checked, self.size
+        new, found = slice(start, self.size), []
+        if self.mask.shape[1]:
+            stuck = allows_nothing(self.layouts.action, self.mask[new]) & (self.meta["end"][new] == 0)
+            found += [(start + i, "an action mask that allows no action") for i in np.flatnonzero(stuck).tolist()]
+        for leaf, column in zip(self.layouts.obs.leaves, self.obs, strict=True):
+            if leaf.dtype.kind == "f" and not (finite := np.isfinite(column[new])).all():
+                bad = np.flatnonzero(~finite.reshape(len(finite), -1).all(1)).tolist()
+                found += [(start + i, f"NaN or infinity in {leaf.name}") for i in bad]
+        return found
+
+    def compact(self, kept: np.ndarray) -> np.ndarray:
+        """Forgets all timesteps but those that `kept` marks. Returns the new index of each old one."""
+        indices = np.flatnonzero(kept)
+        for column in self._columns():
+            column[: len(indices)] = column[indices]
+        self._clear(len(indices), self.size)
+        self.size, self._checked = len(indices), 0
+        return np.cumsum(kept) - 1
+
+    def _columns(self) -> Arrays:
+        return [self.meta, self.params, self.needs_logp, self.info, self.mask, self.state, *self.obs, *self.action]
+
+    def _clear(self, start: int, stop: int) -> None:
+        self.info[start:stop] = np.nan
+        self.mask[start:stop] = True
+        self.needs_logp[start:stop] = False
+
+    def _reserve(self, count: int) -> None:
+        if self.size + count <= len(self.meta):
+            return
+        self._capacity = max(self.size + count, 2 * len(self.meta))
+        grown: list[Any] = [np.zeros((self._capacity, *column.shape[1:]), column.dtype) for column in self._columns()]
+        for new, old in zip(grown, self._columns(), strict=True):
+            new[: self.size] = old[: self.size]
+        self.meta, self.params, self.needs_logp, self.info, self.mask, self.state, *leaves = grown
+        self.obs, self.action = leaves[: len(self.obs)], leaves[len(self.obs) :]
+        self._meta_bytes = self.meta.view(np.uint8).data
+        self._clear(self.size, self._capacity)

@@ -1,0 +1,173 @@
+"""The instances that a worker has leased, from the building of their envs to their release or their failure."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollmq.schemas.errors import SpaceError
+from rollmq.schemas.rows import policy_layouts
+from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.wire.messages import Failure
+from rollmq.schemas.wire.orders import Lease
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.adapter import EnvSpec
+from rollmq.workers.envs.handle import EnvFailure
+from rollmq.workers.envs.pools import Pool
+from rollmq.workers.rollout.buffer import RolloutBuffer
+from rollmq.workers.rollout.buffer_view import BufferView
+from rollmq.workers.rollout.instance import RESTING, WORKING, Instance, State
+from rollmq.workers.rollout.timestep_writers import WRITERS
+from rollmq.workers.supervision.watchdog import BUILD
+
+
+class InstanceSet:
+    def __init__(self, spec: RunSpec, pool: Pool) -> None:
+        self._spec, self._pool = spec, pool
+        self.env_spec: EnvSpec | None = None  # of the first env that was built
+        self.buffers: list[RolloutBuffer] = []  # one for each policy
+        self.build_seconds: dict[int, float] = {}  # by token
+        self.failures: dict[int, Failure] = {}  # by slot
+        self.by_slot: dict[int, Instance] = {}
+        self._by_state: list[dict[Instance, None]] = [{} for _ in State]  # each in the order of entering the state
+        self._new_failures: list[tuple[Instance, EnvFailure]] = []
+        self._building_since = 0.0
+
+    @property
+    def spaces(self) -> EnvSpaces | None:
+        return self.env_spec.spaces if self.env_spec else None
+
+    @property
+    def replayable(self) -> bool:
+        return not self.env_spec or self.env_spec.replayable
+
+    @property
+    def building(self) -> bool:
+        return bool(self._by_state[State.BUILDING])
+
+    # States.
+
+    def move(self, instance: Instance, state: State) -> None:
+        del self._by_state[instance.state][instance]
+        self._by_state[state][instance] = None
+        instance.state = state
+
+    def having(self, *states: State) -> list[Instance]:
+        return [instance for state in states for instance in self._by_state[state]]
+
+    def count(self, *states: State) -> int:
+        return sum([len(self._by_state[state]) for state in states])
+
+    def built(self) -> list[Instance]:
+        return self.having(*RESTING, *WORKING)
+
+    # Leases.
+
+    def open(self, leases: Sequence[Lease]) -> None:
+        """Starts to build an env for each lease. An env that rests in one of these slots is used again."""
+        slots = [lease.slot for lease in leases]
+        reusable = {instance.slot for instance in self.having(*RESTING) if instance.writer.env_spec.seedable}
+        self._release(slots)
+        self._pool.close([slot for slot in slots if slot not in reusable])
+        if not self.building:
+            self._building_since = time.monotonic()
+        for lease in leases:
+            instance = self.by_slot[lease.slot] = Instance(lease, self._spec)
+            self._by_state[instance.state][instance] = None
+            self._pool.submit(BUILD, [(instance, None)])
+
+    def finish_build(self, instance: Instance, env_spec: EnvSpec) -> None:
+        if self.env_spec is None:
+            self.buffers = [RolloutBuffer(layouts) for layouts in policy_layouts(env_spec.spaces, self._spec)]
+            self.env_spec = env_spec
+        if (env_spec.kind, env_spec.spaces) != (self.env_spec.kind, self.env_spec.spaces):
+            raise SpaceError("its spaces differ from those of the other slots")
+        instance.attach(WRITERS[env_spec.kind](instance.slot, self._spec, env_spec, self.buffers))
+        self.move(instance, State.BUILT)
+        now = time.monotonic()
+        self.build_seconds[instance.lease.token], self._building_since = now - self._building_since, now
+
+    def drop(self, slots: list[int]) -> None:
+        self._release(slots)
+        self._pool.close(slots)
+
+    def _release(self, slots: list[int]) -> None:
+        had_timesteps = []
+        for slot in slots:
+            self.failures.pop(slot, None)
+            if instance := self.by_slot.pop(slot, None):
+                if instance.state is not State.BUILDING:
+                    instance.writer.close_trajectories()
+                    del self.build_seconds[instance.lease.token]
+                    had_timesteps.append(instance)
+                self.move(instance, State.RELEASED)
+        self._by_state[State.RELEASED].clear()
+        self.discard_timesteps(had_timesteps)
+
+    # Buffers.
+
+    def views(self, instances: Sequence[Instance]) -> list[BufferView]:
+        """For each policy, the timesteps of these instances, which are in the order of their slots."""
+        slots, steps = [instance.slot for instance in instances], [instance.writer.step for instance in instances]
+        return [BufferView(buffer, slots, steps) for buffer in self.buffers]
+
+    def retire_timesteps(self, views: Sequence[BufferView]) -> None:
+        """Frees the timesteps whose rows are complete."""
+        self._compact([view.still_needed for view in views])
+
+    def discard_timesteps(self, instances: Sequence[Instance]) -> None:
+        if slots := [instance.slot for instance in instances]:
+            self._compact([~np.isin(buffer.meta["owner"][: buffer.size], slots) for buffer in self.buffers])
+
+    def _compact(self, kept: Sequence[np.ndarray]) -> None:
+        for policy, buffer in enumerate(self.buffers):
+            new_indices = buffer.compact(kept[policy])
+            for instance in self.built():
+                instance.writer.reindex(policy, new_indices)
+
+    # Failures.
+
+    def fail(self, instance: Instance, failure: EnvFailure) -> None:
+        """Notes a failure. It takes effect at the next `check`."""
+        self._new_failures.append((instance, failure))
+
+    @property
+    def check_due(self) -> bool:
+        """Whether `check` must come before the next action, as it must where a mask could allow none."""
+        return bool(self._new_failures) or any([buffer.mask.size for buffer in self.buffers])
+
+    def check(self) -> bool:
+        """Releases the instances that have failed or have returned something unusable. True if there was the latter.
+
+        An unusable observation is reported before any other failure, which may be only its consequence.
+        """
+        unusable = []
+        for buffer in self.buffers:
+            for index, reason in buffer.find_unusable():
+                timestep = buffer.meta[index]
+                where = f" for slot {timestep['slot']}" if self._spec.instance_size > 1 else ""
+                failure = EnvFailure("invalid", f"returned {reason}{where}", step=int(timestep["step"]))
+                unusable.append((self.by_slot[timestep["owner"]], failure))
+        failures, self._new_failures = unusable + self._new_failures, []
+        for instance, failure in failures:
+            if instance.state is not State.RELEASED:
+                report = _report(instance, failure)
+                self.drop([instance.slot])
+                self.failures[instance.slot] = report
+        return bool(unusable)
+
+
+def _report(instance: Instance, failure: EnvFailure) -> Failure:
+    step = failure.step
+    if step is None:
+        step = instance.lease.position.step if instance.state is State.BUILDING else instance.writer.step + 1
+    return Failure(
+        slot=instance.slot,
+        token=instance.lease.token,
+        step=step,
+        kind=failure.kind,
+        summary=failure.summary,
+        traceback=failure.traceback,
+        task=failure.task,
+        order=instance.order.number if instance.order else -1,
+    )

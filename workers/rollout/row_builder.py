@@ -1,0 +1,40 @@
+"""From pairs of timesteps to rows. The rollout loop, its fast path and the gateway all make their rows here."""
+
+import numpy as np
+
+from rollmq.schemas.rows import MASK, NEXT_MASK, Rows, breaks
+from rollmq.workers.envs.adapter import TERMINATED, TRUNCATED
+from rollmq.workers.rollout.buffer import RolloutBuffer
+
+
+def build_rows(buffer: RolloutBuffer, before: np.ndarray, after: np.ndarray) -> Rows:
+    """A row for each timestep `before` an action, and the timestep `after` it, which has the action's outcome."""
+    meta, layouts = buffer.meta, buffer.layouts
+    end = meta["end"][after]
+    columns = {
+        "slot": meta["slot"][before],
+        "episode": meta["episode"][before],
+        "t": meta["t"][before],
+        "reward": meta["reward"][after],
+        "terminated": end & TERMINATED > 0,
+        "truncated": end & TRUNCATED > 0,
+        "logp": meta["logp"][before].astype(np.float32),
+        "version": meta["version"][before],
+        "task": meta["task"][before],
+    }
+    if layouts.multi_agent:
+        columns["agent"] = np.array(list(buffer.agents), np.str_)[meta["agent"][before]]
+    for index, key in enumerate(layouts.info_keys):
+        columns[key] = buffer.info[after, index]
+    if buffer.mask.shape[1]:
+        columns[MASK], columns[NEXT_MASK] = buffer.mask[before], buffer.mask[after]
+    if buffer.state.shape[1]:
+        columns["state"] = buffer.state[before]
+    next_at = np.flatnonzero(breaks(columns))
+    return Rows(
+        columns,
+        obs=[leaf.take(before, 0) for leaf in buffer.obs],
+        action=[leaf.take(before, 0) for leaf in buffer.action],
+        next_at=next_at,
+        next_obs=[leaf.take(after[next_at], 0) for leaf in buffer.obs],
+    )

@@ -1,0 +1,122 @@
+"""What a worker process is told at its start, over a pipe from its parent."""
+
+import dataclasses
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import msgspec
+
+from rollmq.brokers.security.credentials import Credentials
+from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
+from rollmq.schemas.spaces.description import EnvSpaces
+
+if TYPE_CHECKING:
+    from rollmq.schemas.policy_file import Network
+    from rollmq.workers.envs.factory import Factory
+
+# A plug-in, named as a user's code is, because it needs torch to build the learner's own modules.
+DESERIALISER = "rollmq.learner.export.torch_serialisation:TorchDeserialiser"
+FATAL = 3  # the exit status of a worker that would fail again; its crash report says why
+DONE = 4  # and of one that has no more work to wait for
+
+
+class EnvSource(msgspec.Struct, frozen=True):
+    name: str
+    pickled: bytes  # a callable from the program that started a local run
+    overrides: dict[str, Any]
+    path: list[str]
+    video: str = ""
+
+    def factory(self) -> "Factory":
+        from rollmq.workers.envs.factory import resolve  # a supervisor has no use for Gymnasium
+
+        sys.path[:] = self.path
+        found = resolve(cloudpickle.loads(self.pickled) if self.pickled else self.name, self.overrides)
+        return dataclasses.replace(found, video=self.video)
+
+
+def env_source(env: str | Callable[..., Any], overrides: dict[str, Any] | None = None) -> EnvSource:
+    path = [*sys.path, ""]  # so that `module:factory` is found in the working directory
+    if isinstance(env, str):
+        # An id that this program registered means nothing to a fresh process, so it gets the registration.
+        spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(env)
+        if spec is None or str(spec.entry_point).startswith("gymnasium."):
+            return EnvSource(env, b"", overrides or {}, path)
+        env = spec
+    elif not callable(env):
+        raise UsageError(f"Pass the env's id or a function that builds it, not a {type(env).__name__}.")
+    return EnvSource("", _pickled(env, "env"), overrides or {}, path)
+
+
+class PolicySource(msgspec.Struct, frozen=True):
+    """The factory of the user's own module, if there is one, for a run whose workers use torch."""
+
+    name: str = ""
+    pickled: bytes = b""
+
+    def deserialiser(self, device: str) -> Callable[[bytes], "Network"]:
+        from rollmq.workers.envs.user_code import find_callable, find_policy_factory
+
+        if not importlib.util.find_spec("torch"):
+            raise Error("The run has --worker-device, so this worker needs torch. Install all of rollmq.")
+        factory = find_policy_factory(cloudpickle.loads(self.pickled) if self.pickled else self.name or None)
+        return find_callable(DESERIALISER)(device, factory)
+
+
+def policy_source(factory: str | Callable[..., Any] | None) -> PolicySource:
+    if factory is None or isinstance(factory, str):
+        return PolicySource(factory or "")
+    return PolicySource(pickled=_pickled(factory, "policy"))
+
+
+def _pickled(factory: Any, whose: str) -> bytes:
+    try:
+        return cloudpickle.dumps(factory)
+    except Exception as error:
+        raise UsageError(
+            f"The {whose}'s factory cannot be sent to a worker: {error}. "
+            "Open sockets and files inside the factory, or name it as path/to/file.py:factory."
+        ) from None
+
+
+class GatewayPorts(msgspec.Struct, frozen=True):
+    """What makes a worker a gateway. Its parent holds the ports, so they stay open across a restart."""
+
+    fds: tuple[int, int]  # of the native port and of RLlink's; -1 for one that is closed
+    addresses: tuple[str, ...]
+    spaces: EnvSpaces | None = None  # without them, those of the launch's env, or else the run's
+
+
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    env: EnvSource | None
+    redis: str
+    run: str
+    max_slots: int | None = None
+    parent: str = ""  # the incarnation of a local run, which is the only one that this worker serves
+    wait: float = float("inf")
+    low_priority: bool = False  # it runs beside the learner's update, which must not be slowed
+    gateway_ports: GatewayPorts | None = None
+    keys: Credentials | None = None
+    policy: PolicySource = PolicySource()
+    drain: float = 2.0  # the seconds after SIGTERM in which to finish an env call and deliver
+    # The supervisor fills in the rest.
+    policy_cache: str = ""  # a folder that the workers of one machine share
+    restarts: int = 0
+    name: str = ""
+    watchdog_fd: int = -1
+    crash_report_fd: int = -1
+
+
+_ERRORS: dict[str, type[Error]] = {kind.__name__: kind for kind in (UsageError, EnvError, Timeout)}
+
+
+def crash_report(error: Error) -> bytes:
+    return f"{type(error).__name__}\n{error}".encode()
+
+
+def error_from_crash_report(report: str) -> Error:
+    kind, _, message = report.partition("\n")
+    return _ERRORS.get(kind, Error)(message)

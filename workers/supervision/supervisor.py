@@ -1,0 +1,190 @@
+"""Keeps one machine's processes alive: restarts the dead, ends the hung, and reports the busy ones."""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from rollmq.brokers.control.redis_connection import RedisDown
+from rollmq.brokers.control.redis_messaging import FleetControl
+from rollmq.brokers.control.redis_server import private_server
+from rollmq.schemas.clock import PausableClock
+from rollmq.schemas.errors import EnvError, Error
+from rollmq.schemas.wire.messages import Busy, Death
+from rollmq.workers.envs.pools import crashed_slot
+from rollmq.workers.supervision.child_process import Child, WorkerChild
+from rollmq.workers.supervision.launch import DONE, FATAL, Launch, error_from_crash_report
+from rollmq.workers.supervision.process_tree import (
+    describe_exit,
+    new_tag,
+    python_command,
+    spawn,
+    write_stdin,
+)
+
+log = logging.getLogger("rollmq")
+
+POLL_SECONDS = 0.05
+CLOSE_SECONDS = 10.0  # for each env
+MAX_FAILED_STARTS = 5
+HEALTHY_SECONDS = 3.0  # a process that lived this long is restarted without back-off
+MAX_BACKOFF = 5.0
+
+
+class Supervisor:
+    def __init__(self, heartbeat: Callable[[], None] = lambda: None) -> None:
+        self._heartbeat = heartbeat
+        self.error: Error | None = None  # set when it gives up
+        self.tree_tag = new_tag(secrets.token_hex(8))
+        self._children: list[Child] = []
+        self._control: FleetControl | None = None
+        self._deaths: list[Death] = []
+        self._clock = PausableClock(time.monotonic())
+        self._closing = threading.Event()
+        # A Unix socket's path has about 100 bytes at most.
+        self._folder = tempfile.mkdtemp(prefix="rollmq-", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None)
+        self._reaper = spawn(
+            python_command("rollmq.workers.supervision.reaper", str(os.getpid()), self.tree_tag, self._folder), ""
+        )
+        self._thread = threading.Thread(target=self._run, name="rollmq-supervisor", daemon=True)
+        self._thread.start()
+
+    def add_redis(self) -> str:
+        server = private_server(Path(self._folder))
+        self._children.append(Child("Redis", self.tree_tag, server.command, server.config))
+        return server.url
+
+    def add_broker(self, url: str, run: str) -> None:
+        arguments = json.dumps({"url": url, "run": run}).encode()
+        self._children.append(Child("broker", self.tree_tag, python_command("rollmq.brokers"), arguments))
+
+    def add_workers(self, launch: Launch, count: int) -> None:
+        self._control = self._control or FleetControl(launch.redis, launch.run, timeout=1.0)
+        if count > 1 and not launch.parent:  # a local run's policies cross no network
+            launch = msgspec.structs.replace(launch, policy_cache=tempfile.mkdtemp(dir=self._folder))
+        self._children += [WorkerChild(self.tree_tag, launch) for _ in range(count)]
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._children) and self.error is None
+
+    def _run(self) -> None:
+        try:
+            while not self._closing.wait(POLL_SECONDS if self._clock.now > 0.5 else 0.005):
+                now = self._clock.advance(time.monotonic())
+                for child in list(self._children):
+                    self._check(child, now)
+                with contextlib.suppress(RedisDown):
+                    while self._deaths and self._control and self._control.report(self._deaths[0]):
+                        del self._deaths[0]
+                del self._deaths[:-100]
+                self._heartbeat()
+        except Exception as error:
+            self.error = error if isinstance(error, Error) else Error(f"The supervisor failed: {error!r}")
+
+    def _check(self, child: Child, now: float) -> None:
+        if child.process is None:
+            if now >= child.restart_at:
+                child.start(now)
+        elif (status := child.process.poll()) is not None:
+            self._died(child, now, status, describe_exit(status))
+        elif isinstance(child, WorkerChild):
+            seconds, (slot, call, _) = child.unchanged_for(now), child.call
+            if slot < 0 or now - child.reported_at < 0.3:
+                return
+            child.reported_at = now
+            if _stopped(child.process.pid):
+                child.since = now  # a frozen worker loses its leases, but its env is not to blame
+            elif 0 < child.watchdog.timeout <= seconds:
+                child.process.send_signal(signal.SIGUSR1)  # makes it write down where it is
+                time.sleep(0.1)
+                self._died(child, now, None, f"passed the deadline of {child.watchdog.timeout:g} s (--step-timeout)")
+            elif self._control:
+                with contextlib.suppress(RedisDown):
+                    self._control.report(Busy(child.name, slot, call, seconds))
+
+    def _died(self, child: Child, now: float, status: int | None, how: str) -> None:
+        """`status` is None for a worker that is ended because it hangs."""
+        report, died_young = child.reap(), now - child.started < HEALTHY_SECONDS
+        child.deaths += 1
+        had_started, told_by_learner = not died_young, False
+        if isinstance(child, WorkerChild):
+            if status == FATAL and report:
+                raise error_from_crash_report(report)
+            if status == DONE and child.watchdog.read().slot < 0:
+                self._children.remove(child)
+                return
+            self._deaths.append(_death(child, status, how, report))
+            had_started = child.watchdog.timeout > 0  # it is set when the worker joins a run
+            told_by_learner = child.local and had_started
+        if not told_by_learner:
+            log.warning("A %s on %s %s; starting another", child.label, socket.gethostname(), how)
+        if had_started:
+            child.failed_starts = 0
+        elif status != -signal.SIGKILL:
+            child.failed_starts += 1
+        if child.failed_starts >= MAX_FAILED_STARTS:
+            raise EnvError(
+                f"The {child.label} {how} at its start, {MAX_FAILED_STARTS} times in a row", traceback=report
+            )
+        child.quick_deaths = child.quick_deaths + 1 if died_young else 0
+        child.restart_at = now + min(0.05 * (2**child.quick_deaths - 1), MAX_BACKOFF)
+
+    def close(self) -> None:
+        """Workers go first, and get the time to deliver their steps and close their envs."""
+        self._closing.set()
+        self._thread.join()
+        running = [child for child in self._children if child.process]
+        workers = [child for child in running if isinstance(child, WorkerChild)]
+        try:
+            for worker in workers:
+                for number in (signal.SIGTERM, signal.SIGCONT):
+                    worker.process.send_signal(number)  # type: ignore[union-attr]
+                worker.since = time.monotonic()
+            while workers := [w for w in workers if w.process and w.process.poll() is None]:
+                if all(
+                    worker.unchanged_for(time.monotonic()) > CLOSE_SECONDS + worker.launch.drain for worker in workers
+                ):
+                    log.warning("An env has not closed in %g s, so its worker is killed", CLOSE_SECONDS)
+                    break
+                time.sleep(0.005)
+        finally:
+            for child in running:
+                child.reap()
+            self._children.clear()
+            if self._control:
+                self._control.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._reaper.kill()
+            write_stdin(self._reaper, b"")
+            self._reaper.wait()
+
+
+def _death(worker: WorkerChild, status: int | None, how: str, report: str) -> Death:
+    """It names the slot whose env is to blame, if one is."""
+    slot, call, _ = worker.watchdog.read()
+    if status is not None and (culprit := crashed_slot(report)) not in (None, slot):
+        slot, call = culprit or 0, "its thread"  # the watchdog shows only the oldest call of all threads
+    # A signal from another process finds a worker in some env by chance.
+    signalled = status is not None and -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+    if slot >= 0 and not signalled:
+        return Death(worker.name, slot, f"{how} in {call}", report)
+    return Death(worker.name, None, how, report)
+
+
+def _stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return True

@@ -1,0 +1,43 @@
+"""Shared memory in which a worker notes each call of an env, so that its supervisor can spot one that hangs.
+
+It works where a heartbeat thread would not: while an env holds the GIL, and after it has crashed.
+"""
+
+import mmap
+from typing import NamedTuple
+
+CALLS = ("build", "reset", "step", "close")
+BUILD, RESET, STEP, CLOSE = range(4)
+SLOT, _CALL, _SERIAL, _TIMEOUT_MS = range(4)
+BYTES = 32
+
+
+class CurrentCall(NamedTuple):
+    slot: int
+    call: str
+    serial: int
+
+
+class Watchdog:
+    def __init__(self, fd: int = -1) -> None:
+        self.cells = memoryview(mmap.mmap(fd, BYTES)).cast("q")
+
+    def enter(self, call: int, slot: int) -> None:
+        """A loop over many slots may enter once and then write `cells[SLOT]` alone."""
+        self.cells[_SERIAL] += 1
+        self.cells[_CALL] = call
+        self.cells[SLOT] = slot
+
+    def leave(self) -> None:
+        self.cells[SLOT] = -1
+
+    def read(self) -> CurrentCall:
+        return CurrentCall(self.cells[SLOT], CALLS[self.cells[_CALL]], self.cells[_SERIAL])
+
+    @property
+    def timeout(self) -> float:
+        return self.cells[_TIMEOUT_MS] / 1000
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self.cells[_TIMEOUT_MS] = int(min(seconds, 1e12) * 1000)
