@@ -43,8 +43,8 @@ class LoadedPolicy(PolicyGraph):
         allowed = runner.mask(leaves, mask, *batch_shape)
         leaves = leaves if batch_shape else [array[None] for array in leaves]
         kept = self._state is not None and len(self._state) == len(leaves[0])
-        _, samples, self._state = runner.choose(leaves, allowed, self._state if kept else None, deterministic)
-        actions = self._layouts.env_action
+        choice = runner.choose(leaves, allowed, self._state if kept else None, deterministic)
+        actions, samples, self._state = self._layouts.env_action, choice.actions, choice.next_state
         return actions.nest(actions.for_env(samples)) if batch_shape else actions.each_for_env(samples)[0]
 
 

@@ -5,8 +5,8 @@ Every action that rollmq chooses comes from here, whether for the rollout loop, 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from rollmq.schemas.errors import Error
@@ -16,7 +16,7 @@ from rollmq.schemas.spaces.layout import Arrays
 from rollmq.workers.inference.action_sampling import NOT_FINITE, ActionSampler, Squash, epsilon_greedy
 
 
-class Choice(NamedTuple):
+class Choice(msgspec.Struct, frozen=True, gc=False):
     params: np.ndarray  # under the mask
     actions: Arrays  # as sampled; `Layout.for_env` makes the env's copies
     next_state: np.ndarray | None  # of a recurrent policy
@@ -55,8 +55,8 @@ class PolicyRunner:
     ) -> Choice:
         if network_of is None:
             params, next_state = self._forward(self.networks[0], obs, mask, state, deterministic)
-        else:
-            params, next_state = self._forward_each(network_of, obs, mask, state, deterministic)
+            return Choice(params, self._sampler.sample(params, noise, self._any_squashes), next_state)
+        params, next_state = self._forward_each(network_of, obs, mask, state, deterministic)
         return Choice(params, self._sampler.sample(params, noise, self._squash(network_of)), next_state)
 
     def logp(self, params: np.ndarray, actions: Arrays, network_of: np.ndarray | None = None) -> np.ndarray:
@@ -82,7 +82,7 @@ class PolicyRunner:
             params = network(obs)[0]
         else:
             params, next_state = network([*obs, state])
-        all_finite = math.isfinite(np.vdot(params, params))  # the quickest test that NumPy has
+        all_finite = math.isfinite(np.vdot(params, params))  # the quickest test that never warns of an overflow
         if mask is not None:
             params = np.where(mask, params, np.float32(-np.inf))
         if not (all_finite or self._sampler.are_valid(params)):

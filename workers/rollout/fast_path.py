@@ -46,6 +46,7 @@ class FastPath:
         self._rewards: list[float] = []  # by step number
         self._steps_with_room = 0  # the first so many have their place in the buffer
         self._irregular: dict[int, int] = {}  # from such a step's number to the last timestep that it added
+        self._must_stop = False  # at the end of this turn, because an env has failed or has given a mask
         self.failures: dict[Instance, EnvFailure] = {}
 
     @property
@@ -73,7 +74,7 @@ class FastPath:
             raw_obs: list[bytes] = []
             watchdog.enter(STEP, slots[0])
             # Assigning to the cell tells the watchdog whose call is under way.
-            for cells[SLOT], env_step, action in zip(slots, env_steps, each_for_env(choice.actions), strict=True):
+            for cells[SLOT], env_step, action in zip(slots, env_steps, each_for_env(choice.actions)):  # noqa: B905
                 result = None
                 try:
                     result = env_step(action)
@@ -90,10 +91,10 @@ class FastPath:
                     if result is None:  # otherwise the writer says what is wrong with it
                         result = failure_of(error, "step")
                 raw_obs.append(self._add_irregular_step(result))
-            obs = np.frombuffer(b"".join(raw_obs), dtype).reshape(-1, *shape)
+            obs = ndarray(obs.shape, dtype, b"".join(raw_obs))
             observations.append(obs)
             choices.append(choice)
-            if self.failures or buffer.mask.size or time.monotonic() > deadline:
+            if self._must_stop or time.monotonic() > deadline:
                 break
         watchdog.leave()
         if choices:
@@ -115,6 +116,8 @@ class FastPath:
         failure = result if type(result) is EnvFailure else self._write_and_reset(instance, result)
         if failure:
             self.failures[instance] = failure
+        if failure or buffer.mask.size:
+            self._must_stop = True
         self._steps_with_room, self._irregular[number] = number + 1, buffer.size - 1
         self._rewards.append(0.0)
         return buffer.obs[0][buffer.size - 1].tobytes()
