@@ -16,13 +16,13 @@ from rollmq._config import command_settings
 from rollmq._config.algorithm import BUILT_IN_ALGORITHMS, find_algorithm
 from rollmq.schemas import settings
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The first is how these tests were started, and test_packaging.py does the installs in a venv of its own.
 ELSEWHERE = re.compile(r"^(\./run test|pip install|python benchmarks/).*$", re.M)
 
 
 def blocks(page):
-    return re.findall(r"^```(python|sh|toml)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(r"^```(python|sh|toml|output|output varies)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 def shortened(code, ports):
@@ -42,26 +42,54 @@ def shell(monkeypatch):
         with open("output", "w") as output:
             status = subprocess.run(command, stdout=output, stderr=output).returncode
         assert status == 0, f"{command[-1]}\n{Path('output').read_text()}"
+        return Path("output").read_text()
 
     return run
 
 
+def check_output(expected, printed, exact):
+    """Each expected line must be printed, in this order. `...` stands for any text."""
+    at = 0
+    for line in filter(None, map(str.strip, expected.splitlines())):
+        pattern = ""
+        for part in re.split(r"(\.\.\.|\s+|-?\d[\d,]*(?:\.\d+)?(?:e-?\d+)?)", line):
+            if part == "...":
+                pattern += ".*"
+            elif part.isspace():
+                pattern += r"[ \t]+"
+            elif not exact and re.match(r"-?\d", part):
+                pattern += r"(?:-?\d[\d,.e+-]*|-|nan)"
+            else:
+                pattern += re.escape(part)
+        found = re.compile(pattern).search(printed, at)
+        assert found, f"{line!r} is not in:\n{printed[at:]}"
+        at = found.end()
+
+
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[needs_cpp] if page.stem == "cpp" else []) for page in PAGES if blocks(page)],
+    [pytest.param(page, marks=[needs_cpp] if "cpp" in page.stem else []) for page in PAGES if blocks(page)],
     ids=lambda page: page.name,
 )
 def test_a_pages_code_runs(page, shell):
-    ports, program = {port: str(free_port()) for port in ("6379", "5555", "7878")}, ""
+    """The page's commands run in order. Its Python snippets then run as one program."""
+    ports = {port: str(free_port()) for port in ("6379", "5555", "7878")}
+    program, program_output, printed, last = "", [], "", ""
     for language, code in blocks(page):
-        if language == "toml":
-            Path(code.split()[1]).write_text(code)  # its first line is a comment that names it
+        if name := re.match(r"# (\S+\.(py|toml))\n", code):
+            Path(name[1]).write_text(code)
         elif language == "sh":
-            shell("bash", "-ec", shortened(code, ports))
-        else:
-            program += shortened(code, ports)
+            printed, last = shell("bash", "-ec", shortened(code, ports)), language
+        elif language == "python":
+            program, last = program + shortened(code, ports), language
+        elif language.startswith("output") and last == "python":
+            program_output.append((code, language == "output"))
+        elif language.startswith("output"):
+            check_output(code, printed, exact=language == "output")
     if program:
-        shell(sys.executable, "-c", program)
+        printed = shell(sys.executable, "-c", program)
+        for expected, exact in program_output:
+            check_output(expected, printed, exact)
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
@@ -76,7 +104,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_setting():
-    text = (ROOT / "docs/reference.md").read_text()
+    text = "".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
     kinds = [kind for kind in (vars(settings) | vars(command_settings)).values() if dataclasses.is_dataclass(kind)]
     names = {settings.flag(field) for kind in kinds for field in dataclasses.fields(kind)}
     found = typer.main.get_command(app).commands.values()

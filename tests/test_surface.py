@@ -53,5 +53,5 @@ def test_the_public_surface_is_the_listed_one():
 
 
 def test_the_reference_has_every_public_name():
-    text = (ROOT / "docs/reference.md").read_text()
+    text = (ROOT / "docs/reference/python-api.md").read_text()
     assert not [name for name in rollmq.__all__ if f"`{name}" not in text]
