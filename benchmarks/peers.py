@@ -141,7 +141,7 @@ def draw(record):
             spans = [[found["median"] - found["min"]], [found["max"] - found["median"]]]
             axes.barh(name, found["median"], xerr=spans, color=colour)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    figure.savefig(HERE.parent / "docs/peers.png", dpi=90)
+    figure.savefig(HERE.parent / "docs/images/peers.png", dpi=90)
 
 
 def main():

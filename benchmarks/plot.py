@@ -1,4 +1,4 @@
-"""Draws the recorded learning curves into docs/learning.png. Needs the extra "bench"."""
+"""Draws the recorded learning curves into docs/images/learning.png. Needs the extra "bench"."""
 
 import json
 
@@ -31,7 +31,7 @@ def main():
         axes.legend(frameon=False, fontsize=8, loc="lower right")
     figure.supxlabel("env steps")
     figure.supylabel("mean_return in training")
-    figure.savefig(ROOT / "docs/learning.png", dpi=90)
+    figure.savefig(ROOT / "docs/images/learning.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`rollmq serve`: a run's policies behind an HTTP JSON API. docs/serving.md has the routes and the limits."""
+"""`rollmq serve`: a run's policies behind an HTTP JSON API. docs/reference/serving-api.md has its routes."""
 
 import asyncio
 import hmac

@@ -1,4 +1,4 @@
-// rollmq's client for simulators in C++17 that own their loop. docs/cpp.md is its manual.
+// rollmq's client for simulators in C++17 that own their loop. docs/how-to/simulators/cpp-client.md is its manual.
 #pragma once
 
 #include <algorithm>
