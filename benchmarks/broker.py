@@ -17,7 +17,7 @@ from rollmq.brokers.data.sockets import open_socket
 from rollmq.brokers.security import credentials
 
 SIZES, ROUNDS, SECONDS = (10, 100, 1000), 5, 1.5
-FRAMES = [bytes(size) for size in (8_000, 130_000, 3_000)]  # about a parcel of 32 CartPoles and 64 steps
+FRAMES = [bytes(size) for size in (8_000, 130_000, 3_000)]  # about a data message of 32 CartPoles and 64 steps
 WINDOW = 64  # messages under way; in a run, credit bounds them
 PONG = f"{Path(__file__).parent}/contestants/work.py:pixels"
 SPAWN = multiprocessing.get_context("spawn")

@@ -109,7 +109,7 @@ class Cluster:
         time.sleep(self.rng.uniform(0, 0.5))
         self.start(name)
 
-    def strike(self, kind):
+    def inject_fault(self, kind):
         machine = f"machine {self.rng.randrange(2)}"
         worker = until(lambda: children(self.processes[machine].pid, "rollmq.workers"), "a worker")[0]
         numbers = {"killed": signal.SIGKILL, "segfaults": signal.SIGSEGV, "leaves": signal.SIGTERM}
@@ -173,7 +173,7 @@ def main():
                 break
             best = max(best, iterations(run))
             print(f"{number + 1:4} at iteration {best}: {kind}", flush=True)
-            cluster.strike(kind)
+            cluster.inject_fault(kind)
             struck[kind] += 1
         until(lambda: cluster.check() or cluster.processes["learner"].poll() is not None, "the end", 600)
         stormy = json.loads(cluster.processes["learner"].stdout.read())

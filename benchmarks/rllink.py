@@ -51,7 +51,7 @@ def trained(program, count, *flags):
 
 
 def returns_of(program, count):
-    """A run of outside clients cannot be repeated, so there are three."""
+    """A run of external clients cannot be repeated, so there are three."""
     returns = []
     for seed in range(3):
         with tempfile.TemporaryDirectory() as out:

@@ -20,4 +20,4 @@ if __name__ == "__main__":
 
         sampler.publish(opponents=[None])  # None plays at random; a policy here would be frozen
         batch = sampler.collect(episodes=100)
-        print(f"Against an opponent only one seat gives rows: {batch['terminated'].sum()} trajectories")
+        print(f"Against an opponent only one agent gives rows: {batch['terminated'].sum()} trajectories")

@@ -17,7 +17,7 @@ class Settings:
 
 
 def update(agent: Any, batch: rollmq.Batch, settings: Settings, context: Any) -> dict[str, Any]:
-    """REINFORCE. A return that the batch's border cuts short is used as it is."""
+    """REINFORCE. A return that the end of the batch cuts short is used as it is."""
     returns = batch["reward"].copy()
     goes_on = (np.diff(batch["slot"]) == 0) & (np.diff(batch["episode"]) == 0)
     for row in np.flatnonzero(goes_on)[::-1]:

@@ -97,8 +97,8 @@ async def serve(reactor, client, ledger, months):
 
     async def shops():
         for _ in left:
-            door = endpoints.TCP4ClientEndpoint(reactor, "127.0.0.1", port.getHost().port)
-            await (await endpoints.connectProtocol(door, Shop())).closed
+            endpoint = endpoints.TCP4ClientEndpoint(reactor, "127.0.0.1", port.getHost().port)
+            await (await endpoints.connectProtocol(endpoint, Shop())).closed
 
     port = reactor.listenTCP(0, protocol.Factory.forProtocol(stockroom), interface="127.0.0.1")
     await defer.gatherResults([defer.ensureDeferred(shops()) for _ in range(SHOPS)])

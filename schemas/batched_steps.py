@@ -1,4 +1,4 @@
-"""What a batched simulator returns."""
+"""`rollmq.Steps`: what the `reset_envs` and `step_envs` of a batched simulator return."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Steps:
-    """News of the sub-envs `ids`. Every other field has one entry for each id; a plain number stands for all."""
+    """The results of the sub-envs `ids`. Every other field has one entry for each id; a plain number stands for all."""
 
     ids: Any
     obs: Any

@@ -46,7 +46,7 @@ class Wake(BaseException):
 class Service:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._parent = launch, os.getppid()
-        self._pulse = Watchdog(launch.watchdog_fd)
+        self._watchdog = Watchdog(launch.watchdog_fd)
         self._factory = launch.env.factory() if launch.env else None
         self._control, self._sender = FleetControl(launch.redis, launch.run), Sender(launch.keys)
         self._gateway, ports = None, launch.gateway_ports.addresses if launch.gateway_ports else ()
@@ -113,7 +113,7 @@ class Service:
 
     def _make_source(self, spec: RunSpec) -> FragmentSource:
         log.info("%s %s joins run %r", self._role, self._launch.name, self._launch.run)
-        self._pulse.timeout = spec.step_timeout
+        self._watchdog.timeout = spec.step_timeout
         if self._gateway:
             return self._gateway.join(spec)
         assert self._launch.env and self._factory
@@ -121,9 +121,9 @@ class Service:
         self._deserialise = self._launch.policy.deserialiser(spec.worker_device) if spec.worker_device else None
         pool: Pool
         if spec.concurrency == "processes":
-            pool = ProcessPool(self._launch.env, spec, self._pulse, new_tag("envs"))
+            pool = ProcessPool(self._launch.env, spec, self._watchdog, new_tag("envs"))
         else:
-            pool = (ThreadPool if spec.concurrency == "threads" else InlinePool)(self._factory, spec, self._pulse)
+            pool = (ThreadPool if spec.concurrency == "threads" else InlinePool)(self._factory, spec, self._watchdog)
         return Rollout(spec, pool)
 
     def _fetch(self, name: str) -> Network | None:

@@ -16,7 +16,7 @@ from rollmq.schemas.wire.run_spec import RunSpec
 
 MAX_LOG_STEPS = 100_000
 MAX_LOG_BYTES = 16 << 20
-MAX_ALL_LOGS_BYTES = 128 << 20  # so that one plan can carry them all
+MAX_ALL_LOGS_BYTES = 128 << 20  # so that one assignment can carry them all
 
 
 class RowRange(NamedTuple):

@@ -94,10 +94,8 @@ class OnnxExporter:
 
     def _trace(self, module: Flattened, inputs: Arrays) -> onnx.ModelProto:
         state, file = state_size(module.policy), io.BytesIO()
-        names, outputs = (
-            policy_file.input_names(len(self._layouts.obs.leaves), state),
-            policy_file.OUTPUTS[: 1 + bool(state)],
-        )
+        names = policy_file.input_names(len(self._layouts.obs.leaves), state)
+        outputs = policy_file.OUTPUTS[: 1 + bool(state)]
         # The exporter turns its log on as it starts, and would print its whole graph to stdout on a failure.
         quiet = module.register_forward_pre_hook(lambda *_: silence_onnx_log())
         try:

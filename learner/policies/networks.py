@@ -22,8 +22,6 @@ DEFAULT_HIDDEN = 64, 64
 DEFAULT_ACTIVATION: Final = "tanh"
 CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
 LOG_STD_RANGE = -10.0, 2.0
-
-
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 

@@ -134,9 +134,8 @@ class Trainer:
         return statistics, metrics | losses
 
     def _freshness_metrics(self, version: int) -> dict[str, Any]:
-        versions, slots = (
-            np.concatenate([batch[name] for batch in self.batches.values()]) for name in ("version", "slot")
-        )
+        versions = np.concatenate([batch["version"] for batch in self.batches.values()])
+        slots = np.concatenate([batch["slot"] for batch in self.batches.values()])
         metrics: dict[str, Any] = {
             "max_lag": version - int(versions.min(initial=version)),
             "mean_lag": mean(version - versions),

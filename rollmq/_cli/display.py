@@ -87,9 +87,9 @@ def statuses(runs: dict[str, Any]) -> None:
             print("".join(character if character.isprintable() else "?" for character in line))
 
 
-def _table(members: list[dict[str, Any]], kind: str, extra: str) -> list[str]:
+def _table(processes: list[dict[str, Any]], kind: str, extra: str) -> list[str]:
     keys = ("name", "host", "pid", extra, "version", "steps", "steps_per_second", "restarts")
-    rows = [[str(one[key]) if key == "pid" else _number(one[key]) for key in keys] for one in members]
+    rows = [[str(one[key]) if key == "pid" else _number(one[key]) for key in keys] for one in processes]
     rows[:0] = [[kind, *keys[1:-2], "steps/s", "restarts"]] * bool(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

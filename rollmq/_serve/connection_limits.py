@@ -94,10 +94,8 @@ class Connection(H11Protocol):
             self.drop(429, f"over {MAX_AHEAD_BYTES:,} bytes are waiting. Read each answer before asking again")
 
     def _start_clock(self) -> asyncio.TimerHandle:
-        self.waiting_since, problem = (
-            time.monotonic(),
-            f"a request must arrive and be answered within {DEADLINE_SECONDS:g} s",
-        )
+        self.waiting_since = time.monotonic()
+        problem = f"a request must arrive and be answered within {DEADLINE_SECONDS:g} s"
         return self.loop.call_later(DEADLINE_SECONDS, self.drop, 408, problem)
 
     def _hold(self, size: int) -> None:

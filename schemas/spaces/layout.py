@@ -32,7 +32,7 @@ class Layout:
         return [leaf.empty(*batch_shape) for leaf in self.leaves]
 
     def pick(self, value: Any) -> list[Any]:
-        """The parts of a nested value, in the sequence of `leaves`."""
+        """The parts of a nested value, in the order of `leaves`."""
         parts = []
         for leaf in self.leaves:
             part = value

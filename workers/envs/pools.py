@@ -74,7 +74,7 @@ class ThreadPool:
     """A thread for each env, which builds, steps and closes it: sockets and SQLite like to stay in one."""
 
     def __init__(self, factory: Factory, spec: RunSpec, watchdog: Watchdog) -> None:
-        self._factory, self._spec, self._pulse = factory, spec, watchdog
+        self._factory, self._spec, self._watchdog = factory, spec, watchdog
         self._threads: dict[int, tuple[threading.Thread, queue.SimpleQueue]] = {}
         self._results: queue.SimpleQueue = queue.SimpleQueue()
         self._under_way: dict[Any, int] = {}  # oldest first
@@ -118,10 +118,10 @@ class ThreadPool:
     def _show_oldest(self) -> None:
         """A thread cannot be stopped, so the supervisor must time the oldest call and end the whole worker."""
         if not self._under_way:
-            self._pulse.leave()
+            self._watchdog.leave()
         elif self._oldest is not (oldest := next(iter(self._under_way))):
             self._oldest = oldest
-            self._pulse.enter(self._under_way[oldest], oldest.slot)
+            self._watchdog.enter(self._under_way[oldest], oldest.slot)
 
     def close(self, slots: Iterable[int]) -> None:
         closing = {slot: self._threads.pop(slot) for slot in slots if slot in self._threads}
@@ -129,7 +129,7 @@ class ThreadPool:
         for _, inbox in closing.values():
             inbox.put(None)
         for slot, (thread, _) in closing.items():
-            self._pulse.enter(CLOSE, slot)
+            self._watchdog.enter(CLOSE, slot)
             thread.join()
         self._oldest = None
         self._show_oldest()

@@ -65,7 +65,7 @@ class ProcessPool:
     """An env that crashes or hangs here takes no other with it."""
 
     def __init__(self, env: EnvSource, spec: RunSpec, watchdog: Watchdog, tree_tag: str) -> None:
-        self._env, self._spec, self._pulse, self._tree_tag = env, spec, watchdog, tree_tag
+        self._env, self._spec, self._watchdog, self._tree_tag = env, spec, watchdog, tree_tag
         self._subprocesses: dict[int, _Subprocess] = {}
         self._selector = selectors.DefaultSelector()
         self._clock = PausableClock(time.monotonic())
@@ -76,11 +76,11 @@ class ProcessPool:
     def submit(self, call: int, calls: Calls) -> None:
         for caller, argument in calls:
             if not (child := self._subprocesses.get(caller.slot)):
-                self._pulse.enter(BUILD, caller.slot)
+                self._watchdog.enter(BUILD, caller.slot)
                 child = self._subprocesses[caller.slot] = _Subprocess(
                     (self._env, self._spec, caller.slot), self._tree_tag
                 )
-                self._pulse.leave()
+                self._watchdog.leave()
             child.job = call, caller, self._clock.advance(time.monotonic())
             self._selector.register(child.pipe, selectors.EVENT_READ, child)
             child.send(subprocess_codec.encode((call, argument)))
@@ -133,12 +133,12 @@ class ProcessPool:
             child.pipe.close()
         deadline = time.monotonic() + CLOSE_SECONDS
         for slot, child in closing.items():
-            self._pulse.enter(CLOSE, slot)
+            self._watchdog.enter(CLOSE, slot)
             while child.process.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.005)
             child.reap()
             self.unclosed += child.process.returncode != 0
-        self._pulse.leave()
+        self._watchdog.leave()
 
 
 def _serve(pipe: Connection, crash_report_fd: int) -> bool:

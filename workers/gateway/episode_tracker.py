@@ -75,7 +75,7 @@ class EpisodeTracker:
     def __init__(self, spec: RunSpec, spaces: EnvSpaces, order: Order, networks: Mapping[str, Network]) -> None:
         self.spec, self.spaces, self.layouts = spec, spaces, policy_layouts(spaces, spec)
         self.order, self.row_queue, self.now = order, RowQueue(self.layouts), 0.0
-        self._episodes: OrderedDict[Key, Episode] = OrderedDict()  # the one longest unheard_at of first
+        self._episodes: OrderedDict[Key, Episode] = OrderedDict()  # least recently heard of first
         self._lingering: OrderedDict[tuple[Episode, str], float] = OrderedDict()
         self._free_slots: list[int] = []
         self._numbers, self._rng = itertools.count(), np.random.default_rng()
@@ -282,11 +282,8 @@ class EpisodeTracker:
         copies = runner.layouts.env_action.for_env(actions)
         for index, (pending, logp) in enumerate(zip(all_pending, runner.logp(params, actions).tolist(), strict=True)):
             transition = pending.transition
-            transition.action, transition.logp, transition.version = (
-                [array[index] for array in actions],
-                logp,
-                self.order.version,
-            )
+            transition.action = [array[index] for array in actions]
+            transition.logp, transition.version = logp, self.order.version
             pending.result.action = write_value(runner.layouts.env_action, [array[index] for array in copies])
             pending.result.stale = pending.episode.flush_epoch != self.order.flush_epoch
 

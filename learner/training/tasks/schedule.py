@@ -15,7 +15,7 @@ class TaskSchedule:
     seed: int
     planned: dict[int, Tasks] = field(default_factory=dict)  # by the iteration at which they begin
     function: Callable[[np.random.Generator], Any] | None = None  # draws each iteration's, until a change by hand
-    by_hand: dict[int, Tasks] = field(default_factory=dict)  # apart, so that the plan holds if one is rejected
+    by_hand: dict[int, Tasks] = field(default_factory=dict)  # apart, so that the schedule holds if one is rejected
 
     @property
     def constant(self) -> bool:

@@ -23,7 +23,8 @@ log = logging.getLogger("rollmq")
 
 def run_workers(env: str, keywords: dict[str, Any]) -> None:
     settings = WorkerSettings(**gather(WorkerSettings, keywords))
-    source, beat = env_source(env, as_json(settings.env_args, "--env-arg")), liveness_probe(settings.heartbeat)
+    source = env_source(env, as_json(settings.env_args, "--env-arg"))
+    probe = liveness_probe(settings.heartbeat)
     url, keys = redis_access(settings, "worker")
     reach(url, settings.connect_timeout)
     policy = policy_source(settings.policy)
@@ -37,7 +38,7 @@ def run_workers(env: str, keywords: dict[str, Any]) -> None:
         policy=policy,
         drain=settings.drain,
     )
-    _keep_running(Supervisor(beat), launch, settings.procs)
+    _keep_running(Supervisor(probe), launch, settings.procs)
 
 
 def run_gateway(keywords: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "rollmq/courier.hpp"
+#include "rollmq/request_queue.hpp"
 
 namespace rollmq {
 
@@ -15,18 +15,18 @@ class Episode {
  public:
   Episode(Episode&&) = default;
   Episode& operator=(Episode other) {
-    std::swap(courier_, other.courier_);
+    std::swap(requests_, other.requests_);
     std::swap(state_, other.state_);
     return *this;
   }
   ~Episode() {
-    if (courier_) courier_->running.erase(state_.id);
+    if (requests_) requests_->running.erase(state_.id);
   }
 
   // Null if the run has no tasks.
   const Json& task() const { return state_.task; }
   // Whether the tasks have changed since it began. It still gets actions, but its rows are dropped.
-  bool is_stale() const { return state_.era != courier_->era; }
+  bool is_stale() const { return state_.flush_epoch != requests_->flush_epoch; }
 
   Json get_action(const Json& obs, const std::string& agent = "", const Json& mask = nullptr) {
     return ask({event("act", {{"obs", obs}, {"agent", agent}, {"mask", mask}})})[0]["action"];
@@ -54,7 +54,8 @@ class Episode {
 
   // Adds to the reward of the agent's last action. It is sent with the next call that needs an answer.
   void add_reward(double reward, const std::string& agent = "") {
-    courier_->queue(courier_->make({event("reward", {{"reward", number(reward, "A reward")}, {"agent", agent}})}, false));
+    Json fields = {{"reward", number(reward, "A reward")}, {"agent", agent}};
+    requests_->queue(requests_->make({event("reward", fields)}, false));
   }
 
   // `obs` is its last, which matters if it is `truncated`. Its name may be used again.
@@ -65,18 +66,19 @@ class Episode {
   // Ends all agents that are left. Only a run without agents takes `obs` here.
   void end(const Json& obs = nullptr, bool truncated = false) {
     ask({event("end", {{"obs", obs}, {"truncated", truncated}})});
-    courier_->running.erase(state_.id);
+    requests_->running.erase(state_.id);
   }
 
  private:
   friend class Client;
 
-  Episode(std::shared_ptr<detail::Courier> courier, std::string id, bool training) : courier_(std::move(courier)) {
+  Episode(std::shared_ptr<detail::RequestQueue> requests, std::string id, bool training)
+      : requests_(std::move(requests)) {
     state_.id = std::move(id);
     Json start = {{"do", "start"}, {"episode", state_.id}, {"training", training}}, result = ask({start})[0];
-    state_.era = (start["began"] = result["began"])[0];
+    state_.flush_epoch = (start["began"] = result["began"])[0];
     state_.task = result["task"];
-    courier_->running[state_.id] = start;
+    requests_->running[state_.id] = start;
   }
 
   static Json number(double value, const std::string& what) {
@@ -93,7 +95,7 @@ class Episode {
   Json event(const char* kind, Json fields) const {
     for (const auto& field : fields.items())
       if (!finite(field.value())) throw UsageError(field.key() + " must be finite, but it holds NaN or infinity.");
-    if (!courier_ || !courier_->running.count(state_.id)) throw UsageError("This episode is over. Start another.");
+    if (!requests_ || !requests_->running.count(state_.id)) throw UsageError("This episode is over. Start another.");
     fields["do"] = kind;
     fields["episode"] = state_.id;
     return fields;
@@ -101,14 +103,14 @@ class Episode {
 
   // A call that repeats one which timed out waits for that one's answer, so that it makes no second row.
   std::vector<Json> ask(const std::vector<Json>& events) {
-    auto post = courier_->make(events, true);
+    auto post = requests_->make(events, true);
     auto& earlier = state_.unanswered;
     auto same = [](const auto& one, const auto& other) { return one->text == other->text; };
     if (!std::equal(post.begin(), post.end(), earlier.begin(), earlier.end(), same)) {
-      courier_->wait(earlier);  // the gateway takes no second observation before it has answered the first
-      courier_->queue(earlier = post);
+      requests_->wait(earlier);  // the gateway takes no second observation before it has answered the first
+      requests_->queue(earlier = post);
     }
-    courier_->wait(earlier);
+    requests_->wait(earlier);
     std::vector<Json> results;
     for (const auto& one : std::exchange(earlier, {})) {
       if (one->result->contains("error")) throw UsageError(one->result->value("error", "") + ".");
@@ -117,10 +119,10 @@ class Episode {
     return results;
   }
 
-  std::shared_ptr<detail::Courier> courier_;
+  std::shared_ptr<detail::RequestQueue> requests_;
   struct {
     std::string id;
-    long long era = -1;
+    long long flush_epoch = -1;
     Json task;
     detail::Post unanswered;
   } state_;
@@ -132,24 +134,24 @@ class Client {
   // Waits for a run that has not started yet. `timeout`, in seconds, bounds each wait for an answer.
   explicit Client(const std::string& address = "127.0.0.1:7878", double timeout = 60,
                   const char* token = std::getenv("ROLLMQ_TOKEN"))
-      : courier_(std::make_shared<detail::Courier>(address, timeout, token ? token : "")) {}
+      : requests_(std::make_shared<detail::RequestQueue>(address, timeout, token ? token : "")) {}
   Client(Client&&) = default;
   Client& operator=(Client&&) = default;
 
   // Without `training` it gets the most likely actions, and makes no rows.
-  Episode start_episode(bool training = true) { return Episode(courier_, std::to_string(started_++), training); }
+  Episode start_episode(bool training = true) { return Episode(requests_, std::to_string(started_++), training); }
 
   // Sends the rewards that are queued.
-  void flush() { courier_->flush(); }
+  void flush() { requests_->flush(); }
 
   // Of the run's policy, when the gateway last answered.
-  long long version() const { return courier_->version; }
+  long long version() const { return requests_->version; }
 
   // As in a spaces file, under "policies".
-  const Json& spaces() const { return courier_->welcome["spaces"]; }
+  const Json& spaces() const { return requests_->welcome["spaces"]; }
 
  private:
-  std::shared_ptr<detail::Courier> courier_;
+  std::shared_ptr<detail::RequestQueue> requests_;
   long long started_ = 0;
 };
 

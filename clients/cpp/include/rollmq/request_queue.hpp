@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "rollmq/link.hpp"
+#include "rollmq/connection.hpp"
 
 namespace rollmq::detail {
 
@@ -21,15 +21,16 @@ struct Posted {
 };
 using Post = std::vector<std::shared_ptr<Posted>>;
 
-class Courier {
+class RequestQueue {
  public:
   static constexpr size_t kMaxEvents = 4096, kEnvelope = 100;
 
   Json welcome;
-  long long version = -1, era = -1;
+  long long version = -1, flush_epoch = -1;
   std::map<std::string, Json> running;  // by episode, the event that tells a new gateway of it
 
-  Courier(const std::string& address, double timeout, const std::string& token) : link_(address), timeout_(timeout) {
+  RequestQueue(const std::string& address, double timeout, const std::string& token)
+      : connection_(address), timeout_(timeout) {
     if (!(timeout > 0 && timeout <= 1e9)) throw UsageError("The timeout is a number of seconds above 0.");
     std::random_device random;
     std::string name;
@@ -38,7 +39,7 @@ class Courier {
     retrying(after(timeout), [] {});
   }
 
-  ~Courier() {
+  ~RequestQueue() {
     try {
       if (!queue_.empty()) flush(2.0);
     } catch (const std::exception&) {  // the run has ended, and wants them no more
@@ -86,68 +87,70 @@ class Courier {
   void retrying(Clock::time_point deadline, Action action) {
     constexpr std::chrono::milliseconds pause(100);
     while (true) try {
-        if (!link_.is_open()) {
-          link_.open(deadline);
-          meet(link_.request(hello_, deadline));
+        if (!connection_.is_open()) {
+          connection_.open(deadline);
+          accept_welcome(connection_.request(hello_, deadline));
         }
         return action();
-      } catch (const Lost& lost) {
-        link_.close();
+      } catch (const ConnectionLost& lost) {
+        connection_.close();
         if (Clock::now() + pause >= deadline)
-          throw Timeout("No answer from a gateway at " + link_.address() + " within the client's timeout: " +
+          throw Timeout("No answer from a gateway at " + connection_.address() + " within the client's timeout: " +
                         lost.what() + ". Is this the --listen of a running `rollmq train --external`?");
         std::this_thread::sleep_for(pause);
       } catch (...) {
-        link_.close();
+        connection_.close();
         throw;
       }
   }
 
-  void meet(Json other) {
+  void accept_welcome(Json other) {
     if (!welcome.is_null() && other["gateway"] != welcome["gateway"]) {
       if (other["spaces"] != welcome["spaces"] || other["agent_policies"] != welcome["agent_policies"])
-        throw Error("The run at " + link_.address() + " now has other spaces. Make a new Client.");
+        throw Error("The run at " + connection_.address() + " now has other spaces. Make a new Client.");
       std::deque<std::shared_ptr<Posted>> kept;
       // A start that is not awaited is one of these, so it counts as a step and is made anew each time.
-      for (const auto& [id, start] : running) kept.push_back(std::make_shared<Posted>(Posted{dump(start), false, true, {}}));
+      for (const auto& [id, start] : running)
+        kept.push_back(std::make_shared<Posted>(Posted{dump(start), false, true, {}}));
       for (const auto& one : queue_)
         if (one->is_step)
           one->result = Json::object();
         else
           kept.push_back(one);
       queue_ = std::move(kept);
-      flying_.reset();
+      in_flight_.reset();
     }
     welcome = std::move(other);
   }
 
   void send(Clock::time_point deadline) {
-    if (!flying_) {
+    if (!in_flight_) {
       size_t count = 0, bytes = kEnvelope, most = welcome["max_bytes"];
       while (count < std::min(queue_.size(), kMaxEvents) && (bytes += queue_[count]->text.size() + 1) <= most) ++count;
-      flying_ = count;
+      in_flight_ = count;
       ++number_;
     }
     auto body = R"({"type":"EVENTS","number":)" + std::to_string(number_) + R"(,"events":[)";
-    for (size_t index = 0; index < *flying_; ++index) body.append(index ? "," : "").append(queue_[index]->text);
-    auto reply = link_.request(body + "]}", deadline);
-    if (reply["results"].size() != *flying_) throw Error("What answers at " + link_.address() + " is not a rollmq gateway.");
+    for (size_t index = 0; index < *in_flight_; ++index) body.append(index ? "," : "").append(queue_[index]->text);
+    auto reply = connection_.request(body + "]}", deadline);
+    if (reply["results"].size() != *in_flight_)
+      throw Error("What answers at " + connection_.address() + " is not a rollmq gateway.");
     version = reply["version"];
-    era = reply["era"];
+    flush_epoch = reply["era"];
     for (auto& result : reply["results"]) {
       if (result.contains("error") && !queue_.front()->awaited)
         std::cerr << "rollmq: the gateway refused " << queue_.front()->text << ": " << result["error"] << '\n';
       queue_.front()->result = std::move(result);
       queue_.pop_front();
     }
-    flying_.reset();
+    in_flight_.reset();
   }
 
-  Link link_;
+  Connection connection_;
   double timeout_;
   std::string hello_;
   std::deque<std::shared_ptr<Posted>> queue_;
-  std::optional<size_t> flying_;  // how many of the queue's first events the unanswered request holds
+  std::optional<size_t> in_flight_;  // how many of the queue's first events the unanswered request holds
   long long number_ = 0;
 };
 

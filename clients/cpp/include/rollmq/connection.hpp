@@ -39,22 +39,22 @@ namespace detail {
 using Clock = std::chrono::steady_clock;
 
 // Connecting again may help.
-struct Lost : std::runtime_error {
+struct ConnectionLost : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-class Link {
+class Connection {
  public:
-  explicit Link(const std::string& address) : address_(address) {
+  explicit Connection(const std::string& address) : address_(address) {
     auto colon = address.rfind(':');
     port_ = colon == std::string::npos ? "" : address.substr(colon + 1);
     if (colon == 0 || port_.size() > 5 || !is_number(port_) || std::stoi(port_) > 65535)
       throw UsageError("The address is HOST:PORT, such as 127.0.0.1:7878, not '" + address + "'.");
     host_ = address.front() == '[' ? address.substr(1, colon - 2) : address.substr(0, colon);
   }
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  ~Link() { close(); }
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection() { close(); }
 
   const std::string& address() const { return address_; }
   bool is_open() const { return socket_ >= 0; }
@@ -67,17 +67,17 @@ class Link {
   void open(Clock::time_point deadline) {
     addrinfo hints{}, *found = nullptr;
     hints.ai_socktype = SOCK_STREAM;
-    if (int code = getaddrinfo(host_.c_str(), port_.c_str(), &hints, &found)) throw Lost(gai_strerror(code));
+    if (int code = getaddrinfo(host_.c_str(), port_.c_str(), &hints, &found)) throw ConnectionLost(gai_strerror(code));
     std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
     int error = 0;
     for (; found; found = found->ai_next) {
       if (!(error = connect(*found, deadline))) return;
       close();
     }
-    throw Lost(std::strerror(error));
+    throw ConnectionLost(std::strerror(error));
   }
 
-  // After an exception half a message may be under way, so the caller closes the link.
+  // After an exception half a message may be under way, so the caller closes the connection.
   Json request(const std::string& body, Clock::time_point deadline) {
     auto length = std::to_string(body.size());
     write(std::string(8 - length.size(), '0') + length + body, deadline);
@@ -110,15 +110,15 @@ class Link {
     for (pollfd watched{socket_, event, 0};;) {
       auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
       if (poll(&watched, 1, static_cast<int>(std::clamp<long long>(left, 0, 60000))) > 0) return;
-      if (left <= 0) throw Lost("it waits for its learner's first policy, and under --lag 0 for each update");
+      if (left <= 0) throw ConnectionLost("it waits for its learner's first policy, and under --lag 0 for each update");
     }
   }
 
   // The bytes that a call of send or recv moved, after waiting if it could move none.
   size_t moved(ssize_t count, short event, Clock::time_point deadline) {
     if (count > 0) return static_cast<size_t>(count);
-    if (count == 0) throw Lost("it closed the connection");
-    if (errno != EAGAIN && errno != EINTR) throw Lost(std::strerror(errno));
+    if (count == 0) throw ConnectionLost("it closed the connection");
+    if (errno != EAGAIN && errno != EINTR) throw ConnectionLost(std::strerror(errno));
     await(event, deadline);
     return 0;
   }
