@@ -1,49 +1,19 @@
-import contextlib
-import json
-import os
+"""Fixtures for all tests."""
+
 import secrets
-import shutil
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
-from hosts import Hosts
 
-from rollmq._cli.commands.keygen import keygen
-from rollmq.brokers.control.redis_connection import reach
-from rollmq.brokers.control.redis_server import binary
-from rollmq.workers.supervision.process_tree import TAG, kill_process_tree, process_tree
+pytest.register_assert_rewrite("support")
+
+from rollmq._cli.commands.keygen import keygen  # noqa: E402
+from rollmq.workers.supervision.process_tree import TAG, kill_process_tree, process_tree  # noqa: E402
+from support.network.hosts import Hosts  # noqa: E402
+from support.processes import until  # noqa: E402
 
 torch.set_num_threads(1)
-
-_HAS_CPP = shutil.which("cmake") and shutil.which("c++") and Path("/usr/include/nlohmann").exists()
-needs_cpp = pytest.mark.skipif(
-    not (_HAS_CPP or os.environ.get("CI")),
-    reason="install cmake, g++ and nlohmann-json3-dev, or set CI=1 to try anyway",
-)
-
-
-def until(condition, seconds=60, what="the condition"):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.02)
-    return value
-
-
-def free_port():
-    """The next one is free too, for a broker. Both lie below those that the kernel gives to outgoing connections."""
-    while True:
-        port = 10_000 + 2 * secrets.randbelow(10_000)
-        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
-            first.bind(("127.0.0.1", port))
-            second.bind(("127.0.0.1", port + 1))
-            return port
 
 
 @pytest.fixture(autouse=True)
@@ -60,87 +30,6 @@ def tag(monkeypatch, tmp_path):
         kill_process_tree(tag)
 
 
-class Command:
-    """A running `rollmq` command."""
-
-    def __init__(self, arguments, folder, python=sys.executable, on=(), **options):
-        self.files = [folder / f"{secrets.token_hex(4)}.{name}" for name in ("out", "err")]
-        with self.files[0].open("w") as out, self.files[1].open("w") as err:
-            command = [*on, python, "-m", "rollmq", *map(str, arguments)]
-            self.process = subprocess.Popen(command, stdout=out, stderr=err, start_new_session=True, **options)
-        self.pid = self.process.pid
-
-    @property
-    def out(self):
-        return self.files[0].read_text()
-
-    @property
-    def err(self):
-        return self.files[1].read_text()
-
-    def wait(self, status=0, seconds=180):
-        assert self.process.wait(seconds) == status, self.err
-        return self
-
-    def summary(self):
-        return json.loads(self.wait().out.splitlines()[-1])
-
-    def signal(self, number):
-        """To its whole group, as a terminal does."""
-        os.killpg(self.pid, number)
-
-    def stop(self):
-        self.process.terminate()
-        self.process.wait(60)
-
-
-@pytest.fixture
-def cli(tag, tmp_path_factory):
-    """`cli("train", ...)` starts a command. Those still running at the test's end are stopped."""
-    started, folder = [], tmp_path_factory.mktemp("output")
-
-    def start(*arguments, **options):
-        started.append(Command(arguments, folder, **options))
-        return started[-1]
-
-    yield start
-    for command in started:
-        command.process.terminate()
-    for command in started:
-        command.stop()
-
-
-class Redis:
-    def __init__(self):
-        self.port, self.process = free_port(), None
-        self.url = f"redis://127.0.0.1:{self.port}"
-
-    def start(self, *options):
-        command = [binary(), "--port", str(self.port), "--bind", "127.0.0.1", "--save", "", *options]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        if not options:
-            reach(self.url, 20, quiet=20)
-        return self
-
-    def kill(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-
-
-@pytest.fixture
-def idle_redis(tag):
-    """An address at which Redis is not running yet."""
-    server = Redis()
-    yield server
-    server.kill()
-
-
-@pytest.fixture
-def redis(idle_redis):
-    return idle_redis.start()
-
-
 @pytest.fixture
 def hosts(tag):
     with Hosts() as network:
@@ -153,23 +42,3 @@ def keys(tag):
     keygen(Path("keys"), [], [])
     keygen(Path("keys"), ["spare"], [])
     return Path("keys").absolute()
-
-
-needs_tls = pytest.mark.skipif(not shutil.which("redis-server"), reason="the bundled Redis has no TLS")
-
-ROOT = Path(__file__).parent.parent
-
-
-def children(pid, word):
-    """The live children of a process whose command ends in `word`, or whose program does."""
-    found = []
-    for child in psutil.Process(pid).children():
-        with contextlib.suppress(psutil.Error):
-            if (command := child.cmdline()) and (command[-1] == word or command[0].endswith(word)):
-                found.append(child)
-    return found
-
-
-def metrics(folder):
-    path = Path(folder) / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []

@@ -1,0 +1,1 @@
+"""Small envs with known answers and chosen faults."""

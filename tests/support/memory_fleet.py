@@ -1,0 +1,254 @@
+"""The real coordinator, worker protocol and rollout loop, joined by a network in memory that misbehaves on demand."""
+
+import itertools
+import random
+from dataclasses import dataclass, replace
+
+import rollmq
+from rollmq._config.loading import check_env
+from rollmq.learner.collection.control_link import Endpoint, LiveStatus
+from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.fleet.membership import LearnerIdentity
+from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
+from rollmq.learner.export.serialiser import PolicySerialiser
+from rollmq.learner.export.torch_serialisation import TorchDeserialiser
+from rollmq.schemas.errors import Error
+from rollmq.schemas.policy_file import TORCH_PREFIX
+from rollmq.schemas.settings import SamplingSettings
+from rollmq.schemas.wire import messages
+from rollmq.schemas.wire.messages import Broker, Death, Identity, RunState
+from rollmq.workers import protocol
+from rollmq.workers.envs.factory import resolve
+from rollmq.workers.envs.pools import InlinePool
+from rollmq.workers.envs.user_code import find_policy_factory
+from rollmq.workers.inference.onnx_network import OnnxNetwork
+from rollmq.workers.rollout.loop import Rollout
+from rollmq.workers.supervision.watchdog import Watchdog
+
+TICK = 0.1
+
+
+@dataclass(frozen=True)
+class Faults:
+    """Chances: the first three for each message, the others for each tick."""
+
+    drop: float = 0
+    repeat: float = 0
+    delay: float = 0
+    crash: float = 0
+    pause: float = 0
+    join: float = 0
+    shuffle: bool = False  # envs become ready in any sequence, and orders are cut into many fragments
+
+
+STORM = Faults(drop=0.1, repeat=0.1, delay=0.2, crash=0.02, pause=0.01, join=0.02, shuffle=True)
+
+
+class ShuffledPool:
+    """Gives back results late and out of sequence, as threads and processes do."""
+
+    def __init__(self, inner, rng):
+        self.inner, self.rng, self.held = inner, rng, []
+
+    def submit(self, call, calls):
+        self.held += [(call, pair) for pair in calls]
+
+    def results(self, wait):
+        self.rng.shuffle(self.held)
+        count = self.rng.randint(0, len(self.held))
+        due, self.held = self.held[:count], self.held[count:]
+        for call, pair in due:
+            self.inner.submit(call, [pair])
+            yield from self.inner.results(0)
+
+    def close(self, slots):
+        slots = list(slots)
+        self.held = [item for item in self.held if item[1][0].slot not in slots]
+        self.inner.close(slots)
+
+
+class Fleet:
+    """Stands in for the collector, Redis, the broker and the supervisor."""
+
+    def __init__(self, env, settings, workers, faults, seed, make_policy=None, video=""):
+        self.factory = replace(resolve(env, {}), video=video)
+        self.settings, self.faults, self.rng = settings, faults, random.Random(seed)
+        self.now, self.in_flight, self.workers, self.paused, self.graphs = 0.0, [], {}, {}, {}
+        self.names, self.notices, self.exits, self.crashes = itertools.count(), [], [], 0
+        self.incarnations, self.deserialise = (
+            itertools.count(),
+            TorchDeserialiser("cpu", find_policy_factory(make_policy)),
+        )
+        self.status = LiveStatus()
+        self.restart_learner(initial_snapshot(settings.spec()), None)
+        for _ in range(workers):
+            self.join()
+
+    def restart_learner(self, snapshot, spaces):
+        learner, settings = (
+            LearnerIdentity(f"learner{next(self.incarnations)}"),
+            replace(self.settings, worker_timeout=2.0),
+        )
+        self.coordinator = Coordinator(learner, settings, snapshot, spaces)
+        self.finished = {}
+
+    def join(self, env=None, **identity):
+        name, factory = f"w{next(self.names)}", resolve(env, {}) if env else self.factory
+
+        def rollout(spec):
+            pool = InlinePool(factory, spec, Watchdog())
+            return Rollout(spec, ShuffledPool(pool, self.rng) if self.faults.shuffle else pool)
+
+        identity = Identity(name, "here", 0, **identity)
+        self.workers[name] = protocol.Worker(identity, rollout, self.fetch)
+        return name
+
+    def fetch(self, name):
+        if graph := self.graphs.get(name):
+            return self.deserialise(graph) if graph.startswith(TORCH_PREFIX) else OnnxNetwork(graph)
+
+    def kill(self, name, noticed=True):
+        self.crashes += 1
+        del self.workers[name]
+        if noticed:
+            self.post("learner", messages.encode(Death(name, None, "died of SIGKILL")))
+
+    def post(self, to, data):
+        rng, faults = self.rng, self.faults
+        for _ in range(0 if rng.random() < faults.drop else 1 + (rng.random() < faults.repeat)):
+            self.in_flight.append((self.now + (rng.uniform(0, 1.5) if rng.random() < faults.delay else 0), to, data))
+        return True
+
+    def take(self, to):
+        mine = [item for item in self.in_flight if item[1] == to and item[0] <= self.now]
+        self.in_flight = [
+            item for item in self.in_flight if (item[1] != to or item[0] > self.now) and item[0] > self.now - 9
+        ]
+        return [data for _, _, data in sorted(mine, key=lambda item: item[0])]
+
+    def tick(self):
+        self.now += TICK
+        self.inject_faults()
+        coordinator = self.coordinator
+        coordinator.receive(Broker("front", "back"), self.now)
+        for data in self.take("learner"):
+            if isinstance(data, bytes):
+                coordinator.receive(messages.decode(data), self.now)
+            else:
+                coordinator.accept(data, self.now)
+        for message in coordinator.tick(self.now):
+            for name in self.workers if isinstance(message, RunState) else [message.worker]:
+                self.post(name, messages.encode(message))
+        self.finished |= {done.order.number: done for done in coordinator.progress_log.finished}
+        self.notices += coordinator.notices
+        coordinator.progress_log.finished.clear()
+        coordinator.notices.clear()
+        for name in [name for name in self.workers if self.paused.get(name, 0) <= self.now]:
+            try:
+                self.serve(name, self.workers[name])
+            except Error as error:
+                self.exits.append(error)
+                self.workers.pop(name).end()
+
+    def serve(self, name, worker):
+        for data in self.take(name):
+            worker.receive(messages.decode(data))
+        if session := worker.session:
+            for _ in range(self.rng.randint(1, 12) if self.faults.shuffle else 100):
+                if not session.work(0 if self.faults.shuffle else 10, lambda: self.now * 4):
+                    break
+            if session.outbox.choose_broker(session.run_state.brokers):
+                session.outbox.send(lambda frames: self.post("learner", [bytes(frame) for frame in frames]))
+            if report := session.report(self.now):
+                self.post("learner", messages.encode(report))
+
+    def inject_faults(self):
+        rng, faults, names = self.rng, self.faults, list(self.workers)
+        if names and rng.random() < faults.crash:
+            self.kill(rng.choice(names), noticed=rng.random() < 0.7)
+            self.join()
+        if names and rng.random() < faults.pause:
+            self.paused[rng.choice(names)] = self.now + rng.uniform(0.5, 5)
+        if len(names) < 5 and rng.random() < faults.join:
+            self.join()
+
+    def wait(self, result, order=-1, timeout=None):
+        deadline = self.now + (timeout or 3000)
+        while (found := result()) is None:
+            if self.coordinator.failures.error:
+                raise self.coordinator.failures.error
+            if self.now > deadline:
+                raise TimeoutError(f"no batch; notices: {self.notices[-3:]}")
+            self.tick()
+        return found
+
+    def collect(self, submission, timeout):
+        (first, *later), self.graphs, rewind_to = submission
+        self.coordinator.issue(first, rewind_to)
+        for order in later:
+            self.coordinator.issue(order)
+        return self.wait(lambda: self.finished.get(first.number), timeout=timeout)
+
+
+class MemorySampler(rollmq.Sampler):
+    """Like rollmq.Sampler, and a hundred times quicker to start. `fleet` is the handle for faults."""
+
+    def __init__(self, env, workers=1, faults=None, fault_seed=0, **settings):
+        self.fleet = Fleet(env, SamplingSettings(**settings), workers, faults or Faults(), fault_seed)
+        coordinator = self.fleet.coordinator
+        progress = SamplerProgress(coordinator.progress_log.snapshot)
+        self._sampler = BatchSampler(self.fleet, progress, PolicySerialiser(coordinator.spec, OnnxNetwork))
+
+    @property
+    def drops(self):
+        return self._sampler.drops
+
+    def restart_learner(self):
+        """As a resume does: only the last snapshot survives, and the fleet lives on."""
+        self.fleet.restart_learner(self._sampler.progress.snapshot, self._sampler.spaces)
+        self._sampler.rewind(self._sampler.progress)
+
+
+class StartedInMemory:
+    """Stands in for `StartedSampler`, through which `train`, `Sampler` and the commands start their fleet."""
+
+    endpoint = Endpoint("redis://memory.invalid", "redis://memory.invalid", "default")
+    gateway_addresses = ()
+
+    def __init__(self, env, settings, *, make_policy=None, resumed=None, video=""):
+        check_env(env, settings)
+        assert env is not None and not settings.external, "a fleet in memory has its own env, and no gateway"
+        make_policy = make_policy if settings.worker_device else None
+        self.fleet = Fleet(env, settings, settings.workers or 1, Faults(), 0, make_policy, video)
+        progress = SamplerProgress(self.fleet.coordinator.progress_log.snapshot)
+        if resumed:
+            self.fleet.restart_learner((progress := resumed.progress).snapshot, resumed.spaces)
+        self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings.spec(), OnnxNetwork))
+
+    def close(self):
+        self.sampler.closed = True
+        for worker in self.fleet.workers.values():
+            worker.end()
+
+    def __enter__(self):
+        return self.sampler
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def settle(sampler, ticks=10):
+    """Lets the fleet run on while the learner asks for nothing."""
+    for _ in range(ticks):
+        sampler.fleet.tick()
+
+
+def fingerprint(batch):
+    """Every byte of a batch, or of a dict of them, in a form that == compares."""
+    if isinstance(batch, dict):
+        return {name: fingerprint(one) for name, one in batch.items()}
+    return {
+        name: [(array.dtype.str, array.shape, array.tobytes()) for array in batch._column(name)[1]]
+        for name in batch.keys()  # noqa: SIM118
+    }

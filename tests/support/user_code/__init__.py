@@ -1,0 +1,1 @@
+"""Policies and algorithms as a user would write them."""
