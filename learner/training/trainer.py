@@ -114,6 +114,8 @@ class Trainer:
         later_batches: list[Batch] = []
 
         def sample(policies: list[nn.Module]) -> Batch:
+            if not config.algorithm.sampling.samples_in_update:  # under a lag, older weights would make the batch
+                raise UsageError("To call `context.sample`, declare sampling=SamplingNeeds(samples_in_update=True).")
             self.sampler.publish(policies)
             later_batches.extend(self._collect().values())
             return later_batches[-1]

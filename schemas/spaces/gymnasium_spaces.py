@@ -78,6 +78,7 @@ def format_spaces(spaces: EnvSpaces) -> str:
     """For messages."""
     pairs = spaces.policies.values()
     try:
-        return " and ".join(f"obs {to_gym(p.observation)!s:.300}, action {to_gym(p.action)!s:.300}" for p in pairs)
+        text = " and ".join(f"obs {to_gym(p.observation)!s:.300}, action {to_gym(p.action)!s:.300}" for p in pairs)
     except (AssertionError, TypeError, ValueError) as error:
         raise ProtocolError(f"malformed spaces: {error}") from None
+    return " ".join(text.split())  # NumPy pads the bounds into columns

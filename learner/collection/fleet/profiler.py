@@ -7,7 +7,7 @@ ADVICE = {
     "simulators": "Add workers, or make the envs faster; where their speeds differ, try --stream.",
     "inference": "Add workers, or use a smaller network.",
     "network": "Raise --horizon or --lag, use --compress zstd, or add brokers.",
-    "learner": "Take fewer gradient steps, or use --device cuda; a strict run can also overlap with --lag 1.",
+    "learner": "Take fewer gradient steps, or use --device cuda. With --lag 1, envs can step during the update.",
 }
 
 

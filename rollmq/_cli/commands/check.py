@@ -43,19 +43,19 @@ class _Trial:
     """One env in a process of its own, taking up the progress log's history."""
 
     def __init__(self, source: EnvSource, spec: RunSpec, progress_log: ProgressLog, tree_tag: str) -> None:
-        self.pool, self._ledger = ProcessPool(source, spec, Watchdog(), tree_tag), progress_log
+        self.pool, self._progress_log = ProcessPool(source, spec, Watchdog(), tree_tag), progress_log
         self.rollout = Rollout(spec, self.pool)
         self.rollout.leases.open([progress_log.lease(0, 0)])
 
     def play(self, order: Order) -> Iterator[FragmentGroup]:
-        self._ledger.issue(order)
+        self._progress_log.issue(order)
         rollout, told = self.rollout, time.monotonic()
         while rollout.leases.building or rollout.owes(order):
             if not rollout.leases.building:
                 rollout.begin(order, {})
             rollout.run(0.1)
             for cut in rollout.cut() if rollout.cut_due else ():
-                self._ledger.add(cut.fragments[0], RowRange(0, (), (), ()))
+                self._progress_log.add(cut.fragments[0], RowRange(0, (), (), ()))
                 yield cut
             for failure in rollout.leases.failures.values():
                 raise EnvError(f"At step {failure.step}, the env {failure.summary}", traceback=failure.traceback)
@@ -134,5 +134,6 @@ def _replays(trial: _Trial, progress_log: ProgressLog) -> Finding:
         return Finding("replay", False, str(error))
     for reason in progress_log.snapshot.drops.reasons:
         advice = "Draw all randomness from `self.np_random` and keep no state across a seeded reset, or use --no-replay"
-        return Finding("replay", False, f"{reason.partition(': ')[2]}. {advice}")
+        cause = reason.partition(": ")[2].replace("its env", "the env")  # it was worded for a slot
+        return Finding("replay", False, f"{cause}. {advice}")
     return Finding("replay", True, f"a fresh process repeated {position.step - position.seeded_at:,} steps exactly")
