@@ -47,7 +47,8 @@ def _close_broken_episodes(rows: Rows, whole_episodes: bool) -> tuple[Rows, int]
     last = breaks(columns)
     cut = last & ~(columns["terminated"] | columns["truncated"])
     if whole_episodes:
-        kept = np.flatnonzero(~cut[last][np.cumsum(last) - last])
+        trajectory_of_row, trajectory_is_cut = np.cumsum(last) - last, cut[last]
+        kept = np.flatnonzero(~trajectory_is_cut[trajectory_of_row])
         return rows.take(kept), len(rows) - len(kept)
     for name in ("slot", "agent"):
         if name in columns:

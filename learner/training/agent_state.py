@@ -11,6 +11,7 @@ from torch import Tensor
 from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.export.validation import TORCH_GLOBALS
 from rollmq.learner.policies.interface import build_policy
+from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import PolicyLayouts
@@ -18,9 +19,9 @@ from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 
 
 @contextlib.contextmanager
-def seeded_torch(config: TrainerConfig, *counters: int) -> Iterator[np.random.Generator]:
+def seeded_torch(config: TrainerConfig, use: SeedFor, *counters: int) -> Iterator[np.random.Generator]:
     """Fixes torch's generator and threads for a while, and then gives the host program its own back."""
-    rng, device = np.random.default_rng([config.settings.seed, *counters]), torch.device(config.device)
+    rng, device = np.random.default_rng([config.settings.seed, use, *counters]), torch.device(config.device)
     gpus = [device] if device.type == "cuda" else []
     # The GPU is made the current one, or each rank would also open a context on the first.
     with TORCH_GLOBALS, torch.random.fork_rng(gpus), torch.cuda.device(device if gpus else -1), torch.enable_grad():
@@ -42,7 +43,7 @@ def build_agents(
     options = {name: getattr(config.hyperparameters, name) for name in ("hidden", "activation", "recurrent")}
     factory = config.make_policy or functools.partial(config.algorithm.network, **options)
     agents = {}
-    with seeded_torch(config, 0):
+    with seeded_torch(config, SeedFor.INITIAL_WEIGHTS):
         for name, own in layouts.items():
             agents[name] = Agent(
                 build_policy(factory, to_gym(own.spaces.observation), to_gym(own.spaces.action)),

@@ -18,6 +18,7 @@ from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState
 from rollmq.learner.storage.tasks_file import Tasks
 from rollmq.learner.training.agent_state import agent_tensors, build_agents, load_agents, seeded_torch
 from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean, mean_return, update_statistics
+from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
@@ -39,7 +40,7 @@ class Trainer:
             raise UsageError("--self-play needs a PettingZoo env.")
         self.agents = build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
         self.checkpoint = checkpoint or Checkpoint(TrainingState(spaces, sampler.progress), agent_tensors(self.agents))
-        self.batches: dict[str, Batch] = {}  # the last iteration's first
+        self.batches: dict[str, Batch] = {}  # of the last iteration, without any that its update sampled
 
     def iterate(
         self, tasks: Tasks | None, progress: float, unconfirmed_tasks: bool = False
@@ -120,9 +121,8 @@ class Trainer:
             later_batches.extend(self._collect().values())
             return later_batches[-1]
 
-        with seeded_torch(
-            config, 1, self.checkpoint.state.iteration, index, *([ranks.rank] if ranks.rank else [])
-        ) as rng:
+        rank = [ranks.rank] if ranks.rank else []  # the first rank draws what a single learner would
+        with seeded_torch(config, SeedFor.UPDATE, self.checkpoint.state.iteration, index, *rank) as rng:
             context = Context(progress, rng, tasks, sample, lagged=self._settings.samples_ahead)
             losses = _as_metrics(config.algorithm.update(agent, batch, config.hyperparameters, context))
             for name in sorted(losses.keys() & {*RUN_METRICS, *metrics}):

@@ -22,7 +22,7 @@ Frames = Sequence[bytes | memoryview]
 
 
 def codec_for(spec: RunSpec, layouts: Sequence[PolicyLayouts]) -> Codec:
-    """A stack repeats the frames of the row before it, so LZ4 sends each once, and for less than a copy costs."""
+    """Stacked images repeat those of the row before, so LZ4 sends each once, and for less than a copy costs."""
     if spec.compress != "auto":
         return spec.compress
     leaves = [leaf for one in layouts for leaf in one.obs.leaves]

@@ -10,6 +10,8 @@ SLOT_BLOCK = 1 << 20  # a run's own slots lie in the first block of numbers, and
 Task = dict[str, Any]
 Whole = Annotated[int, Meta(ge=0)]
 
+BEYOND_QUOTA = -1  # in place of a task, for an episode that a vector env plays on though the order does not want it
+
 
 class Position(Struct, frozen=True, array_like=True, gc=False):
     """Where an instance stands in its history. Each tuple has an entry for each of its slots, or none at first."""
@@ -63,9 +65,9 @@ class Order(Struct, frozen=True):
         return any(done < self.quota(slot + index, slots) for index, done in enumerate(position.done))
 
     def task_index(self, slot: int, slots: int, done: int) -> int:
-        """The task of the episode that a slot starts after `done` others, or -1 for one beyond its quota."""
+        """The task of the episode that a slot starts after `done` others, or BEYOND_QUOTA."""
         if self.episodes and done >= self.quota(slot, slots):
-            return -1
+            return BEYOND_QUOTA
         return (slot + done * slots if self.episodes else slot) % (len(self.tasks) or 1)
 
 

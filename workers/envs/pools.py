@@ -11,7 +11,7 @@ from rollmq.workers.envs.factory import Factory
 from rollmq.workers.envs.handle import EnvHandle, failure_of
 from rollmq.workers.supervision.watchdog import BUILD, CALLS, CLOSE, SLOT, Watchdog
 
-Calls = Iterable[tuple[Any, Any]]  # a caller, which has a `slot`, and the call's argument or result
+Calls = Iterable[tuple[Any, Any]]  # each an instance, of which only `slot` is read, with an argument or a result
 
 
 class Pool(Protocol):
@@ -38,7 +38,8 @@ class InlinePool:
         self._queues[call] += calls
 
     def results(self, wait: float) -> Iterator[tuple[int, Calls]]:
-        # Builds go one at a time, so that the worker is heard between them; steps last, so that they stay together.
+        # Envs are built one at a time, so that the worker can send a heartbeat in between. Resets run before steps,
+        # so that an env which was just reset can be in the same forward pass as the others.
         for call, waiting in enumerate(self._queues):
             if waiting:
                 taken = waiting[: 1 if call == BUILD else None]
@@ -54,7 +55,7 @@ class InlinePool:
         for caller, argument in calls:
             slot = cells[SLOT] = caller.slot
             try:
-                result = envs[slot].calls[call](argument)
+                result = envs[slot].calls[call](argument)  # for STEP, this is `env.step(action)`
             except (Exception, SystemExit) as error:
                 result = failure_of(error, CALLS[call])
             yield caller, result

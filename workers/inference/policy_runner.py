@@ -17,7 +17,7 @@ from rollmq.workers.inference.action_sampling import NOT_FINITE, ActionSampler, 
 
 
 class Choice(msgspec.Struct, frozen=True, gc=False):
-    params: np.ndarray  # under the mask
+    params: np.ndarray  # the logits of masked actions are minus infinity
     actions: Arrays  # as sampled; `Layout.for_env` makes the env's copies
     next_state: np.ndarray | None  # of a recurrent policy
 

@@ -45,7 +45,8 @@ class FastPath:
         self._first_index = self._buffer.size
         self._rewards: list[float] = []  # by step number
         self._steps_with_room = 0  # the first so many have their place in the buffer
-        self._irregular: dict[int, int] = {}  # from such a step's number to the last timestep that it added
+        # For each step that went through its instance's writer, the last timestep that it added.
+        self._irregular: dict[int, int] = {}
         self._must_stop = False  # at the end of this turn, because an env has failed or has given a mask
         self.failures: dict[Instance, EnvFailure] = {}
 

@@ -8,7 +8,7 @@ import numpy as np
 from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.rows import PolicyLayouts, Rows
 from rollmq.schemas.wire.data_messages import MAX_DATA_MESSAGE_BYTES
-from rollmq.schemas.wire.orders import Fragment
+from rollmq.schemas.wire.orders import BEYOND_QUOTA, Fragment
 from rollmq.workers.rollout.buffer_view import BufferView
 from rollmq.workers.rollout.instance import Instance
 from rollmq.workers.rollout.instance_set import InstanceSet
@@ -51,7 +51,7 @@ def _finished_rows(view: BufferView) -> tuple[Rows, list[int], list[int]]:
     """One policy's rows; and for each instance how many it has, and how many lay beyond its quota of episodes."""
     meta, ordered = view.buffer.meta, view.by_trajectory
     own = view.has_outcome & (meta["version"][ordered] >= 0)  # and not an opponent's
-    wanted = own & (meta["task"][ordered] >= 0)
+    wanted = own & (meta["task"][ordered] != BEYOND_QUOTA)
     places = np.flatnonzero(wanted)
     before, after = ordered[places], ordered[places + 1]
     return build_rows(view.buffer, before, after), view.counts(before), view.counts(ordered[own & ~wanted])

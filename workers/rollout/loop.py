@@ -35,7 +35,7 @@ PART_BYTES = 16 << 20  # where one turn has filled them beyond this, the cut is 
 class Rollout:
     def __init__(self, spec: RunSpec, pool: Pool) -> None:
         self.spec, self._pool = spec, pool
-        self.leases = InstanceSet(spec, pool)
+        self.leases = InstanceSet(spec, pool)  # the instances that this worker holds
         self.order: Order | None = None
         self.steps = 0  # in the fragments that it has cut
         self._selectors: list[ActionSelector] = []  # one for each policy
@@ -90,19 +90,19 @@ class Rollout:
 
     def run(self, seconds: float, credit: int = sys.maxsize) -> None:
         """Works until the order is done here, a cut is due, an env has been built, or time or credit is spent."""
-        instances, buffers, deadline = self.leases, self.leases.buffers, time.monotonic() + seconds
+        leases, buffers, deadline = self.leases, self.leases.buffers, time.monotonic() + seconds
         capacity = CUT_BYTES // max((buffer.timestep_bytes for buffer in buffers), default=1)
-        while (building := instances.building) or self.working:
-            if credit > 0 and (ready := instances.having(State.READY)):
+        while (building := leases.building) or self.working:
+            if credit > 0 and (ready := leases.having(State.READY)):
                 credit -= self._step(ready, deadline, credit, room=capacity - buffers[0].size)
             wait = max(deadline - time.monotonic(), 0.0) if credit > 0 or building else 0.0
             if self._take_results(wait):  # a reset that is done at once lets its instance keep up with the others
                 self._take_results(0.0)
             full = sum([buffer.size for buffer in buffers]) >= capacity
-            if not wait or building or full or instances.count(State.AWAITING_CUT):
+            if not wait or building or full or leases.count(State.AWAITING_CUT):
                 break
         self._record_logp()
-        instances.check()
+        leases.check()
 
     def settle(self) -> bool:
         """Takes the results of the calls that are under way. True when no env is inside a step any more."""
@@ -159,15 +159,15 @@ class Rollout:
 
     def _take_results(self, wait: float) -> bool:
         """Writes the results that the pool has ready into the buffers. True if that led to a reset."""
-        instances, undecided = self.leases, []
-        move, ready = instances.move, State.READY
+        leases, undecided = self.leases, []
+        move, ready = leases.move, State.READY
         for call, results in self._pool.results(wait):
             for instance, result in results:
                 try:
                     if type(result) is EnvFailure:
-                        instances.fail(instance, instance.failed_reset(result) if call == RESET else result)
+                        leases.fail(instance, instance.failed_reset(result) if call == RESET else result)
                     elif call == BUILD:
-                        instances.finish_build(instance, result)
+                        leases.finish_build(instance, result)
                     else:
                         writer = instance.writer
                         if call == STEP:
@@ -179,9 +179,9 @@ class Rollout:
                         else:
                             undecided.append(instance)
                 except Exception as error:  # whatever an env returns, it must not end the worker
-                    instances.fail(instance, failure_of(error, CALLS[call]))
-        if instances.check_due:
-            instances.check()
+                    leases.fail(instance, failure_of(error, CALLS[call]))
+        if leases.check_due:
+            leases.check()
         self._advance_all(undecided)
         return any(instance.state is State.RESETTING for instance in undecided)
 
@@ -206,7 +206,8 @@ class Rollout:
         elif not writer.needs_reset:
             self.leases.move(instance, State.READY)
         elif self._streams and instance.uncut_steps and not isinstance(self._pool, InlinePool):
-            self.leases.move(instance, State.AWAITING_CUT)  # versions may pass during its reset, as the others go on
+            # Its rows are sent first, because they could go stale during a slow reset.
+            self.leases.move(instance, State.AWAITING_CUT)
         else:
             self._reset(instance, instance.next_reset())
 
@@ -270,7 +271,8 @@ class Rollout:
         """Makes fragments of the steps that are in none yet."""
         candidates = self.leases.having(State.IDLE, State.READY, State.AWAITING_CUT)
         if self._streams:
-            # Slow envs are nearly always inside a step. Its row follows later, and only recurrent state runs ahead.
+            # A slow env is nearly always inside a step, so its earlier steps are cut without waiting for that one.
+            # The recurrent state in its fragment is then one step ahead.
             candidates += [instance for instance in self.leases.having(State.STEPPING) if not instance.replay]
         candidates.sort(key=attrgetter("slot"))
         if replaying := [instance for instance in candidates if instance.replay]:

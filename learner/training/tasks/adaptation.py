@@ -4,6 +4,7 @@ from rollmq.learner.algorithms import maml
 from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.collection.sampler import BatchSampler
 from rollmq.learner.training.agent_state import seeded_torch
+from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig
 
 
@@ -15,6 +16,6 @@ def adapt_to_tasks(sampler: BatchSampler, config: TrainerConfig, agent: Agent, s
     policies: list = [agent.policy] * tasks
     for step in range(steps):
         (batch,) = sampler.collect(sampler.request(episodes=maml.EPISODES_PER_TASK * tasks)).values()
-        with seeded_torch(config, 3, step):
+        with seeded_torch(config, SeedFor.ADAPTATION, step):
             policies = maml.adapt(agent, batch, settings, policies)
         sampler.publish(policies)

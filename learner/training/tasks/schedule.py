@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollmq.learner.storage.tasks_file import Tasks
+from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.schemas.json_checks import as_tasks
 
 
@@ -34,4 +35,5 @@ class TaskSchedule:
         tasks = self.by_hand.get(iteration) or self.planned.get(iteration)
         if tasks or not self.function or any(changed_at <= iteration for changed_at in self.by_hand):
             return tasks
-        return as_tasks(self.function(np.random.default_rng([self.seed, 2, iteration])), "The task function's result")
+        rng = np.random.default_rng([self.seed, SeedFor.TASKS, iteration])
+        return as_tasks(self.function(rng), "The task function's result")
