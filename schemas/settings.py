@@ -97,7 +97,7 @@ class EnvSettings(FleetSettings):
     )
     reseed_steps: Whole = setting(
         DEFAULT_RESEED_STEPS,
-        "Seed an env's first reset after this many steps. It limits how many steps a restore repeats.",
+        "After this many steps, an env's next reset gets a new seed. Restoring an env repeats its steps since then.",
     )
     step_timeout: Seconds = setting(
         DEFAULT_STEP_TIMEOUT, "How long an env may take to be built, to reset or to step.", "SECONDS", fixed=False
@@ -109,7 +109,7 @@ class EnvSettings(FleetSettings):
         "auto", "Compress the rows that workers send. auto uses lz4 for images.", "auto|none|lz4|zstd", fixed=False
     )
     worker_device: str | None = setting(
-        None, "Make workers run the policy in torch on this device, and not in ONNX Runtime.", "cpu|cuda"
+        None, "Make workers run the policy with torch on this device. By default they use ONNX Runtime.", "cpu|cuda"
     )
 
 
@@ -237,7 +237,11 @@ class RunSettings(SamplingSettings):
 @dataclass(frozen=True)
 class TrainSettings(RunSettings):
     algo: Any = setting("ppo", "The algorithm: ppo, a2c, impala, dqn, sac, maml, or a FILE.py of your own.", "NAME")
-    set: dict[str, Any] = setting({}, "Set one of the algorithm's settings, such as lr=3e-4.", "KEY=VALUE")
+    set: dict[str, Any] = setting(
+        {},
+        "Set one of the algorithm's settings, such as lr=3e-4. docs/reference/algorithms.md lists them.",
+        "KEY=VALUE",
+    )
     out: str | None = setting(None, "The run's folder. Default: a new one under runs/.", "DIR", fixed=False)
     resume: bool = setting(False, "Continue the run in --out, with its stored settings.", fixed=False)
     record: bool = setting(False, "Keep every batch, as Parquet, in the run's folder.", fixed=False)

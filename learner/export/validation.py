@@ -98,7 +98,10 @@ def outputs(module: Flattened, inputs: Arrays) -> Arrays:
 def check_width(module: Flattened, inputs: Arrays, layouts: PolicyLayouts) -> None:
     wanted = 3, layouts.action.params_width
     if (shape := outputs(module, [array[:3] for array in inputs])[0].shape) != wanted:
-        raise UsageError(f"For 3 rows the policy returned params of shape {shape}, not {wanted}.")
+        raise UsageError(
+            f"For 3 rows the policy returned params of shape {shape}, not {wanted}. A row needs a logit for each "
+            "choice of a discrete action, and for a Box the means and then the log standard deviations."
+        )
 
 
 def looks_at_values(module: Flattened, inputs: Arrays) -> bool:

@@ -83,6 +83,8 @@ def load_agents(agents: Mapping[str, Agent], tensors: Mapping[str, np.ndarray]) 
         if agent.replay_buffer:
             agent.replay_buffer.roll_back(*tensors[f"{name}/buffer"].tolist())
         if agent.optimiser:
-            states = {index: under(f"{name}/optimiser/{index}/") for index in range(len(agent.weights))}
-            saved = {index: state for index, state in states.items() if state}
+            # A checkpoint numbers the weights as the agent does, and an optimiser in the order of its groups.
+            states = {weight: under(f"{name}/optimiser/{index}/") for index, weight in enumerate(agent.weights)}
+            grouped = [weight for group in agent.optimiser.param_groups for weight in group["params"]]
+            saved = {index: states[weight] for index, weight in enumerate(grouped) if states.get(weight)}
             agent.optimiser.load_state_dict(agent.optimiser.state_dict() | {"state": saved})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 import typing
 from typing import Any
 
@@ -9,6 +10,8 @@ from rollmq.learner.algorithms.common.adam import default_optimiser
 from rollmq.learner.algorithms.common.hyperparameters import NetworkSettings, ReplaySettings
 from rollmq.learner.algorithms.common.interface import Algorithm
 from rollmq.schemas.errors import UsageError
+
+log = logging.getLogger("rollmq")
 
 _PARAMETERS = {
     "update": ("agent", "batch", "settings", "context"),
@@ -25,6 +28,9 @@ def algorithm_of(code: Any, name: Any) -> Algorithm:
         }
         settings: Any = getattr(code, "Settings", None)
         algorithm = Algorithm(settings=settings, **parts)
+    for part in ("optimiser", "prepare"):
+        if callable(getattr(code, part, None)) and getattr(algorithm, part) is getattr(Algorithm, part):
+            log.warning("The algorithm %s does not use its function `%s`. Pass it to `Algorithm`", name, part)
     settings = algorithm.settings
     if not (callable(algorithm.update) and isinstance(settings, type) and dataclasses.is_dataclass(settings)):
         raise UsageError(f"The algorithm {name} needs a dataclass `Settings` and a function `update`.")
@@ -38,15 +44,24 @@ def algorithm_of(code: Any, name: Any) -> Algorithm:
 
 
 def _with_network_settings(own: Any) -> type:
-    """A subclass that has the fields of `NetworkSettings` too, and types in place of any annotations that are text."""
-    fields = {}
+    """A subclass that has the fields of `NetworkSettings` too, and types in place of any annotations that are text.
+
+    A value in the class's body is the default even where its annotation, or the class's decorator, was forgotten.
+    """
+    hints: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
     for source in (NetworkSettings, own):
-        hints = typing.get_type_hints(source, include_extras=True)
-        for one in dataclasses.fields(source):
-            if one.default is dataclasses.MISSING:
-                raise UsageError(f"Give {one.name!r}, in the algorithm's `Settings`, a plain default.")
-            fields[one.name] = one.name, hints[one.name], one.default
-    return dataclasses.make_dataclass("Settings", fields.values(), bases=(own,), frozen=own.__dataclass_params__.frozen)
+        hints |= typing.get_type_hints(source, include_extras=True)
+        defaults |= {one.name: one.default for one in dataclasses.fields(source)}
+    forgotten = [name for name in hints if name not in {*defaults, *own.__dataclass_fields__} and hasattr(own, name)]
+    fields = []
+    for name in [*defaults, *(name for name in forgotten if typing.get_origin(hints[name]) is not typing.ClassVar)]:
+        if not hasattr(own, name) or inspect.isdatadescriptor(default := getattr(own, name)):  # as with `slots=True`
+            default = defaults[name]
+        if default is dataclasses.MISSING:
+            raise UsageError(f"Give {name!r}, in the algorithm's `Settings`, a plain default.")
+        fields.append((name, hints[name], default))
+    return dataclasses.make_dataclass("Settings", fields, bases=(own,), frozen=own.__dataclass_params__.frozen)
 
 
 def _check_signatures(algorithm: Algorithm) -> None:

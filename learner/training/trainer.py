@@ -1,6 +1,7 @@
 """One iteration of training: publish the policy, collect a batch, and update."""
 
 import importlib
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -192,10 +193,15 @@ def _without_newest_tasks(progress: SamplerProgress, count: int, flushes: bool) 
 
 
 def _as_metrics(figures: Any) -> dict[str, Any]:
-    try:
-        return {
-            str(name): value if type(value) is int else torch.as_tensor(value, dtype=torch.float64).item()
-            for name, value in (figures or {}).items()
-        }
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        raise UsageError(f"An algorithm's `update` returns a dict of single numbers, not {figures!r:.200}.") from None
+    if figures and not isinstance(figures, Mapping):
+        raise UsageError(f"An algorithm's `update` returns a dict of single numbers, not {figures!r:.200}.")
+    metrics = {}
+    for name, value in (figures or {}).items():
+        try:
+            metrics[str(name)] = value if type(value) is int else torch.as_tensor(value, dtype=torch.float64).item()
+        except (TypeError, ValueError, RuntimeError):
+            found = f"has the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is {value!r:.80}"
+            raise UsageError(
+                f"An algorithm's `update` returns a dict of single numbers, but {name!r} {found}."
+            ) from None
+    return metrics

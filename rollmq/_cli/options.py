@@ -53,7 +53,9 @@ class SectionedCommand(TyperCommand):
         for parameter in parameters:
             title = section_of.get(parameter.name or "", "Options") if len(parameters) > _LONG_HELP else "Options"
             if record := parameter.get_help_record(ctx):
-                records["Arguments" if parameter.param_type_name == "argument" else title].append(record)
+                if parameter.param_type_name == "argument":
+                    title, record = "Arguments", (record[0].partition(" ")[0], record[1])  # without its Python type
+                records[title].append(record)
         for title, rows in records.items():
             if rows:
                 with formatter.section(title):

@@ -42,7 +42,7 @@ def with_preset(env: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def hyperparameters_for(algorithm: Algorithm, settings: TrainSettings) -> Any:
-    where = f"--set, for {settings.algo}: "
+    where = f"--set{' or the stored settings' if settings.resume else ''}, for {settings.algo}: "
     try:
         return algorithm.settings(**convert(algorithm.settings, settings.set, where))
     except (AssertionError, ValueError) as error:  # from the algorithm's own `__post_init__`

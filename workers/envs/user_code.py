@@ -46,7 +46,7 @@ def find_policy_factory(given: Any) -> Callable[..., Any] | None:
 def import_code(source: str) -> ModuleType:
     path = Path(source).expanduser()
     if source.endswith(".py") and not path.is_file():
-        raise UsageError(f"There is no file {path.absolute()}. Check the path before the colon.")
+        raise UsageError(f"There is no file {path.absolute()}. Correct the path, or put the file there.")
     try:
         return _import_file(path.resolve()) if source.endswith(".py") else importlib.import_module(source)
     except ModuleNotFoundError as error:

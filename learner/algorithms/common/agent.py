@@ -1,6 +1,7 @@
 """One policy in training, with its optimiser and all else that its algorithm keeps."""
 
 import math
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -93,8 +94,11 @@ class Agent(nn.Module):
 
 
 def mean_metrics(records: list[dict[str, Tensor]]) -> dict[str, float]:
-    """The mean of each key over an update's minibatches."""
-    if not records:
+    """The mean of each key over those of an update's minibatches that have it."""
+    if not (counts := Counter(key for record in records for key in record)):
         return {}
-    stacked = torch.stack([value.detach() for record in records for value in record.values()])
-    return dict(zip(records[0], stacked.view(len(records), -1).mean(0).tolist(), strict=True))
+    zero = torch.zeros(())
+    values = [torch.as_tensor(record.get(key, zero)).detach() for record in records for key in counts]
+    device = next((value.device for value in values if not value.is_cpu), "cpu")
+    sums = torch.stack([value.to(device).reshape(()) for value in values]).view(len(records), -1).sum(0).cpu()
+    return dict(zip(counts, (sums / torch.tensor(list(counts.values()))).tolist(), strict=True))

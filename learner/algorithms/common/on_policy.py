@@ -37,6 +37,7 @@ class Experience:
 
     logp: Tensor  # under the weights from which this update starts
     weight: Tensor  # how far each row counts, given that older weights may have chosen its action
+    value: Tensor  # the critic's, under those same weights
     advantage: Tensor
     target: Tensor  # for the critic
     explained_variance: float
@@ -87,6 +88,7 @@ def estimate_advantages(agent: Agent, batch: Batch, lagged: bool = False) -> Exp
     return Experience(
         logp=agent.to_tensor(logp.astype(np.float32)),
         weight=agent.to_tensor(weight.astype(np.float32)),
+        value=agent.to_tensor(value),
         advantage=agent.to_tensor(advantage.astype(np.float32)),
         target=agent.to_tensor(target.astype(np.float32)),
         explained_variance=float(1 - (target - value).var() / target.var()) if target.var() > 0 else math.nan,

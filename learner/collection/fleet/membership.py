@@ -165,7 +165,7 @@ class Membership:
         if worker.is_gateway:
             outcome = "it was a gateway, so the rows that it had not sent are lost"
         else:
-            outcome = f"its {len(worker.tokens) * self._spec.instance_size} slots are rebuilt"
+            outcome = f"its {len(worker.tokens) * self._spec.instance_size} envs are rebuilt"
         self.notices.append(f"Worker {worker.label} {what_happened}; {outcome}")
 
     def _remove(self, worker: WorkerState) -> None:

@@ -4,14 +4,16 @@ import ast
 import dataclasses
 import re
 import shutil
+import typing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import rollmq
 from rollmq.learner import algorithms
-from rollmq.learner.algorithms import Algorithm, ReplaySettings, SamplingNeeds
+from rollmq.learner.algorithms import Algorithm, ReplaySettings, SamplingNeeds, a2c
 from rollmq.learner.training.algorithm_loading import algorithm_of
 from support.paths import ROOT
 from support.training import metrics
@@ -112,3 +114,50 @@ def test_sampling_in_an_update_must_be_declared():
     algo = declare(update=lambda agent, batch, settings, context: context.sample([agent.policy]))
     with pytest.raises(rollmq.UsageError, match=r"SamplingNeeds\(samples_in_update=True\)"):
         rollmq.train("CartPole-v1", algo=algo, envs=1, horizon=4, iterations=1, lag=1)
+
+
+def test_a_default_counts_without_its_annotation_or_the_decorator():
+    class Undecorated(algorithms.ActorCriticSettings):
+        lr = 1e-5
+        epochs: int = 7
+        shared: typing.ClassVar[int] = 1
+
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        lr: float = 0.5
+        hidden = (3,)
+
+    chosen = dataclasses.asdict(algorithm_of(declare(Undecorated), "own").settings())
+    assert (chosen["lr"], chosen["epochs"], chosen["gamma"]) == (1e-5, 7, 0.98) and "shared" not in chosen
+    chosen = algorithm_of(declare(Slotted), "own").settings()
+    assert (chosen.lr, chosen.hidden) == (0.5, (3,))
+
+
+def test_a_function_that_the_declaration_leaves_out_is_named(caplog):
+    code = declare()
+    code.prepare = lambda agent, settings: None
+    algorithm_of(code, "own.py")
+    assert "own.py does not use its function `prepare`" in caplog.text and "optimiser" not in caplog.text
+
+
+def test_metrics_are_averaged_by_their_keys():
+    records = [{"a": torch.tensor(1.0), "b": torch.tensor([100.0])}, {"b": 200, "a": torch.tensor(2.0)}, {"a": 6.0}]
+    assert algorithms.mean_metrics(records) == {"a": 3, "b": 150}
+
+
+def test_a_metric_that_is_no_single_number_is_named():
+    algo = declare(update=lambda *_: {f"fine_{index}": 0.1 for index in range(50)} | {"bad": torch.zeros(3)})
+    with pytest.raises(rollmq.UsageError, match=r"'bad' has the shape \(3,\)"):
+        rollmq.train("CartPole-v1", algo=algo, envs=1, horizon=4, iterations=1)
+
+
+def test_an_optimiser_with_groups_in_its_own_order_resumes_exactly():
+    def optimiser(weights, settings):
+        half = len(weights) // 2  # the critic's layers, then the actor's
+        return torch.optim.RMSprop([{"params": weights[half:], "lr": 0.01}, {"params": weights[:half]}], settings.lr)
+
+    algo = declare(a2c.Settings, a2c.update, optimiser=optimiser)
+    settings = {"algo": algo, "envs": 2, "horizon": 8, "set": {"anneal_lr": False}}
+    unbroken = rollmq.train("CartPole-v1", iterations=4, **settings)
+    rollmq.train("CartPole-v1", iterations=2, out="run", **settings)
+    assert rollmq.train(out="run", resume=True, iterations=4, algo=algo).weights_sha256 == unbroken.weights_sha256
