@@ -1,8 +1,10 @@
 """The real coordinator, worker protocol and rollout loop, joined by a network in memory that misbehaves on demand."""
 
+import collections
 import itertools
 import random
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import rollmq
 from rollmq._config.loading import check_env
@@ -23,15 +25,17 @@ from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.pools import InlinePool
 from rollmq.workers.envs.user_code import find_policy_factory
 from rollmq.workers.inference.onnx_network import OnnxNetwork
+from rollmq.workers.rollout import fast_path, loop
 from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.supervision.watchdog import Watchdog
 
 TICK = 0.1
+MAX_SLOWED_TURNS = 5
 
 
 @dataclass(frozen=True)
 class Faults:
-    """Chances: the first three for each message, the others for each tick."""
+    """Chances: the first three for each message, the next three for each tick, and the last for each worker."""
 
     drop: float = 0
     repeat: float = 0
@@ -39,10 +43,12 @@ class Faults:
     crash: float = 0
     pause: float = 0
     join: float = 0
-    shuffle: bool = False  # envs become ready in any sequence, and orders are cut into many fragments
+    # A worker whose envs become ready in any sequence, which keeps it in the general loop. Above 0, the other workers
+    # are slowed too, to a few turns at a time, so that every order is cut into many fragments.
+    shuffle: float = 0
 
 
-STORM = Faults(drop=0.1, repeat=0.1, delay=0.2, crash=0.02, pause=0.01, join=0.02, shuffle=True)
+STORM = Faults(drop=0.1, repeat=0.1, delay=0.2, crash=0.02, pause=0.01, join=0.02, shuffle=0.5)
 
 
 class ShuffledPool:
@@ -68,6 +74,44 @@ class ShuffledPool:
         self.inner.close(slots)
 
 
+class SlowedRollout(Rollout):
+    """An inline worker's rollout that makes only a few turns in a call. `events` counts what meets the fast path."""
+
+    def __init__(self, spec, pool, rng, events):
+        super().__init__(spec, pool)
+        self._rng, self._events, self._fast_order = rng, events, None
+
+    def run(self, seconds, credit):
+        # The clock moves by one whenever it is read, which the fast path does once in each turn.
+        real, loop.time = loop.time, SimpleNamespace(monotonic=itertools.count().__next__)
+        fast_path.time = loop.time
+        try:
+            super().run(seconds and self._rng.randint(0, MAX_SLOWED_TURNS - 1), credit)
+        finally:
+            loop.time = fast_path.time = real
+
+    @property
+    def cut_due(self):
+        return super().cut_due or self._rng.random() < 0.2
+
+    @property
+    def inside_fast_order(self):
+        return self.working and self._fast_order is self.order
+
+    def _take_fast_path(self, instances, deadline, max_steps):
+        steps, self._fast_order = super()._take_fast_path(instances, deadline, max_steps), self.order
+        self._events["several turns in a call"] += steps > len(instances)
+        return steps
+
+    def cut(self):
+        self._events["cut in mid-order"] += self.inside_fast_order
+        return super().cut()
+
+
+def is_inside_fast_order(worker):
+    return bool(worker.session and getattr(worker.session.source, "inside_fast_order", False))
+
+
 class Fleet:
     """Stands in for the collector, Redis, the broker and the supervisor."""
 
@@ -80,7 +124,7 @@ class Fleet:
             itertools.count(),
             TorchDeserialiser("cpu", find_policy_factory(make_policy)),
         )
-        self.status = LiveStatus()
+        self.status, self.fast_path_events = LiveStatus(), collections.Counter()
         self.restart_learner(initial_snapshot(settings.spec()), None)
         for _ in range(workers):
             self.join()
@@ -98,7 +142,11 @@ class Fleet:
 
         def rollout(spec):
             pool = InlinePool(factory, spec, Watchdog())
-            return Rollout(spec, ShuffledPool(pool, self.rng) if self.faults.shuffle else pool)
+            if not self.faults.shuffle:
+                return Rollout(spec, pool)
+            if self.rng.random() < self.faults.shuffle:
+                return Rollout(spec, ShuffledPool(pool, self.rng))
+            return SlowedRollout(spec, pool, self.rng, self.fast_path_events)
 
         identity = Identity(name, "here", 0, **identity)
         self.workers[name] = protocol.Worker(identity, rollout, self.fetch)
@@ -110,7 +158,7 @@ class Fleet:
 
     def kill(self, name, noticed=True):
         self.crashes += 1
-        del self.workers[name]
+        self.fast_path_events["killed in mid-order"] += is_inside_fast_order(self.workers.pop(name))
         if noticed:
             self.post("learner", messages.encode(Death(name, None, "died of SIGKILL")))
 
@@ -155,8 +203,12 @@ class Fleet:
         for data in self.take(name):
             worker.receive(messages.decode(data))
         if session := worker.session:
-            for _ in range(self.rng.randint(1, 12) if self.faults.shuffle else 100):
-                if not session.work(0 if self.faults.shuffle else 10, lambda: self.now * 4):
+            if isinstance(session.source, SlowedRollout):
+                calls, seconds = self.rng.randint(1, 2), 10
+            else:
+                calls, seconds = (self.rng.randint(1, 12), 0) if self.faults.shuffle else (100, 10)
+            for _ in range(calls):
+                if not session.work(seconds, lambda: self.now * 4):
                     break
             if session.outbox.choose_broker(session.run_state.brokers):
                 session.outbox.send(lambda frames: self.post("learner", [bytes(frame) for frame in frames]))
@@ -165,8 +217,10 @@ class Fleet:
 
     def inject_faults(self):
         rng, faults, names = self.rng, self.faults, list(self.workers)
-        if names and rng.random() < faults.crash:
-            self.kill(rng.choice(names), noticed=rng.random() < 0.7)
+        # The fast path ends its orders so soon that a crash at random would rarely meet one.
+        targets = [name for name in names if is_inside_fast_order(self.workers[name])]
+        if names and rng.random() < faults.crash * (5 if targets else 1):
+            self.kill(rng.choice(targets or names), noticed=rng.random() < 0.7)
             self.join()
         if names and rng.random() < faults.pause:
             self.paused[rng.choice(names)] = self.now + rng.uniform(0.5, 5)

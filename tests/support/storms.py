@@ -1,5 +1,6 @@
 """Holds any kind of env to the same bytes, and the same counts, in a storm as without faults."""
 
+import collections
 import os
 
 from support.memory_fleet import STORM, MemorySampler, fingerprint
@@ -36,11 +37,19 @@ def usual_script(env, settings, tasks=None, **options):
     ]
 
 
+def check_fast_path(fleets, killed=True):
+    """The storms must have met the fast path at work. Only many seeds are sure to kill a worker there."""
+    events = sum((fleet.fast_path_events for fleet in fleets), collections.Counter())
+    assert events["several turns in a call"] and events["cut in mid-order"], events
+    assert events["killed in mid-order"] or not killed, events
+
+
 def check_storms(env, script=None, seeds=SEEDS, tasks=None, **settings):
+    """Returns the storms' fleets."""
     settings = {"envs": 4, "reseed_steps": 12} | settings
     script = script or usual_script(env, settings, tasks)
     calm = MemorySampler(env, **settings)
-    expected, crashes = play(calm, script), 0
+    expected, fleets = play(calm, script), []
     for seed in range(seeds):
         sampler = MemorySampler(env, workers=3 - seed % 3, faults=STORM, fault_seed=seed, **settings)
         for index, (got, wanted) in enumerate(zip(play(sampler, script), expected, strict=True)):
@@ -48,5 +57,6 @@ def check_storms(env, script=None, seeds=SEEDS, tasks=None, **settings):
             assert not differing, f"fault seed {seed}, batch {index}, {differing}: {sampler.drops}"
         assert sampler.drops == calm.drops, f"fault seed {seed}: {sampler.drops}, not {calm.drops}"
         assert not sampler.drops.inexact_restarts and not sampler.fleet.exits
-        crashes += sampler.fleet.crashes
-    assert crashes
+        fleets.append(sampler.fleet)
+    assert any(fleet.crashes for fleet in fleets)
+    return fleets

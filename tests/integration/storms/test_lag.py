@@ -5,14 +5,16 @@ import pytest
 from support.envs.batched import vector
 from support.envs.multi_agent import Play
 from support.memory_fleet import STORM, MemorySampler
-from support.storms import check_storms, play, usual_script
+from support.storms import check_fast_path, check_storms, play, usual_script
 
 
 @pytest.mark.parametrize(
     ("env", "settings"), [("CartPole-v1", {}), (lambda: Play(jitter=3), {}), (vector(), {"envs_per_instance": 2})]
 )
 def test_a_storm_changes_no_byte(env, settings):
-    check_storms(env, lag=2, seeds=8, **settings)
+    fleets = check_storms(env, lag=2, seeds=8, **settings)
+    if env == "CartPole-v1":
+        check_fast_path(fleets)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -10,7 +10,7 @@ from rollmq._api.loading import LoadedPolicy
 from rollmq.learner.algorithms import dqn, sac
 from rollmq.learner.export import validation
 from support.memory_fleet import STORM, MemorySampler, fingerprint
-from support.storms import check_storms
+from support.storms import check_fast_path, check_storms
 from support.training import trainer
 
 SMALL = {"hidden": (16,), "minibatch": 32, "warmup": 0, "updates_per_step": 0.1}
@@ -33,4 +33,5 @@ def test_a_storm_changes_no_byte_of_what_torch_samples():
 def test_exploration_belongs_to_the_slot(env, algorithm):
     training = trainer(env, algorithm, **SMALL)
     training.checkpoint, _ = training.iterate(None, 0.1)
-    check_storms(env, [{"policy": LoadedPolicy(*training.graphs().values())}, *[{"steps": 60}] * 8])
+    fleets = check_storms(env, [{"policy": LoadedPolicy(*training.graphs().values())}, *[{"steps": 60}] * 8])
+    check_fast_path(fleets, killed=False)

@@ -55,7 +55,7 @@ def test_in_a_storm_each_slot_delivers_its_strict_history_once_and_in_sequence(e
 
 @pytest.mark.parametrize("seed", range(6))
 def test_each_row_has_the_logp_of_the_version_that_it_names(seed):
-    sampler = MemorySampler("CartPole-v1", 2, Faults(shuffle=True, delay=0.3), seed, envs=4)
+    sampler = MemorySampler("CartPole-v1", 2, Faults(shuffle=0.5, delay=0.3), seed, envs=4)
     policies, mixed = [sensitive_policy(sampler, index) for index in range(12)], 0
     stream = sampler.stream(20)
     for policy in policies:

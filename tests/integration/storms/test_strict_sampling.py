@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import rollmq
+from rollmq.schemas.policy_file import PolicyGraph
 from support.memory_fleet import STORM, MemorySampler, fingerprint
+from support.storms import check_fast_path
 
 ENVS = {"CartPole-v1": {}, "Pendulum-v1": {"max_episode_steps": 9}}
 
@@ -17,8 +19,6 @@ def policies(env):
     sampler = MemorySampler(env, envs=1)
     torch.manual_seed(0)
     made = [rollmq.Policy(sampler.observation_space, sampler.action_space, hidden=[8]) for _ in range(2)]
-    from rollmq.schemas.policy_file import PolicyGraph
-
     return [
         PolicyGraph(sampler._sampler.serialise("default", policy), *sampler._sampler.spaces.policies.values())
         for policy in made
@@ -53,13 +53,14 @@ def calm(env):
 @pytest.mark.parametrize("env", ENVS)
 @pytest.mark.parametrize("first_seed", range(0, 100, 20))
 def test_a_storm_changes_no_byte(env, first_seed):
-    crashes = 0
+    fleets = []
     for seed in range(first_seed, first_seed + 20):
         sampler, batches = play(env, workers=1 + seed % 3, faults=STORM, fault_seed=seed)
         assert batches == calm(env), f"fault seed {seed}"
         assert not sampler.drops.inexact_restarts and not sampler.fleet.exits
-        crashes += sampler.fleet.crashes
-    assert crashes > 10
+        fleets.append(sampler.fleet)
+    assert sum(fleet.crashes for fleet in fleets) > 10
+    check_fast_path(fleets)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -15,7 +15,7 @@ from support.memory_fleet import Faults, MemorySampler
 
 @pytest.fixture(params=["fast path", "loop"])
 def sampler(request):
-    return functools.partial(MemorySampler, faults=Faults(shuffle=request.param == "loop"))
+    return functools.partial(MemorySampler, faults=Faults(shuffle=float(request.param == "loop")))
 
 
 def test_rows_are_by_slot_and_time_and_keep_the_final_observation(sampler):
