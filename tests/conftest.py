@@ -1,5 +1,6 @@
 """Fixtures for all tests."""
 
+import os
 import secrets
 from pathlib import Path
 
@@ -7,13 +8,20 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("support")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before ONNX Runtime is imported, which would report to Microsoft
 
 from rollmq._cli.commands.keygen import keygen  # noqa: E402
 from rollmq.workers.supervision.process_tree import TAG, kill_process_tree, process_tree  # noqa: E402
 from support.network.hosts import Hosts  # noqa: E402
+from support.paths import ROOT  # noqa: E402
 from support.processes import until  # noqa: E402
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """Slow tests come first and unit tests last, so that pytest's workers end together."""
+    items.sort(key=lambda item: (not item.get_closest_marker("slow"), item.path.is_relative_to(ROOT / "tests/unit")))
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,42 @@ from pathlib import Path
 
 import pytest
 
-from support.paths import ROOT
-from support.processes import Command, Redis
+from support.forking import ForkServer
+from support.paths import ROOT, SUPPORT
+from support.processes import Command, Redis, until
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    with ForkServer() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def interpreter(request, tag, monkeypatch):
+    """Python programs are forked, unless the test is marked `fresh_interpreter`. No fork may outlive the test."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    if request.node.get_closest_marker("fresh_interpreter"):
+        yield
+        return
+    server = request.getfixturevalue("fork_server")
+    monkeypatch.setenv("PATH", str(server.folder), prepend=os.pathsep)
+    monkeypatch.setattr(sys, "executable", str(server.folder / "python"))
+    yield
+    try:
+        until(lambda: not server.forks(), 15, "the test's forks to end")
+    finally:
+        for process in server.forks():
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def cpp_program(tmp_path_factory):
+    """The C++ client's test driver and its example in one. Its users share the `xdist_group` "cpp"."""
+    build = tmp_path_factory.mktemp("cpp")
+    subprocess.run(["cmake", "-S", SUPPORT / "cpp", "-B", build], check=True)
+    subprocess.run(["cmake", "--build", build], check=True)
+    return build / "driver"
 
 
 @pytest.fixture
@@ -41,10 +75,10 @@ def redis(idle_redis):
 
 
 @pytest.fixture
-def shell(monkeypatch):
+def shell():
+    """`shell("bash", "-c", ...)` runs a program beside the examples, as in a clone, and returns what it printed."""
     for folder in ("examples", "clients"):
         Path(folder).symlink_to(ROOT / folder)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
     def run(*command):
         with open("output", "w") as output:

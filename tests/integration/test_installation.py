@@ -14,6 +14,8 @@ from rollmq.brokers.control import redis_server
 from support.memory_fleet import MemorySampler, fingerprint
 from support.paths import ROOT
 
+pytestmark = pytest.mark.fresh_interpreter
+
 
 def test_without_a_redis_on_the_path_the_bundled_server_runs(monkeypatch):
     monkeypatch.setenv("PATH", "")
@@ -22,6 +24,7 @@ def test_without_a_redis_on_the_path_the_bundled_server_runs(monkeypatch):
         assert len(sampler.collect(3)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_worker_runs_from_the_wheel_in_the_slim_install(cli, redis, tmp_path):
     ignored = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")

@@ -16,6 +16,8 @@ import pytest
 
 from rollmq.brokers.control.redis_connection import reach
 from rollmq.brokers.control.redis_server import binary
+from rollmq.workers.supervision.process_tree import TAG, process_tree
+from support.forking import program_pid
 
 _HAS_CPP = shutil.which("cmake") and shutil.which("c++") and Path("/usr/include/nlohmann").exists()
 
@@ -45,25 +47,28 @@ def free_port():
             return port
 
 
-def children(pid, word):
-    """The live children of a process whose command ends in `word`, or whose program does."""
+def started(word):
+    """The test's live processes whose command ends in `word`, or whose program does."""
     found = []
-    for child in psutil.Process(pid).children():
+    for process in process_tree(os.environ[TAG]):
         with contextlib.suppress(psutil.Error):
-            if (command := child.cmdline()) and (command[-1] == word or command[0].endswith(word)):
-                found.append(child)
+            if (command := process.cmdline()) and (command[-1] == word or command[0].endswith(word)):
+                found.append(process)
     return found
 
 
 class Command:
     """A running `rollmq` command."""
 
-    def __init__(self, arguments, folder, python=sys.executable, on=(), **options):
+    def __init__(self, arguments, folder, python=None, on=(), **options):
         self.files = [folder / f"{secrets.token_hex(4)}.{name}" for name in ("out", "err")]
         with self.files[0].open("w") as out, self.files[1].open("w") as err:
-            command = [*on, python, "-m", "rollmq", *map(str, arguments)]
+            command = [*on, python or sys.executable, "-m", "rollmq", *map(str, arguments)]
             self.process = subprocess.Popen(command, stdout=out, stderr=err, start_new_session=True, **options)
-        self.pid = self.process.pid
+
+    @property
+    def pid(self):
+        return program_pid(self.process.pid)
 
     @property
     def out(self):

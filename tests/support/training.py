@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from rollmq.learner.algorithms import ppo
+from rollmq.learner.storage.run_folder import read_checkpoint
 from rollmq.learner.training.trainer import Trainer
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.settings import TrainSettings
@@ -42,3 +43,8 @@ def untimed_metrics(folder):
 def goals_played(folder):
     """An episode of the tasks' Echo earns ten times its goal, and at most 0.1 more."""
     return [[round(value / 10) for value in line["task_returns"]] for line in metrics(folder)]
+
+
+def saved_weights(folder):
+    """The agents' tensors in a run's last checkpoint."""
+    return {key: value for key, value in read_checkpoint(Path(folder))[0].tensors.items() if "/agent/" in key}

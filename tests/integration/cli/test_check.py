@@ -7,23 +7,23 @@ import pytest
 from support.envs.single_agent import notes
 from support.paths import ENVS
 
-NOTED = (f"{ENVS}:FaultyCartPole", "--env-arg", "folder=.", "--envs", 4)
+FAULTY = (f"{ENVS}:FaultyCartPole", "--env-arg", "folder=.", "--envs", 4)
 
 
 @pytest.mark.parametrize(
     ("arguments", "verdicts", "words"),
     [
         (["CartPole-v1"], {"spaces": True, "replay": True, "close": True}, "steps/s"),
-        ([*NOTED[:3], "--env-arg", "noise=true"], {"replay": False}, "not deterministic"),
+        ([*FAULTY[:3], "--env-arg", "noise=true"], {"replay": False}, "not deterministic"),
         ([f"{ENVS}:Remembers"], {"replay": False}, "keep no state across a seeded reset"),
         (
             [f"{ENVS}:OutOfBounds"],
             {"spaces": False, "replay": True, "close": False},
             "obs[0] was 3.0, outside [0.0, 2.0]",
         ),
-        ([*NOTED[:3], "--env-arg", "fault=build:segfault"], {"runs": False}, "SIGSEGV"),
-        ([*NOTED[:3], "--no-replay"], {"replay": None}, "skipped"),
-        ([*NOTED[:3], "--env-arg", "replayable=false"], {"replay": None}, "skipped"),
+        ([*FAULTY[:3], "--env-arg", "fault=build:segfault"], {"runs": False}, "SIGSEGV"),
+        ([*FAULTY[:3], "--no-replay"], {"replay": None}, "skipped"),
+        ([*FAULTY[:3], "--env-arg", "replayable=false"], {"replay": None}, "skipped"),
     ],
 )
 def test_check(cli, arguments, verdicts, words):

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rollmq
 from support.envs.single_agent import Counter, costly
 from support.paths import ENVS, FIXTURES
-from support.processes import children, free_port, until
+from support.processes import free_port, started, until
 from support.training import metrics
 
 SMALL = {"envs": 2, "horizon": 32, "workers": 1, "set": {"epochs": 1}}
@@ -52,6 +52,7 @@ def dashboard(cli, *words):
     return command, until(lambda: re.search(r"http://\S+", command.err))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("chromium") or os.environ.get("CI")), reason="install chromium")
 def test_status_and_the_dashboard_follow_a_live_run(cli):
     name, slow = "<img src=x onerror=alert(1)>", f"{ENVS}:costly"
@@ -81,7 +82,7 @@ def test_status_and_the_dashboard_follow_a_live_run(cli):
         line = page.locator("[data-name=mean_return] polyline")
         expect(line).not_to_have_attribute("points", line.get_attribute("points"))
         expect(page.locator("figure[data-name=mean_return] figcaption")).to_have_text("mean_return: 4")
-        children(train.pid, "rollmq.workers")[0].kill()
+        started("rollmq.workers")[0].kill()
         expect(page.locator("tbody td:last-child", has_text="1")).to_have_count(1)
         train.stop()
         expect(page.locator("#notice")).to_contain_text("No learner is running")

@@ -12,6 +12,7 @@ import pytest
 from support.paths import ENVS
 
 
+@pytest.mark.fresh_interpreter
 def test_help_imports_nothing_heavy():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "rollmq", "--help"], capture_output=True, text=True
@@ -19,6 +20,7 @@ def test_help_imports_nothing_heavy():
     assert "train" in result.stdout and not re.search(r"\b(torch|numpy|pyarrow|gymnasium|redis|zmq)\b", result.stderr)
 
 
+@pytest.mark.fresh_interpreter
 def test_a_terminal_gets_a_bar():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "rollmq", "sample", "CartPole-v1", "--steps", "2048", "--workers", "1"]

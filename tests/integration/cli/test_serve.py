@@ -21,6 +21,7 @@ from gymnasium import spaces
 import rollmq
 from rollmq._serve.connection_limits import MAX_CONNECTIONS, MAX_HELD_BYTES
 from support.envs.single_agent import NESTED
+from support.forking import program_pid
 from support.policies import samples, save_policy
 from support.processes import Command, until
 
@@ -241,7 +242,8 @@ def test_silent_stalled_and_deaf_clients_lose_their_connections(folder):
                 deaf.sendall((head(len(body), "/act/batch") + body) * 8)
                 assert [refusal(link)[0] for link in (silent, stalled)] == [408, 408]
                 until(
-                    lambda: len(psutil.Process(process.pid).net_connections()) == 1, what="only the listener to be open"
+                    lambda: len(psutil.Process(program_pid(process.pid)).net_connections()) == 1,
+                    what="only the listener to be open",
                 )
         finally:
             process.terminate()

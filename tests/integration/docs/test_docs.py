@@ -1,5 +1,6 @@
 """Runs the commands and snippets of the docs, and checks their links and their reference."""
 
+import collections
 import dataclasses
 import re
 import sys
@@ -12,12 +13,19 @@ from rollmq._cli.app import app
 from rollmq._config import command_settings
 from rollmq._config.algorithm import BUILT_IN_ALGORITHMS, find_algorithm
 from rollmq.schemas import settings
+from support.output import check_output
 from support.paths import ROOT
 from support.processes import free_port, needs_cpp
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The first is how these tests were started, and test_installation.py does the installs in a venv of its own.
 ELSEWHERE = re.compile(r"^(\./run test|pip install|python benchmarks/).*$", re.M)
+SOURCES = ["rollmq", "schemas", "brokers", "workers", "learner", "deploy", "clients", "examples", "benchmarks", "tests"]
+SOURCES += [".ci", "run", "pyproject.toml", "constraints.txt", "requirements-worker.txt"]
+MARKS = {
+    "install.md": [pytest.mark.fresh_interpreter],
+    "cpp-client.md": [needs_cpp, pytest.mark.xdist_group("cpp")],
+}
 
 
 def blocks(page):
@@ -31,31 +39,12 @@ def shortened(code, ports):
     return re.sub(r"\b(6379|5555|7878)\b", lambda port: ports[port[0]], code)
 
 
-def check_output(expected, printed, exact):
-    """Each expected line must be printed, in this order. `...` stands for any text."""
-    at = 0
-    for line in filter(None, map(str.strip, expected.splitlines())):
-        pattern = ""
-        for part in re.split(r"(\.\.\.|\s+|-?\d[\d,]*(?:\.\d+)?(?:e-?\d+)?)", line):
-            if part == "...":
-                pattern += ".*"
-            elif part.isspace():
-                pattern += r"[ \t]+"
-            elif not exact and re.match(r"-?\d", part):
-                pattern += r"(?:-?\d[\d,.e+-]*|-|nan)"
-            else:
-                pattern += re.escape(part)
-        found = re.compile(pattern).search(printed, at)
-        assert found, f"{line!r} is not in:\n{printed[at:]}"
-        at = found.end()
-
-
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[needs_cpp] if "cpp" in page.stem else []) for page in PAGES if blocks(page)],
+    [pytest.param(page, marks=MARKS.get(page.name, ())) for page in PAGES if blocks(page)],
     ids=lambda page: page.name,
 )
-def test_a_pages_code_runs(page, shell):
+def test_a_pages_code_runs(page, shell, request):
     """The page's commands run in order. Its Python snippets then run as one program."""
     ports = {port: str(free_port()) for port in ("6379", "5555", "7878")}
     program, program_output, printed, last = "", [], "", ""
@@ -63,6 +52,8 @@ def test_a_pages_code_runs(page, shell):
         if name := re.match(r"# (\S+\.(py|toml))\n", code):
             Path(name[1]).write_text(code)
         elif language == "sh":
+            if build := re.search(r"cmake --build (\S+)", code):  # the C++ client's tests have compiled the example
+                code = code.replace(build[0], f"cp {request.getfixturevalue('cpp_program')} {build[1]}/cartpole")
             printed, last = shell("bash", "-ec", shortened(code, ports)), language
         elif language == "python":
             program, last = program + shortened(code, ports), language
@@ -76,10 +67,39 @@ def test_a_pages_code_runs(page, shell):
             check_output(expected, printed, exact)
 
 
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors(page):
+    """As GitHub makes them from headings. One that is repeated gets a number."""
+    titles = [re.sub(r"\]\(.*?\)", "", title) for title in re.findall(r"^#+ (.*)", prose(page), re.M)]
+    counts = collections.Counter(re.sub(r"[^\w -]", "", title.strip().lower()).replace(" ", "-") for title in titles)
+    return {f"{name}-{number}" if number else name for name, count in counts.items() for number in range(count)}
+
+
+def leads_somewhere(target, page):
+    """`target` is relative to the folder of `page`."""
+    path, _, anchor = target.partition("#")
+    file = page.parent / path if path else page
+    return file.exists() and (not anchor or anchor in anchors(file))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    targets = re.findall(r"\]\((?!http)([^)]+)", prose(page))
+    assert not [target for target in targets if not leads_somewhere(target, page)]
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [file for name in SOURCES for file in (ROOT / name, *(ROOT / name).rglob("*")) if file.is_file()]
+    named = [
+        (str(file.relative_to(ROOT)), target)
+        for file in files
+        if file.suffix not in (".md", ".pyc")
+        for target in re.findall(r"\bdocs/[\w./-]+\.md(?:#[\w-]+)?", file.read_text("latin-1"))
+    ]
+    assert named and not [(file, target) for file, target in named if not leads_somewhere(target, ROOT / "README.md")]
 
 
 def test_the_reference_has_every_setting():

@@ -10,22 +10,13 @@ import pytest
 
 import rollmq
 from support.external import PAIR, collecting, external, gateway_of, opened
-from support.paths import SUPPORT
 from support.processes import free_port, needs_cpp, until
 
-pytestmark = needs_cpp
-
-
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    build = tmp_path_factory.mktemp("cpp")
-    subprocess.run(["cmake", "-S", SUPPORT / "cpp", "-B", build], check=True)
-    subprocess.run(["cmake", "--build", build], check=True)
-    return build / "driver"
+pytestmark = [needs_cpp, pytest.mark.xdist_group("cpp")]
 
 
 @pytest.fixture
-def cpp(driver, monkeypatch):
+def cpp(cpp_program, monkeypatch):
     monkeypatch.setenv("ROLLMQ_TOKEN", "a secret of this test")
 
     def call(name, **arguments):
@@ -35,7 +26,7 @@ def cpp(driver, monkeypatch):
             raise getattr(rollmq, answer["kind"])(answer["message"])
         return answer["value"]
 
-    with subprocess.Popen([driver], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([cpp_program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield call
     assert process.returncode == 0  # the sanitisers found nothing
 

@@ -2,13 +2,19 @@
 
 import subprocess
 import sys
-import time
+from pathlib import Path
 
+import pytest
+
+import rollmq
 from rollmq.brokers.control.redis_server import binary
 from support.processes import needs_tls, until
 from support.training import metrics
 
+pytestmark = pytest.mark.fresh_interpreter  # a fork would be in the server's network namespace
 
+
+@pytest.mark.slow
 @needs_tls
 def test_delay_loss_and_a_partition_change_no_byte(hosts, cli, keys):
     hosts.connect("hub", "learner", "near", "far", delay=0.01, loss=0.02)
@@ -17,21 +23,22 @@ def test_delay_loss_and_a_partition_change_no_byte(hosts, cli, keys):
     hosts.start("hub", "redis-server", keys / "redis.conf", "--dir", keys, "--loglevel", "warning")
     parts = [cli("broker", *where, "--bind", "0.0.0.0:5555", "--advertise", f"{hub}:5555", on=hosts.on("hub"))]
     parts += [cli("worker", "CartPole-v1", *where, on=hosts.on(name)) for name in ("near", "far")]
-    settings = ("CartPole-v1", "--envs", 4, "--horizon", 32, "--iterations", 80, "--set", "epochs=2", "--json")
-    train = cli("train", *settings, "--workers", 0, "--out", "run", *where, on=hosts.on("learner"))
+    Path("run.toml").write_text("envs = 4\nhorizon = 32\niterations = 40\n[set]\nepochs = 2\n")
+    flags = ("--config", "run.toml", "--workers", 0, "--worker-timeout", 2, "--out", "run", "--json")
+    train = cli("train", "CartPole-v1", *flags, *where, on=hosts.on("learner"))
     until(lambda: len(metrics("run")) >= 10 and all("joins run" in part.err for part in parts[1:]), 120)
 
     hosts.cut_off("far")
-    began, before = time.monotonic(), len(metrics("run"))
-    calm = cli("train", *settings, "--workers", 1)
+    before = len(metrics("run"))
     until(lambda: len(metrics("run")) > before + 3)
-    assert "has been silent for 10 s" in train.err
+    assert "has been silent for 2 s" in train.err
     hosts.cut_off("far", "learner")  # so that the run is not over before the partition is
-    time.sleep(max(30 - (time.monotonic() - began), 8))
-    assert len(metrics("run")) < 80 and "Lost Redis" in train.err
+    calm = rollmq.train("CartPole-v1", config="run.toml", workers=1)
+    until(lambda: "Lost Redis" in train.err)
+    assert len(metrics("run")) < 40
     hosts.cut_off()
 
-    assert train.summary()["weights_sha256"] == calm.summary()["weights_sha256"]
+    assert train.summary()["weights_sha256"] == calm.weights_sha256
     assert all(part.process.poll() is None for part in parts)
     for part in parts:
         part.stop()

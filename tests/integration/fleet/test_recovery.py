@@ -13,11 +13,11 @@ import torch
 import rollmq
 from support.envs.single_agent import FaultyCartPole, Unpicklable, notes, pong
 from support.memory_fleet import MemorySampler, fingerprint
-from support.processes import children, until
+from support.processes import started, until
 
 
 def workers():
-    return children(os.getpid(), "rollmq.workers")
+    return started("rollmq.workers")
 
 
 def same_batches(sampler, calm, faults, steps):
@@ -31,7 +31,12 @@ def same_batches(sampler, calm, faults, steps):
     assert not sampler._sampler.progress.snapshot.drops.inexact_restarts
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v5", pong], ids=["CartPole", "MuJoCo", "Atari"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "env",
+    [pytest.param("CartPole-v1", marks=pytest.mark.fresh_interpreter), "Hopper-v5", pong],
+    ids=["CartPole", "MuJoCo", "Atari"],
+)
 def test_workers_that_are_killed_frozen_or_leave_change_no_byte(env, caplog):
     options = {"envs": 3, "max_episode_steps": 25, "reseed_steps": 40}
     with rollmq.Sampler(env, workers=2, worker_timeout=1.5, **options) as sampler:
@@ -62,7 +67,7 @@ def test_workers_that_are_killed_frozen_or_leave_change_no_byte(env, caplog):
 
 def test_the_private_redis_and_broker_are_started_again():
     def kill(name):
-        return lambda: until(lambda: children(os.getpid(), name))[0].kill()
+        return lambda: until(lambda: started(name))[0].kill()
 
     with rollmq.Sampler("CartPole-v1", envs=4, workers=2) as sampler:
         before = {worker.pid for worker in workers()}
@@ -71,11 +76,12 @@ def test_the_private_redis_and_broker_are_started_again():
         assert {worker.pid for worker in workers()} == before
 
 
-def noted(folder, **env_args):
+def faulty(folder, **env_args):
     folder.mkdir(exist_ok=True)
     return {"envs": 2, "env_args": {"folder": str(folder), **env_args}}
 
 
+@pytest.mark.fresh_interpreter
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -87,9 +93,9 @@ def noted(folder, **env_args):
 )
 def test_an_env_that_crashes_or_hangs_is_named_and_rebuilt(tmp_path, caplog, fault, words):
     with rollmq.Sampler(
-        FaultyCartPole, workers=1, step_timeout=2, **noted(tmp_path, fault=fault, child=True)
+        FaultyCartPole, workers=1, step_timeout=2, **faulty(tmp_path, fault=fault, child=True)
     ) as sampler:
-        same_batches(sampler, MemorySampler(FaultyCartPole, **noted(tmp_path / "calm")), [lambda: None] * 2, 40)
+        same_batches(sampler, MemorySampler(FaultyCartPole, **faulty(tmp_path / "calm")), [lambda: None] * 2, 40)
         assert len(notes(tmp_path, "faults")) == 1
         (line,) = [line for line in caplog.messages if words in line]
         assert f"slot 1 on {socket.gethostname()}" in line
@@ -105,7 +111,7 @@ def running(pid):
 
 def test_a_slow_env_keeps_its_lease_even_while_it_holds_the_gil(tmp_path):
     with rollmq.Sampler(
-        FaultyCartPole, workers=1, worker_timeout=1.5, **noted(tmp_path, fault="step:hold the GIL")
+        FaultyCartPole, workers=1, worker_timeout=1.5, **faulty(tmp_path, fault="step:hold the GIL")
     ) as sampler:
         sampler.collect(80)
     assert (len(notes(tmp_path, "faults")), len(notes(tmp_path, "built"))) == (1, 2)
@@ -113,13 +119,13 @@ def test_a_slow_env_keeps_its_lease_even_while_it_holds_the_gil(tmp_path):
 
 def test_an_env_that_crashes_at_every_start_stops_the_run_with_its_place(tmp_path):
     with pytest.raises(rollmq.EnvError, match=r"(?s)SIGSEGV in build.*single_agent\.py.*in misbehave"):
-        rollmq.Sampler(FaultyCartPole, workers=1, **noted(tmp_path, fault="build:segfault", times=99))
+        rollmq.Sampler(FaultyCartPole, workers=1, **faulty(tmp_path, fault="build:segfault", times=99))
     assert len(notes(tmp_path, "faults")) <= 12
 
 
 def test_a_collect_that_timed_out_or_was_interrupted_leaves_no_mark(tmp_path):
-    calm = MemorySampler(FaultyCartPole, **noted(tmp_path / "calm"))
-    with rollmq.Sampler(FaultyCartPole, workers=1, **noted(tmp_path, seconds=0.01)) as sampler:
+    calm = MemorySampler(FaultyCartPole, **faulty(tmp_path / "calm"))
+    with rollmq.Sampler(FaultyCartPole, workers=1, **faulty(tmp_path, seconds=0.01)) as sampler:
         with pytest.raises(rollmq.Timeout, match="Still waiting for"):
             sampler.collect(60, timeout=0.1)
         assert fingerprint(sampler.collect(60)) == fingerprint(calm.collect(60))
@@ -138,11 +144,12 @@ def test_a_collect_that_timed_out_or_was_interrupted_leaves_no_mark(tmp_path):
 
 def test_a_long_wait_is_explained(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("rollmq.learner.collection.collector.SLOW_WAIT_SECONDS", 1.5)
-    with rollmq.Sampler(FaultyCartPole, workers=1, **noted(tmp_path, fault="step:hold the GIL", at=1)) as sampler:
+    with rollmq.Sampler(FaultyCartPole, workers=1, **faulty(tmp_path, fault="step:hold the GIL", at=1)) as sampler:
         sampler.collect(2)
     assert f"for the env of slot 1 on {socket.gethostname()}, which is in step" in caplog.text
 
 
+@pytest.mark.fresh_interpreter
 def test_envs_may_hold_sockets_and_databases_and_nothing_listens_beyond_loopback():
     with rollmq.Sampler(Unpicklable, envs=2, workers=1, env_args={"length": 2}) as sampler:
         assert sampler.collect(8)["obs"][:, 0].tolist() == [0, 1] * 4

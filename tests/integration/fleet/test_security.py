@@ -31,6 +31,7 @@ def locked(keys):
         yield url
 
 
+@pytest.mark.fresh_interpreter
 @needs_tls
 def test_a_locked_fleet_trains_and_shows_no_secret(cli, keys, locked):
     where = ("--redis", locked, "--keys", keys)

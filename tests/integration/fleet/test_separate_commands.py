@@ -15,7 +15,7 @@ from rollmq.brokers.control.redis_messaging import statuses
 from rollmq.brokers.data.proxy import serve
 from support.memory_fleet import MemorySampler, fingerprint
 from support.paths import ENVS
-from support.processes import children, free_port, until
+from support.processes import free_port, started, until
 from support.training import metrics
 
 SMALL = {"envs": 4, "horizon": 16, "steps": 640, "set": {"epochs": 2}}
@@ -176,7 +176,7 @@ def test_a_killed_learner_resumes_with_its_old_fleet(cli, redis, tmp_path):
 def test_weights_cross_to_each_host_once_and_status_counts_restarts(cli, redis, tmp_path):
     where = ("--redis", redis.url)
     cli("broker", *where)
-    host = cli("worker", "CartPole-v1", "--procs", 3, "--max-slots", 1, "--heartbeat", "alive", *where)
+    cli("worker", "CartPole-v1", "--procs", 3, "--max-slots", 1, "--heartbeat", "alive", *where)
     with rollmq.Sampler(redis=redis.url, envs=3) as sampler, redis_py.Redis.from_url(redis.url) as server:
         server.config_set("slowlog-log-slower-than", 0, "slowlog-max-len", 100_000)
         calm, policy = (
@@ -189,7 +189,7 @@ def test_weights_cross_to_each_host_once_and_status_counts_restarts(cli, redis, 
             assert fingerprint(sampler.collect(30)) == fingerprint(calm.collect(30))
         assert sum(entry["command"].startswith(b"GET rollmq:{default}:policy") for entry in server.slowlog_get(-1)) == 5
 
-        children(host.pid, "rollmq.workers")[0].send_signal(signal.SIGKILL)
+        started("rollmq.workers")[0].send_signal(signal.SIGKILL)
         until(lambda: sorted(w["restarts"] for w in statuses(redis.url, None)["default"]["workers"]) == [0, 0, 1])
     Path("alive").unlink()
     until(Path("alive").exists)

@@ -9,7 +9,7 @@ import pytest
 
 import rollmq
 from support.memory_fleet import fingerprint
-from support.processes import children, until
+from support.processes import started, until
 from support.training import metrics
 
 TINY = {"hidden": [8], "warmup": 40, "buffer": 100, "minibatch": 8, "updates_per_step": 0.2}
@@ -20,7 +20,7 @@ def test_a_lagging_run_with_a_buffer_survives_the_kill_of_a_worker_and_of_the_le
     train += ["--record", "--checkpoint-seconds", 0.2, *(f"--set={k}={json.dumps(v)}" for k, v in TINY.items())]
     running = cli(*train, "--workers", 2, "--out", "run")
     until(lambda: len(metrics("run")) > 20)
-    children(running.pid, "rollmq.workers")[0].kill()
+    started("rollmq.workers")[0].kill()
     until(lambda: len(metrics("run")) > 50)
     running.signal(signal.SIGKILL)
     running.wait(-signal.SIGKILL)

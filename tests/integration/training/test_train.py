@@ -15,6 +15,7 @@ import torch
 import rollmq
 from rollmq.learner.storage import run_folder
 from support.envs.single_agent import FaultyCartPole, notes
+from support.processes import until
 from support.training import untimed_metrics
 
 SMALL = {"envs": 5, "horizon": 16, "steps": 800, "max_episode_steps": 21, "reseed_steps": 30, "set": {"epochs": 2}}
@@ -56,7 +57,9 @@ def test_a_thread_can_train_and_the_host_program_is_left_alone(unbroken):
 
 def test_a_live_folder_gives_its_status_and_refuses_a_second_learner(cli):
     for _ in rollmq.iterate(ENV, workers=1, out="run", **SMALL):
-        assert re.search(r"steps 80,.*slots: 5,", cli("status", "run").wait().out, re.S)
+        until(
+            lambda: re.search(r"steps 80,.*slots: 5,", cli("status", "run").wait().out, re.S)
+        )  # it is written at 4 Hz
         with pytest.raises(rollmq.Error, match="Another learner is running in run"):
             rollmq.train(out="run", resume=True)
         break
@@ -72,6 +75,7 @@ def test_a_resume_without_replay_repeats_no_step_and_says_so(tmp_path):
     assert len(notes(tmp_path, "built")) == len(notes(tmp_path, "closed")) == 10
 
 
+@pytest.mark.fresh_interpreter
 def test_a_loop_that_is_never_finished_is_saved_at_exit():
     code = """
 import gymnasium, rollmq

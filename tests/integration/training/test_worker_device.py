@@ -10,10 +10,12 @@ import rollmq
 from rollmq._cli.commands.evaluate import evaluate
 from support.paths import SUPPORT
 from support.processes import until
+from support.training import saved_weights
 from support.user_code.unexportable_policy import Bessel
 
 SMALL = {"envs": 4, "horizon": 16, "steps": 192, "set": {"epochs": 2}}
 BESSEL = f"{SUPPORT}/user_code/unexportable_policy.py:Bessel"
+TOLERANCE = {"cpu": 0, "cuda": 1e-5}  # a GPU's kernels may differ in their last bits; one update moves a weight by 1e-4
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 
 
@@ -29,7 +31,11 @@ def test_a_module_that_does_not_export_trains_resumes_and_plays(device, cli, red
     assert caplog.text.count("no ONNX file") == 1 and "policy.onnx" not in os.listdir("run")
     resumed = rollmq.train(out="run", resume=True, workers=0, redis=redis.url)
     whole = rollmq.train("CartPole-v1", workers=0, redis=redis.url, **settings)
-    assert resumed.weights_sha256 == whole.weights_sha256 or device == "cuda"
+    ours, theirs = saved_weights(resumed.out), saved_weights(whole.out)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE[device])
+    assert ours and resumed.steps == whole.steps
+    if device == "cpu":
+        assert resumed.weights_sha256 == whole.weights_sha256
     for command in fleet:
         command.stop()
     assert cli("eval", "run", "--episodes", 2, "--workers", 1, "--json").summary()["mean_return"] > 5

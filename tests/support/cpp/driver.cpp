@@ -1,5 +1,10 @@
 // Makes the calls that test_cpp_client.py writes to it, one JSON line each, and answers with a line.
+// Given an address, it is the client's example instead, so that the slow compilation of the client is done once.
 #include <rollmq/client.hpp>
+
+#define main run_example
+#include "../../../clients/cpp/examples/cartpole.cpp"
+#undef main
 
 using rollmq::Json;
 
@@ -25,7 +30,8 @@ Json call(Json a) {
   return nullptr;
 }
 
-int main() {
+int main(int argc, char** argv) {
+  if (argc > 1) return run_example(argc, argv);
   for (std::string line; std::getline(std::cin, line);) {
     Json answer;
     try {

@@ -11,12 +11,12 @@ from support.envs.single_agent import Counter, FaultyCartPole, notes
 from support.memory_fleet import MemorySampler, fingerprint, settle
 
 
-def noted(folder, envs=2, no_replay=False, **env_args):
+def faulty(folder, envs=2, no_replay=False, **env_args):
     return MemorySampler(FaultyCartPole, envs=envs, no_replay=no_replay, env_args={"folder": str(folder), **env_args})
 
 
 def test_an_env_that_raises_once_is_rebuilt_exactly(tmp_path, tmp_path_factory):
-    sampler, calm = noted(tmp_path, fault="step:raise"), noted(tmp_path_factory.mktemp("calm"))
+    sampler, calm = faulty(tmp_path, fault="step:raise"), faulty(tmp_path_factory.mktemp("calm"))
     assert [fingerprint(sampler.collect(40)) for _ in range(3)] == [fingerprint(calm.collect(40)) for _ in range(3)]
     assert len(notes(tmp_path, "built")) == 3 and len(notes(tmp_path, "closed")) == 1
     assert "slot 1 on here, at step 30, raised RuntimeError in step" in sampler.fleet.notices[0]
@@ -25,7 +25,7 @@ def test_an_env_that_raises_once_is_rebuilt_exactly(tmp_path, tmp_path_factory):
 @pytest.mark.parametrize("call", ["build", "reset", "step"])
 @pytest.mark.parametrize("no_replay", [False, True])
 def test_an_env_that_keeps_raising_stops_the_run_with_its_traceback(tmp_path, call, no_replay):
-    sampler = noted(tmp_path, no_replay=no_replay, fault=f"{call}:raise", times=99)
+    sampler = faulty(tmp_path, no_replay=no_replay, fault=f"{call}:raise", times=99)
     with pytest.raises(rollmq.EnvError, match=f"raised RuntimeError in {call}") as caught:
         for _ in range(50):
             sampler.collect(40)
@@ -58,7 +58,7 @@ def test_an_episode_that_keeps_crashing_is_given_up():
 def test_where_replay_cannot_be_exact_a_new_episode_starts_and_the_run_says_why(tmp_path, options, reason, monkeypatch):
     if not options:
         monkeypatch.setattr(progress_log, "MAX_LOG_STEPS", 4)
-    sampler = noted(tmp_path, envs=1, **options)
+    sampler = faulty(tmp_path, envs=1, **options)
     sampler.collect(5)
     sampler.fleet.kill("w0")
     name = sampler.fleet.join()
