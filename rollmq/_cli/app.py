@@ -40,7 +40,7 @@ ENV_HELP = "A Gymnasium id, package.module:factory or path/to/file.py:factory."
 Env = Annotated[str, typer.Argument(metavar="ENV", help=ENV_HELP)]
 OptionalEnv = Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The run's folder.")]
-LiveFolder = Annotated[Path | None, typer.Argument(metavar="[DIR]", help="The run's folder, in place of --redis.")]
+LiveFolder = Annotated[Path | None, typer.Argument(metavar="DIR", help="The run's folder, in place of --redis.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, on the last line.")]
 
 
