@@ -1,27 +1,42 @@
-"""Fixtures for all tests."""
+"""Fixtures for all tests. Pytest's main process loads this file too, so it imports nothing slow."""
 
+import gc
 import os
 import secrets
 from pathlib import Path
 
 import pytest
-import torch
 
-pytest.register_assert_rewrite("support")
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before ONNX Runtime is imported, which would report to Microsoft
+from rollmq.workers.supervision.process_tree import TAG
+from support.leaks import check_all_end, tagged
+from support.network.hosts import Hosts
+from support.paths import ROOT
 
-from rollmq._cli.commands.keygen import keygen  # noqa: E402
-from rollmq.workers.supervision.process_tree import TAG, kill_process_tree, process_tree  # noqa: E402
-from support.network.hosts import Hosts  # noqa: E402
-from support.paths import ROOT  # noqa: E402
-from support.processes import until  # noqa: E402
+pytest.register_assert_rewrite("support.output", "support.processes", "support.storms")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before ONNX Runtime is imported, or it reports to Microsoft
 
-torch.set_num_threads(1)
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make much and free little, so the garbage collector need not walk it, then or later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
     """Slow tests come first and unit tests last, so that pytest's workers end together."""
     items.sort(key=lambda item: (not item.get_closest_marker("slow"), item.path.is_relative_to(ROOT / "tests/unit")))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_torch_thread():
+    import torch
+
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -32,10 +47,7 @@ def tag(monkeypatch, tmp_path):
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.chdir(tmp_path)
     yield tag
-    try:
-        until(lambda: not process_tree(tag), 15, "the test's processes to end")
-    finally:
-        kill_process_tree(tag)
+    check_all_end(lambda: tagged(tag))
 
 
 @pytest.fixture
@@ -47,6 +59,8 @@ def hosts(tag):
 @pytest.fixture
 def keys(tag):
     """The folder `keys`, as `rollmq keygen` fills it."""
+    from rollmq._cli.commands.keygen import keygen
+
     keygen(Path("keys"), [], [])
     keygen(Path("keys"), ["spare"], [])
     return Path("keys").absolute()

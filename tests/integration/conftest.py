@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from support.forking import ForkServer
+from support.leaks import check_all_end
 from support.paths import ROOT, SUPPORT
-from support.processes import Command, Redis, until
+from support.processes import Command, Redis
 
 
 @pytest.fixture(scope="session")
@@ -29,11 +30,7 @@ def interpreter(request, tag, monkeypatch):
     monkeypatch.setenv("PATH", str(server.folder), prepend=os.pathsep)
     monkeypatch.setattr(sys, "executable", str(server.folder / "python"))
     yield
-    try:
-        until(lambda: not server.forks(), 15, "the test's forks to end")
-    finally:
-        for process in server.forks():
-            process.kill()
+    check_all_end(server.forks)
 
 
 @pytest.fixture(scope="session")

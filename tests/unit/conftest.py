@@ -9,14 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 from rollmq import _cli
-from rollmq._api import startup
-from rollmq.workers.supervision import supervisor
-from support.memory_fleet import StartedInMemory
 
 
 @pytest.fixture(autouse=True, scope="module")
 def fleet_in_memory():
     """`rollmq.train`, `rollmq.Sampler` and the commands get a fleet in memory, in a module's fixtures too."""
+    from rollmq._api import startup  # late, as pytest's main process loads this file too
+    from rollmq.workers.supervision import supervisor
+    from support.memory_fleet import StartedInMemory
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(startup, "StartedSampler", StartedInMemory)
         patch.setattr(supervisor, "spawn", lambda *_: pytest.fail("A test that starts processes is no unit test."))

@@ -26,6 +26,7 @@ def keys(server):
         return client.keys()
 
 
+@pytest.mark.slow
 def test_parts_start_in_any_order_and_outlive_a_learner(cli, idle_redis):
     where = ("--redis", idle_redis.url, "--connect-timeout", 120)
     early = cli("worker", "CartPole-v1", *where)

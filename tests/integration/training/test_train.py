@@ -13,8 +13,10 @@ import pytest
 import torch
 
 import rollmq
+from rollmq._api import startup
 from rollmq.learner.storage import run_folder
 from support.envs.single_agent import FaultyCartPole, notes
+from support.memory_fleet import StartedInMemory
 from support.processes import until
 from support.training import untimed_metrics
 
@@ -24,7 +26,10 @@ ENV = "Pendulum-v1"
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    return rollmq.train(ENV, workers=1, out=tmp_path_factory.mktemp("unbroken"), **SMALL)
+    """The same run on one worker in memory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(startup, "StartedSampler", StartedInMemory)
+        return rollmq.train(ENV, workers=1, out=tmp_path_factory.mktemp("unbroken"), **SMALL)
 
 
 def stop_after(iterations, env=ENV, **settings):

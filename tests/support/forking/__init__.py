@@ -1,11 +1,12 @@
-"""Starts Python programs by forking them from a server that has already imported torch and rollmq.
+"""Starts Python programs by forking them from a server that has already imported what they need.
 
-A fresh interpreter needs up to three seconds for that, and the integration tests start hundreds. In its place runs
-launcher.py, which has server.py fork the program with its own arguments, environment, folder and open files. It passes
-on signals and ends as the program does, and the program is killed if the launcher is.
+A fresh interpreter takes up to three seconds for that, and the integration tests start hundreds. In its place runs
+launcher.py, which has server.py fork the program with the launcher's arguments, environment, folder and open files. It
+passes on signals and ends as the program does, and the program is killed if the launcher is.
 
-Two things differ from a fresh interpreter: the program has torch in memory, and its pid and its parent are not the
-launcher's. Tests that depend on either are marked `fresh_interpreter`, or name FRESH_PYTHON.
+Workers, brokers and reapers come from a slim server, without torch. All other programs have torch in memory from the
+start, and every program has another pid than its launcher. Tests to which that matters are marked `fresh_interpreter`,
+or name FRESH_PYTHON.
 """
 
 import contextlib
@@ -18,7 +19,8 @@ from pathlib import Path
 
 import psutil
 
-from rollmq.workers.supervision.process_tree import TAG, process_tree
+from rollmq.workers.supervision.process_tree import TAG
+from support.leaks import tagged
 
 FRESH_PYTHON = sys.executable  # before a test puts a launcher there
 HERE = Path(__file__).parent
@@ -40,12 +42,12 @@ class ForkServer(contextlib.ExitStack):
         environment = os.environ | NO_THREADS | {TAG: self._tag}
         command = [FRESH_PYTHON, "-P", HERE / "server.py", self.folder]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = self.enter_context(subprocess.Popen(command, env=environment, **pipes))
-        assert self._process.stdout.readline() == b"ready\n"
+        process = self.enter_context(subprocess.Popen(command, env=environment, **pipes))
+        self._servers = {int(process.stdout.readline()) for _ in ("slim", "full")}
 
     def forks(self):
-        """The programs that are running, and their own forks. The kernel shows the server's environment for them."""
-        return [process for process in process_tree(self._tag) if process.pid != self._process.pid]
+        """The pids of the programs and of their own forks, for which the kernel shows the server's environment."""
+        return set(tagged(self._tag)) - self._servers
 
 
 def program_pid(pid):

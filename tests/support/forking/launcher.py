@@ -7,7 +7,7 @@ import socket
 import sys
 
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGCONT)
-NOT_FORKED = ("pip", "rollmq.workers.supervision.reaper")  # the reaper watches its parent
+SLIM_MODULES = ("rollmq.brokers", "rollmq.workers")
 
 
 def open_files():
@@ -20,14 +20,15 @@ def main(path, *arguments):
     if name != "python":
         arguments = (os.path.join(os.path.dirname(sys.executable), name), *arguments)
     words = arguments[1:] if arguments[:1] in (("-P",), ("-u",)) else arguments
-    has_other_options = not words or (words[0].startswith("-") and words[0] not in ("-m", "-c"))
-    if has_other_options or (words[0] == "-m" and words[1] in NOT_FORKED):
+    if not words or (words[0].startswith("-") and words[0] not in ("-m", "-c")):  # options that a fork cannot take
         os.execv(sys.executable, [sys.executable, *arguments])
 
     files = open_files()
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
-        server.connect(os.path.join(folder, "socket"))
-        request = words, arguments[0] == "-P", dict(os.environ), os.getcwd(), files
+        server.connect(
+            os.path.join(folder, "slim" if words[0] == "-m" and words[1].startswith(SLIM_MODULES) else "full")
+        )
+        request = words, arguments[0] == "-P", dict(os.environ), os.getcwd(), os.getpid(), files
         socket.send_fds(server, [marshal.dumps(request)], files)
         pid = int(server.recv(16))
         with open("/proc/self/comm", "w") as title:  # for `program_pid`

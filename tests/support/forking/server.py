@@ -15,16 +15,19 @@ import sys
 import traceback
 import types
 
-IMPORTED = (
+SLIM = (
     "gymnasium.envs.classic_control",
+    "rollmq.brokers.data.proxy",
+    "rollmq.workers.gateway.source",
+    "rollmq.workers.service",
+)
+FULL = (
     "rollmq._api.torch_dataset",
     "rollmq._cli.commands.evaluate",
     "rollmq._cli.commands.fleet",
     "rollmq._cli.commands.sample",
     "rollmq._cli.commands.train",
     "rollmq._serve.server",
-    "rollmq.workers.gateway.source",
-    "rollmq.workers.service",
     "torch._dynamo",  # which torch's optimisers and DistributedDataParallel import
     "torch.onnx",
 )
@@ -67,9 +70,16 @@ def tell(launcher, number):
         launcher.send(b"%d" % number)
 
 
-def take_over(files, numbers, environment, folder):
+def parent_of(pid):
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as file:
+        return int(file.read().rpartition(")")[2].split()[1])
+    return 1
+
+
+def take_over(files, numbers, environment, folder, launcher):
     """Makes this fork what a process started in the launcher's place would be."""
     os.setsid()
+    os.getppid = lambda: parent_of(launcher)  # workers and reapers watch for their parent's death
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
@@ -81,7 +91,8 @@ def take_over(files, numbers, environment, folder):
         os.close(file)
     sys.stdin, sys.stdout, sys.stderr = (open(fd, mode, 1, closefd=False) for fd, mode in enumerate("rww"))  # noqa: SIM115
     sys.modules["numpy.random"].seed()
-    sys.modules["torch"].seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
 
 
 def run(words, safe_path):
@@ -126,16 +137,19 @@ def leave(status):
 def main(launchers):
     status = 1
     atexit.register(leave, lambda: status)  # first, so that it runs after the program's threads and its own hooks
-    for name in IMPORTED:
+    for name in SLIM:
+        importlib.import_module(name)
+    kind = "full" if os.fork() else "slim"
+    for name in FULL if kind == "full" else ():
         importlib.import_module(name)
     sys.executable = os.path.join(launchers, "python")  # so that the programs' own children are forked too
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    listener.bind(os.path.join(launchers, "socket"))
+    listener.bind(os.path.join(launchers, kind))
     listener.listen()
     gc.freeze()  # or each fork's first collection would copy all of its memory
-    print("ready", flush=True)
-    files, words, safe_path, environment, folder, numbers = serve(listener)
-    take_over(files, numbers, environment, folder)
+    print(os.getpid(), flush=True)
+    files, words, safe_path, environment, folder, launcher, numbers = serve(listener)
+    take_over(files, numbers, environment, folder, launcher)
     status = status_of(words, safe_path)
 
 
