@@ -11,7 +11,7 @@ import msgspec
 
 from rollmq.schemas.errors import Error
 from rollmq.workers.service import Service
-from rollmq.workers.supervision.launch import DONE, FATAL, Launch, crash_report
+from rollmq.workers.supervision.launch_spec import DONE, FATAL, Launch, crash_report
 from rollmq.workers.supervision.process_tree import lower_priority
 
 

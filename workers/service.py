@@ -13,19 +13,19 @@ from typing import Any
 from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import FleetControl
 from rollmq.brokers.data.sender import Sender
-from rollmq.schemas.clock import PausableClock
 from rollmq.schemas.errors import Timeout
+from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.policy_file import TORCH_PREFIX, Network
 from rollmq.schemas.wire.messages import HEARTBEAT_SECONDS, Identity, RunState
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.pools import InlinePool, Pool, ThreadPool
 from rollmq.workers.envs.subprocess_pool import ProcessPool
 from rollmq.workers.fragment_source import FragmentSource
-from rollmq.workers.inference import policy_cache
+from rollmq.workers.inference import policy_disk_cache
 from rollmq.workers.inference.onnx_network import OnnxNetwork
 from rollmq.workers.protocol import Session, Worker
 from rollmq.workers.rollout.loop import Rollout
-from rollmq.workers.supervision.launch import Launch
+from rollmq.workers.supervision.launch_spec import Launch
 from rollmq.workers.supervision.process_tree import new_tag
 from rollmq.workers.supervision.watchdog import Watchdog
 
@@ -136,8 +136,8 @@ class Service:
             if not (self._launch.policy_cache and (session := self._worker.session)):
                 return self._control.policy(name)
             folder = Path(self._launch.policy_cache)
-            policy_cache.prune(folder, [graph for order in session.run_state.orders for graph in order.graphs])
-            return policy_cache.fetch(folder, name, self._control.policy)
+            policy_disk_cache.prune(folder, [graph for order in session.run_state.orders for graph in order.graphs])
+            return policy_disk_cache.fetch(folder, name, self._control.policy)
         return None
 
     def _send(self, session: Session) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollmq.learner.collection.progress_log import FinishedOrder, RowRange
+from rollmq.learner.collection.order_tracker import FinishedOrder, RowRange
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.rows import PolicyLayouts, Rows, breaks, concatenate
 

@@ -10,9 +10,9 @@ from typing import Protocol, TypeVar
 from rollmq.learner.collection.collector_thread import SLOW_WAIT_SECONDS, CollectorThread, Submission
 from rollmq.learner.collection.control_link import LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
-from rollmq.learner.collection.progress_log import FinishedOrder
-from rollmq.schemas.clock import PausableClock
+from rollmq.learner.collection.order_tracker import FinishedOrder
 from rollmq.schemas.errors import Error, Timeout, UsageError
+from rollmq.schemas.pausable_clock import PausableClock
 
 log = logging.getLogger("rollmq")
 

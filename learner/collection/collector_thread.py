@@ -17,10 +17,10 @@ from rollmq.brokers.security.credentials import Credentials
 from rollmq.learner.collection.control_link import ControlLink, Endpoint, LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.status import Waiting, fleet_status, waiting
-from rollmq.learner.collection.progress_log import FinishedOrder
+from rollmq.learner.collection.order_tracker import FinishedOrder
 from rollmq.learner.collection.snapshot import Snapshot
-from rollmq.schemas.clock import PausableClock
 from rollmq.schemas.errors import Error, ProtocolError
+from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.wire.data_messages import Frames
 from rollmq.schemas.wire.orders import Order
 
@@ -158,7 +158,7 @@ class CollectorThread:
 
     def _hand_over(self) -> None:
         coordinator, outcome, orders = self._coordinator, self.outcome, self._last.orders
-        if finished := coordinator.progress_log.finished:
+        if finished := coordinator.order_tracker.finished:
             outcome.finished = outcome.finished | {one.order.number: one for one in finished}
             finished.clear()
             outcome.wakeups.put(None)
@@ -177,8 +177,8 @@ class CollectorThread:
                 log.warning("%s", notice)
 
     def _status(self) -> dict[str, Any]:
-        progress_log, (what, stuck) = self._coordinator.progress_log, self.outcome.waiting
-        waits = bool(progress_log.awaited or progress_log.missing_steps or stuck)
+        order_tracker, (what, stuck) = self._coordinator.order_tracker, self.outcome.waiting
+        waits = bool(order_tracker.awaited or order_tracker.missing_steps or stuck)
         slow = self._waited_since is not None and time.monotonic() - self._waited_since > SLOW_WAIT_SECONDS
         own = {
             "version": self._last.orders[0].version,

@@ -15,7 +15,7 @@ from rollmq.learner.collection.fleet.stream_credit import (
 )
 from rollmq.learner.collection.fleet.worker_state import WorkerState
 from rollmq.learner.collection.ingest import Ingest
-from rollmq.learner.collection.progress_log import ProgressLog
+from rollmq.learner.collection.order_tracker import OrderTracker
 from rollmq.learner.collection.snapshot import Snapshot
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces
@@ -36,11 +36,11 @@ class Coordinator:
         self.closed = False
         self._counter = itertools.count(1)  # of revisions and tokens
         self.profiler = Profiler()
-        self.progress_log = ProgressLog(self.spec, snapshot, replay=not settings.no_replay)
-        self.leases = LeaseTable(self.spec, self.progress_log, self._counter)
+        self.order_tracker = OrderTracker(self.spec, snapshot, replay=not settings.no_replay)
+        self.leases = LeaseTable(self.spec, self.order_tracker, self._counter)
         self.membership = Membership(learner, settings, self.leases, self.notices)
-        self.failures = FailureHandler(self.membership, self.leases, self.progress_log)
-        self._ingest = Ingest(self.spec, self.membership, self.progress_log, self.profiler)
+        self.failures = FailureHandler(self.membership, self.leases, self.order_tracker)
+        self._ingest = Ingest(self.spec, self.membership, self.order_tracker, self.profiler)
         if spaces:
             self.membership.set_spaces(spaces)
         self._now = 0.0
@@ -57,13 +57,13 @@ class Coordinator:
         self._last_order = order.number
         if rewind_to is not None:
             self._first_order = order.number
-            self.progress_log.rewind(rewind_to)
+            self.order_tracker.rewind(rewind_to)
             self.failures.reset()
             self.leases.renew_all()
         self._assign(rebalance=True)
-        stream = self.progress_log.stream
+        stream = self.order_tracker.stream
         self._last_order_flushed = stream is not None and stream.flush_epoch != order.flush_epoch
-        self.progress_log.issue(order)
+        self.order_tracker.issue(order)
         self._run_state_sent_at = -math.inf
 
     def close(self) -> None:
@@ -100,8 +100,8 @@ class Coordinator:
             if now >= worker.resend_at and membership.brokers:
                 worker.ask_for_resend(next(self._counter), now)
         self._assign(membership.unbalanced)
-        if self.progress_log.stream:
-            self._give_credit(self.progress_log.stream)
+        if self.order_tracker.stream:
+            self._give_credit(self.order_tracker.stream)
         outgoing: list[ToWorker] = [
             self._assignment(one) for one in membership.workers.values() if one.needs_assignment
         ]
@@ -123,7 +123,7 @@ class Coordinator:
 
     def _give_credit(self, order: Order) -> None:
         """One batch ahead hides the update. More would only age, and where tasks keep changing all would be lost."""
-        missing, backlog = self.progress_log.missing_steps, self.progress_log.backlog_steps
+        missing, backlog = self.order_tracker.missing_steps, self.order_tracker.backlog_steps
         most_ahead = int(MAX_AHEAD_BYTES / self._ingest.bytes_per_step)
         ahead = min(order.stream, most_ahead) if order.max_lag and not self._last_order_flushed else 0
         workers = [worker for worker in self.membership.workers.values() if not worker.is_gateway]
@@ -143,7 +143,7 @@ class Coordinator:
             revision=next(self._counter),
             spec=self.spec,
             brokers=tuple(sorted(broker.front for broker in membership.brokers)),
-            orders=self.progress_log.orders,
+            orders=self.order_tracker.orders,
             closed=self.closed,
             spaces=None if all(gateway.admitted for gateway in membership.gateways) else membership.spaces,
             broker_keys={broker.front: broker.key for broker in membership.brokers if broker.key},
@@ -166,5 +166,5 @@ class Coordinator:
             refusal=worker.refusal,
             credit=worker.credit,
             # The assignment may arrive before the run state that has the new weights.
-            credit_from=self._last_order if self.progress_log.stream else 0,
+            credit_from=self._last_order if self.order_tracker.stream else 0,
         )

@@ -5,7 +5,7 @@ import math
 from rollmq.learner.collection.fleet.membership import Membership
 from rollmq.learner.collection.fleet.profiler import Profiler
 from rollmq.learner.collection.fleet.worker_state import WorkerState
-from rollmq.learner.collection.progress_log import ProgressLog, RowRange
+from rollmq.learner.collection.order_tracker import OrderTracker, RowRange
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.rows import Rows
 from rollmq.schemas.wire import data_messages
@@ -15,8 +15,8 @@ from rollmq.schemas.wire.run_spec import RunSpec
 
 
 class Ingest:
-    def __init__(self, spec: RunSpec, membership: Membership, progress_log: ProgressLog, profiler: Profiler) -> None:
-        self._spec, self._membership, self._progress_log, self._profiler = spec, membership, progress_log, profiler
+    def __init__(self, spec: RunSpec, membership: Membership, order_tracker: OrderTracker, profiler: Profiler) -> None:
+        self._spec, self._membership, self._order_tracker, self._profiler = spec, membership, order_tracker, profiler
         self.bytes_per_step = 1.0  # in the last message
 
     def accept(self, frames: Frames, now: float) -> bool:
@@ -56,7 +56,7 @@ class Ingest:
         for fragment in message.fragments:
             stops = [start + count for start, count in zip(starts, fragment.rows, strict=True)]
             if worker.holds(fragment.slot, fragment.token):
-                self._progress_log.add(fragment, RowRange(fragment.slot, rows, starts, stops))
+                self._order_tracker.add(fragment, RowRange(fragment.slot, rows, starts, stops))
                 worker.steps += self._spec.steps_in(fragment)
                 worker.build_seconds.setdefault(fragment.token, math.inf)  # until a report says how long it took
                 if reason := fragment.inexact_reason:

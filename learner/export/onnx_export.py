@@ -13,8 +13,8 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from rollmq.learner.export import validation
-from rollmq.learner.export.validation import PAD_ROWS, TORCH_GLOBALS, Flattened
+from rollmq.learner.export import module_validation
+from rollmq.learner.export.module_validation import PAD_ROWS, TORCH_GLOBALS, Flattened
 from rollmq.learner.policies.interface import state_size
 from rollmq.learner.policies.networks import Architecture
 from rollmq.learner.torch_internals import silence_onnx_log
@@ -46,7 +46,7 @@ class OnnxExporter:
         self._templates: dict[tuple, _Template] = {}
 
     def __call__(self, policy: Any) -> bytes:
-        weights = validation.checked_weights(policy)
+        weights = module_validation.checked_weights(policy)
         fingerprint, held = _fingerprint(policy, weights)
         if fingerprint not in self._templates:
             if len(self._templates) >= 128:
@@ -55,7 +55,8 @@ class OnnxExporter:
         template, obs = self._templates[fingerprint], self._layouts.obs
         if template.model is None:
             model = self._trace(
-                validation.trial_copy(policy, obs), validation.probe(policy, obs, np.random.default_rng(0))
+                module_validation.trial_copy(policy, obs),
+                module_validation.probe(policy, obs, np.random.default_rng(0)),
             )
         else:
             model = onnx.load_from_string(template.model)
@@ -64,14 +65,14 @@ class OnnxExporter:
 
     def _template(self, policy: nn.Module, held: list[Any]) -> _Template:
         """Exporters merge, fold and rename tensors, and workers would keep old weights unnoticed. So it is tried."""
-        trial, rng = validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
-        inputs = validation.probe(policy, self._layouts.obs, rng)
-        validation.perturb(trial, rng)
-        validation.check_width(trial, inputs, self._layouts)
+        trial, rng = module_validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
+        inputs = module_validation.probe(policy, self._layouts.obs, rng)
+        module_validation.perturb(trial, rng)
+        module_validation.check_width(trial, inputs, self._layouts)
         model = self._trace(trial, inputs)
         try:
             network = self._load(model.SerializeToString())
-            agrees = validation.agrees(network, trial, inputs)
+            agrees = module_validation.agrees(network, trial, inputs)
         except Error as error:
             raise UsageError(f"The policy's ONNX export does not run: {error!s:.600}.{self._advice}") from None
         if not agrees:
@@ -79,16 +80,16 @@ class OnnxExporter:
                 "The policy's ONNX export does not compute what torch does. Its forward must treat rows separately "
                 f"and draw no random numbers. Does it branch on values?{self._advice}"
             )
-        if not self._warned and validation.looks_at_values(trial, inputs):
+        if not self._warned and module_validation.looks_at_values(trial, inputs):
             problem = "The policy's forward turns its inputs into Python values, and ONNX keeps only one branch."
             if self._optional:
                 raise UsageError(problem)
             self._warned = True
             log.warning("%s That is harmless for an assertion. Otherwise use torch.where.%s", problem, self._advice)
-        block = validation.batch_invariant_block(network, inputs, (0, PAD_ROWS))
-        validation.perturb(trial, rng)
-        swappable = validation.agrees(
-            self._load(_with_weights(model, validation.arrays_of(trial.policy))), trial, inputs
+        block = module_validation.batch_invariant_block(network, inputs, (0, PAD_ROWS))
+        module_validation.perturb(trial, rng)
+        swappable = module_validation.agrees(
+            self._load(_with_weights(model, module_validation.arrays_of(trial.policy))), trial, inputs
         )
         return _Template(model.SerializeToString() if swappable else None, block, held)
 
@@ -123,7 +124,7 @@ class OnnxExporter:
         return model
 
     def _describe(self, model: onnx.ModelProto, policy: nn.Module, block: int) -> None:
-        info = validation.graph_info(policy, self._layouts, block)
+        info = module_validation.graph_info(policy, self._layouts, block)
         onnx.helper.set_model_props(model, {policy_file.METADATA_KEY: msgspec.json.encode(info).decode()})
 
 
@@ -152,5 +153,8 @@ def _fingerprint(policy: nn.Module, weights: dict[str, np.ndarray]) -> tuple[tup
         return id(value)
 
     for module in policy.modules():
-        parts += [type(module), *((name, mark(value)) for name, value in validation.attributes_of(module).items())]
+        parts += [
+            type(module),
+            *((name, mark(value)) for name, value in module_validation.attributes_of(module).items()),
+        ]
     return tuple(parts), held

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from rollmq.learner.devices import Uploader, usable_device
-from rollmq.learner.export import validation
-from rollmq.learner.export.validation import PAD_ROWS, Flattened
+from rollmq.learner.export import module_validation
+from rollmq.learner.export.module_validation import PAD_ROWS, Flattened
 from rollmq.learner.policies.interface import build_policy
 from rollmq.learner.policies.networks import Architecture, architecture_of
 from rollmq.learner.policies.normalisation import Normalised
@@ -66,17 +66,19 @@ class TorchSerialiser:
         self._blocks: dict[tuple, int] = {}
 
     def __call__(self, policy: Any) -> bytes:
-        weights = validation.checked_weights(policy)
+        weights = module_validation.checked_weights(policy)
         structure = (*map(type, policy.modules()), *(value.shape for value in weights.values()))
         if structure not in self._blocks:
             self._blocks[structure] = self._batch_invariant_block(policy)
         module, normalised = (policy.module, policy.enabled) if isinstance(policy, Normalised) else (policy, None)
-        info = validation.graph_info(policy, self._layouts, self._blocks[structure])
+        info = module_validation.graph_info(policy, self._layouts, self._blocks[structure])
         architecture, obs = architecture_of(module), self._layouts.obs
         proof = (
             b""
             if architecture
-            else validation.outputs(validation.trial_copy(policy, obs), _proof_inputs(policy, obs))[0].tobytes()
+            else module_validation.outputs(module_validation.trial_copy(policy, obs), _proof_inputs(policy, obs))[
+                0
+            ].tobytes()
         )
         label = np.frombuffer(
             msgspec.msgpack.encode(_Label(info, architecture, normalised, _numbers(module), proof)), np.uint8
@@ -85,17 +87,17 @@ class TorchSerialiser:
         return TORCH_PREFIX + safetensors.numpy.save(arrays | {_LABEL: label})
 
     def _batch_invariant_block(self, policy: nn.Module) -> int:
-        trial, rng = validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
-        inputs = validation.probe(policy, self._layouts.obs, rng)
-        validation.perturb(trial, rng)
-        validation.check_width(trial, inputs, self._layouts)
-        network = TorchNetwork(trial, validation.graph_info(policy, self._layouts, 0), torch.from_numpy)
-        with validation.TORCH_GLOBALS, torch.random.fork_rng([]):
-            if not validation.agrees(network, trial, inputs):
+        trial, rng = module_validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
+        inputs = module_validation.probe(policy, self._layouts.obs, rng)
+        module_validation.perturb(trial, rng)
+        module_validation.check_width(trial, inputs, self._layouts)
+        network = TorchNetwork(trial, module_validation.graph_info(policy, self._layouts, 0), torch.from_numpy)
+        with module_validation.TORCH_GLOBALS, torch.random.fork_rng([]):
+            if not module_validation.agrees(network, trial, inputs):
                 raise UsageError("The policy's forward must treat rows separately, and draw no random numbers.")
             if self._spec.worker_device != "cpu":  # as many rows as a worker may have, by the run and not its fleet
                 return min(max(1 << (self._spec.slots - 1).bit_length(), PAD_ROWS), MAX_GPU_ROWS)
-            if (block := validation.batch_invariant_block(network, inputs, (PAD_ROWS,))) == 1:
+            if (block := module_validation.batch_invariant_block(network, inputs, (PAD_ROWS,))) == 1:
                 log.warning(
                     "In torch this policy's bits depend on a row's place in the batch, so workers run it row by row, "
                     "which is slow. Layers whose widths are multiples of 16 usually avoid that"
@@ -121,7 +123,7 @@ class TorchDeserialiser:
         layouts = PolicyLayouts(label.info.spaces)
         module = copy.deepcopy(self._template(label.architecture, layouts.spaces))
         for prefix, part in module.named_modules():
-            for name, value in validation.attributes_of(part).items():
+            for name, value in module_validation.attributes_of(part).items():
                 setattr(part, name, label.numbers.get(f"{prefix}.{name}", value))
         if label.normalised is not None:
             module = Normalised(module, layouts.obs, label.normalised).to(self._device)
@@ -131,7 +133,7 @@ class TorchDeserialiser:
         if label.proof:
             params = network.run(_proof_inputs(module, layouts.obs))[0].ravel()
             share = 1e-3 if self._device.type == "cpu" else 1e-2  # a GPU rounds more coarsely
-            if not validation.close(params, np.frombuffer(label.proof, np.float32), share):
+            if not module_validation.close(params, np.frombuffer(label.proof, np.float32), share):
                 raise UsageError(
                     "This worker's module does not compute what the run's policy does. Only parameters, buffers and "
                     f"attributes that are numbers travel, so register other tensors as buffers. {_NAME_IT}"
@@ -148,21 +150,21 @@ class TorchDeserialiser:
 
 
 def _proof_inputs(policy: nn.Module, obs: Layout) -> Arrays:
-    return [array[:2] for array in validation.probe(policy, obs, np.random.default_rng(0))]
+    return [array[:2] for array in module_validation.probe(policy, obs, np.random.default_rng(0))]
 
 
 def _numbers(module: nn.Module) -> dict[str, Any]:
     return {
         f"{path}.{name}": value.item() if isinstance(value, np.generic) else value
         for path, part in module.named_modules()
-        for name, value in validation.attributes_of(part).items()
+        for name, value in module_validation.attributes_of(part).items()
         if isinstance(value, int | float | np.number | np.bool_)
     }
 
 
 @torch.no_grad()
 def _fill(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
-    tensors = validation.tensors_of(module)
+    tensors = module_validation.tensors_of(module)
     for name in sorted(tensors.keys() | arrays.keys()):
         ours, theirs = (f"shape {tuple(some[name].shape)}" if name in some else "none" for some in (tensors, arrays))
         if ours != theirs:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rollmq.learner.algorithms.common.agent import Agent
-from rollmq.learner.export.validation import TORCH_GLOBALS
+from rollmq.learner.export.module_validation import TORCH_GLOBALS
 from rollmq.learner.policies.interface import build_policy
 from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig

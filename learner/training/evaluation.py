@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.training.episode_statistics import finished_episodes, join_episodes, mean
 
 

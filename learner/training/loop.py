@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.snapshot import DropCounters
 from rollmq.learner.storage.checkpoint import TrainingState, weights_sha256
 from rollmq.learner.storage.run_folder import RunFolder

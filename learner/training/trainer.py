@@ -13,7 +13,7 @@ from torch import nn
 from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.algorithms.common.interface import Context
 from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
-from rollmq.learner.collection.sampler import BatchRequest, BatchSampler
+from rollmq.learner.collection.batch_sampler import BatchRequest, BatchSampler
 from rollmq.learner.collection.snapshot import SamplerProgress
 from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState
 from rollmq.learner.storage.tasks_file import Tasks

@@ -4,11 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from rollmq._config.algorithm import trainer_config
+from rollmq._config.algorithm_lookup import trainer_config
 from rollmq._config.loading import convert
 from rollmq._config.saved import CALLABLE, read_settings
 from rollmq.learner.algorithms.common.agent import Agent
-from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.storage.run_folder import read_checkpoint
 from rollmq.learner.training.agent_state import build_agents
 from rollmq.learner.training.tasks.adaptation import adapt_to_tasks

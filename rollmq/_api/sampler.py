@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
 from rollmq._api import startup
-from rollmq._config.command_settings import SamplerSettings
 from rollmq._config.loading import gather, with_mode
-from rollmq.learner.collection.sampler import BatchRequest
+from rollmq._config.per_command_settings import SamplerSettings
+from rollmq.learner.collection.batch_sampler import BatchRequest
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 

@@ -10,7 +10,7 @@ from rollmq._api import startup
 from rollmq._api.loading import load, policy_names
 from rollmq._config.saved import lacks_onnx
 from rollmq._imports import import_late
-from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.schemas.settings import SamplingSettings
 
 

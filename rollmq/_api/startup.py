@@ -16,12 +16,12 @@ from rollmq._config.saved import code_name
 from rollmq.brokers.control.redis_connection import reach
 from rollmq.brokers.security import credentials
 from rollmq.brokers.security.credentials import Credentials
+from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.collector import ThreadCollector
 from rollmq.learner.collection.collector_thread import CollectorThread
 from rollmq.learner.collection.control_link import Endpoint
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import LearnerIdentity
-from rollmq.learner.collection.sampler import BatchSampler
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.schemas.errors import Error, UsageError
@@ -30,7 +30,7 @@ from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.inference.onnx_network import OnnxNetwork
-from rollmq.workers.supervision.launch import EnvSource, GatewayPorts, Launch, env_source, policy_source
+from rollmq.workers.supervision.launch_spec import EnvSource, GatewayPorts, Launch, env_source, policy_source
 from rollmq.workers.supervision.liveness_file import liveness_probe
 from rollmq.workers.supervision.process_tree import allowed_cpus
 from rollmq.workers.supervision.supervisor import Supervisor

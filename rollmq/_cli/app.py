@@ -11,7 +11,7 @@ import typer
 from rollmq._cli import display
 from rollmq._cli.interrupts import handle_interrupts
 from rollmq._cli.options import EXTERNAL_SETTINGS, SectionedCommand, with_settings
-from rollmq._config.command_settings import (
+from rollmq._config.per_command_settings import (
     NOT_DEPLOYED,
     SET_BY_DEPLOY,
     BrokerSettings,

@@ -17,7 +17,7 @@ from rollmq.schemas.settings import DEFAULT_ADDRESS, ListenerSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.spaces_file import read_spaces
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.supervision.launch import EnvSource, GatewayPorts, env_source
+from rollmq.workers.supervision.launch_spec import EnvSource, GatewayPorts, env_source
 
 log = logging.getLogger("rollmq")
 

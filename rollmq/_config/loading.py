@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from rollmq._config.command_settings import DashboardSettings, DeploySettings, SampleSettings, ServeSettings
+from rollmq._config.per_command_settings import DashboardSettings, DeploySettings, SampleSettings, ServeSettings
 from rollmq.learner.storage.file_io import read_bytes
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.settings import SamplingSettings, TrainSettings, flag

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollmq._config.algorithm import trainer_config, with_preset
+from rollmq._config.algorithm_lookup import trainer_config, with_preset
 from rollmq._config.loading import check_env, gather, with_mode
 from rollmq._config.saved import read_settings, refuse_changes, to_store, with_stored
 from rollmq._config.tasks import resolve_tasks, task_schedule
@@ -18,7 +18,7 @@ from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.run_file_names import SETTINGS
 from rollmq.schemas.settings import TrainSettings
-from rollmq.workers.supervision.launch import env_source
+from rollmq.workers.supervision.launch_spec import env_source
 
 log = logging.getLogger("rollmq")
 

@@ -15,8 +15,8 @@ import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.security import HTTPBasic, HTTPBasicCredentials
 
-from rollmq._config.command_settings import DashboardSettings
 from rollmq._config.loading import gather
+from rollmq._config.per_command_settings import DashboardSettings
 from rollmq._config.saved import read_settings
 from rollmq._monitor import live_run
 from rollmq._monitor.curves import Curves, thinned

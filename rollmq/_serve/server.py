@@ -15,8 +15,8 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rollmq._config.command_settings import ServeSettings
 from rollmq._config.loading import gather
+from rollmq._config.per_command_settings import ServeSettings
 from rollmq._serve.connection_limits import IDLE_SECONDS, Connection
 from rollmq._serve.policies import (
     MAX_VALUES,

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import rollmq
 from rollmq._config.loading import check_env
+from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.control_link import Endpoint, LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import LearnerIdentity
-from rollmq.learner.collection.sampler import BatchSampler
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.learner.export.torch_serialisation import TorchDeserialiser
@@ -188,9 +188,9 @@ class Fleet:
         for message in coordinator.tick(self.now):
             for name in self.workers if isinstance(message, RunState) else [message.worker]:
                 self.post(name, messages.encode(message))
-        self.finished |= {done.order.number: done for done in coordinator.progress_log.finished}
+        self.finished |= {done.order.number: done for done in coordinator.order_tracker.finished}
         self.notices += coordinator.notices
-        coordinator.progress_log.finished.clear()
+        coordinator.order_tracker.finished.clear()
         coordinator.notices.clear()
         for name in [name for name in self.workers if self.paused.get(name, 0) <= self.now]:
             try:
@@ -251,7 +251,7 @@ class MemorySampler(rollmq.Sampler):
     def __init__(self, env, workers=1, faults=None, fault_seed=0, **settings):
         self.fleet = Fleet(env, SamplingSettings(**settings), workers, faults or Faults(), fault_seed)
         coordinator = self.fleet.coordinator
-        progress = SamplerProgress(coordinator.progress_log.snapshot)
+        progress = SamplerProgress(coordinator.order_tracker.snapshot)
         self._sampler = BatchSampler(self.fleet, progress, PolicySerialiser(coordinator.spec, OnnxNetwork))
 
     @property
@@ -275,7 +275,7 @@ class StartedInMemory:
         assert env is not None and not settings.external, "a fleet in memory has its own env, and no gateway"
         make_policy = make_policy if settings.worker_device else None
         self.fleet = Fleet(env, settings, settings.workers or 1, Faults(), 0, make_policy, video)
-        progress = SamplerProgress(self.fleet.coordinator.progress_log.snapshot)
+        progress = SamplerProgress(self.fleet.coordinator.order_tracker.snapshot)
         if resumed:
             self.fleet.restart_learner((progress := resumed.progress).snapshot, resumed.spaces)
         self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings.spec(), OnnxNetwork))

@@ -9,8 +9,9 @@ import typer
 import rollmq
 from rollmq._api.loading import LoadedPolicy
 from rollmq._cli.app import app
-from rollmq._config.algorithm import BUILT_IN_ALGORITHMS, find_algorithm
-from rollmq._config.command_settings import SamplerSettings
+from rollmq._config.algorithm_lookup import BUILT_IN_ALGORITHMS, find_algorithm
+from rollmq._config.per_command_settings import SamplerSettings
+from rollmq.learner import algorithms
 from rollmq.learner.training.loop import Iteration, Result
 from rollmq.schemas import settings
 from support.paths import FIXTURES, ROOT
@@ -24,7 +25,12 @@ def parameters(name, function):
 
 def python_surface():
     returned = {"Iteration": Iteration, "LoadedPolicy": LoadedPolicy, "Result": Result}
-    for name, value in ({name: getattr(rollmq, name) for name in rollmq.__all__} | returned).items():
+    offered = {name: getattr(rollmq, name) for name in rollmq.__all__}
+    yield from (f"algorithms.{name}" for name in algorithms.__all__)
+    for name in algorithms.__all__:
+        if inspect.isfunction(function := getattr(algorithms, name)):
+            yield from parameters(f"algorithms.{name}", function)
+    for name, value in (offered | returned).items():
         yield name
         if name not in (*returned, "Batch") and not name.endswith(("Error", "Timeout")):  # users make none of those
             yield from parameters(name, value)

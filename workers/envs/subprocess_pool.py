@@ -16,14 +16,14 @@ from typing import Any
 
 import msgspec
 
-from rollmq.schemas.clock import PausableClock
 from rollmq.schemas.errors import Error
+from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs import subprocess_codec
 from rollmq.workers.envs.adapter import EnvSpec
 from rollmq.workers.envs.handle import EnvFailure, EnvHandle, failure_of
 from rollmq.workers.envs.pools import Calls
-from rollmq.workers.supervision.launch import EnvSource
+from rollmq.workers.supervision.launch_spec import EnvSource
 from rollmq.workers.supervision.process_tree import (
     describe_exit,
     kill_process_tree,

@@ -18,7 +18,7 @@ from rollmq.workers.gateway.episode_tracker import EpisodeTracker
 from rollmq.workers.gateway.row_queue import to_rows
 from rollmq.workers.gateway.server import GatewayServer
 from rollmq.workers.rollout.fragments import FragmentGroup
-from rollmq.workers.supervision.launch import GatewayPorts
+from rollmq.workers.supervision.launch_spec import GatewayPorts
 from rollmq.workers.supervision.watchdog import BUILD
 
 

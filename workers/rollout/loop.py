@@ -19,7 +19,7 @@ from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.handle import EnvFailure, failure_of
 from rollmq.workers.envs.pools import InlinePool, Pool
 from rollmq.workers.inference.action_sampling import NOT_FINITE
-from rollmq.workers.rollout import recovery
+from rollmq.workers.rollout import replay_recovery
 from rollmq.workers.rollout.action_selection import ActionSelector
 from rollmq.workers.rollout.fast_path import FastPath, can_take_fast_path
 from rollmq.workers.rollout.fragments import FragmentGroup, cut_fragments
@@ -69,7 +69,7 @@ class Rollout:
         for instance in joining:
             instance.begin(order)
             if instance.state is State.BUILT and instance not in flushed:
-                recovery.restore(instance, self.spec)
+                replay_recovery.restore(instance, self.spec)
             self._advance(instance)
 
     def _switch_in_flight(self, order: Order) -> None:
@@ -231,7 +231,7 @@ class Rollout:
     def _repeat_logged_actions(self, instances: list[Instance]) -> None:
         logged = {}
         for instance in instances:
-            if (actions := recovery.logged_actions(instance)) is None:
+            if (actions := replay_recovery.logged_actions(instance)) is None:
                 self._finish_replay(instance, "it asked for more actions than the first time")
             else:
                 logged[instance] = actions
@@ -244,7 +244,7 @@ class Rollout:
             self._send(list(logged), joined)
 
     def _finish_replay(self, instance: Instance, difference: str = "") -> None:
-        recovery.finish_replay(self.leases, instance, difference)
+        replay_recovery.finish_replay(self.leases, instance, difference)
         self._advance(instance)
 
     # Fragments.
@@ -276,7 +276,7 @@ class Rollout:
             candidates += [instance for instance in self.leases.having(State.STEPPING) if not instance.replay]
         candidates.sort(key=attrgetter("slot"))
         if replaying := [instance for instance in candidates if instance.replay]:
-            recovery.retire_replayed_timesteps(self.leases, replaying)
+            replay_recovery.retire_replayed_timesteps(self.leases, replaying)
         due = [instance for instance in candidates if instance.uncut_steps and not instance.replay]
         parts, groups = min(len(due), self._buffered_bytes // PART_BYTES + 1), []
         for index in range(parts):

@@ -9,7 +9,7 @@ from typing import IO, Any
 import msgspec
 
 from rollmq.workers.supervision import watchdog
-from rollmq.workers.supervision.launch import Launch
+from rollmq.workers.supervision.launch_spec import Launch
 from rollmq.workers.supervision.process_tree import (
     kill_process_tree,
     python_command,

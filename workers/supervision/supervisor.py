@@ -20,12 +20,12 @@ import psutil
 from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import FleetControl
 from rollmq.brokers.control.redis_server import private_server
-from rollmq.schemas.clock import PausableClock
 from rollmq.schemas.errors import EnvError, Error
+from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.wire.messages import Busy, Death
 from rollmq.workers.envs.pools import crashed_slot
 from rollmq.workers.supervision.child_process import Child, WorkerChild
-from rollmq.workers.supervision.launch import DONE, FATAL, Launch, error_from_crash_report
+from rollmq.workers.supervision.launch_spec import DONE, FATAL, Launch, error_from_crash_report
 from rollmq.workers.supervision.process_tree import (
     describe_exit,
     new_tag,

@@ -4,14 +4,14 @@ from rollmq.learner.collection.fleet.leases import LeaseTable
 from rollmq.learner.collection.fleet.membership import Membership
 from rollmq.learner.collection.fleet.retry_policy import FailureStreak, record_failure
 from rollmq.learner.collection.fleet.worker_state import WorkerState
-from rollmq.learner.collection.progress_log import ProgressLog
+from rollmq.learner.collection.order_tracker import OrderTracker
 from rollmq.schemas.errors import EnvError, Error
 from rollmq.schemas.wire.messages import Death, Failure
 
 
 class FailureHandler:
-    def __init__(self, membership: Membership, leases: LeaseTable, progress_log: ProgressLog) -> None:
-        self._membership, self._leases, self._progress_log = membership, leases, progress_log
+    def __init__(self, membership: Membership, leases: LeaseTable, order_tracker: OrderTracker) -> None:
+        self._membership, self._leases, self._order_tracker = membership, leases, order_tracker
         self.error: Error | None = None  # set when the run must stop
         self._streaks: dict[int, FailureStreak] = {}  # by slot
         self._deaths_without_progress = 0
@@ -60,7 +60,7 @@ class FailureHandler:
             tries = f" (failure {streak.count} in a row)" if streak.count > 1 else ""
             self.error = self.error or EnvError(what + tries, slot, worker.identity.host, failure.traceback, task)
         elif streak.verdict == "new episode":
-            self._progress_log.give_up_episode(slot, f"its env failed {streak.count} times in a row")
+            self._order_tracker.give_up_episode(slot, f"its env failed {streak.count} times in a row")
             notices.append(f"{what}. It starts a new episode")
         else:
             notices.append(f"{what}. It is built again")
@@ -70,7 +70,7 @@ class FailureHandler:
         # A supervisor's report has no token, and cannot tell the step.
         when = f"at step {failure.step}" if failure.token else f"after step {failure.step}"
         what = f"The env of slot {failure.slot} on {worker.identity.host}, {when}, {failure.summary}"
-        tasks = next((order.tasks for order in self._progress_log.orders if order.number >= failure.order), ())
+        tasks = next((order.tasks for order in self._order_tracker.orders if order.number >= failure.order), ())
         if failure.task is None or failure.task not in range(len(tasks)):
             return what, None
         return f"{what}. It was given entry {failure.task} of the tasks, {tasks[failure.task]!r:.200}", failure.task
@@ -81,4 +81,4 @@ class FailureHandler:
         return works_elsewhere and not worker.steps and not worker.local
 
     def _delivered(self, slot: int) -> int:
-        return self._progress_log.histories[slot].position.step
+        return self._order_tracker.histories[slot].position.step

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rollmq.learner.collection.fleet import placement
 from rollmq.learner.collection.fleet.worker_state import WorkerState
-from rollmq.learner.collection.progress_log import ProgressLog
+from rollmq.learner.collection.order_tracker import OrderTracker
 from rollmq.schemas.wire.orders import SLOT_BLOCK, Lease, Position
 from rollmq.schemas.wire.run_spec import RunSpec
 
@@ -13,8 +13,8 @@ MOVE_SECONDS = 2.0  # an instance that takes longer to restore is not moved for 
 
 
 class LeaseTable:
-    def __init__(self, spec: RunSpec, progress_log: ProgressLog, tokens: Iterator[int]) -> None:
-        self._progress_log, self._tokens = progress_log, tokens
+    def __init__(self, spec: RunSpec, order_tracker: OrderTracker, tokens: Iterator[int]) -> None:
+        self._order_tracker, self._tokens = order_tracker, tokens
         self.free = set(spec.instances)
         self.any_granted = False
         self._holders: dict[int, WorkerState] = {}
@@ -22,7 +22,7 @@ class LeaseTable:
     def grant(self, slot: int, worker: WorkerState) -> None:
         self.release(slot)
         self.free.remove(slot)
-        self._give(self._progress_log.lease(slot, next(self._tokens)), worker)
+        self._give(self._order_tracker.lease(slot, next(self._tokens)), worker)
         self._holders[slot], self.any_granted = worker, True
 
     def grant_block(self, gateway: WorkerState, others: Iterable[WorkerState]) -> None:
@@ -65,15 +65,15 @@ class LeaseTable:
 
     def _movable(self, worker: WorkerState) -> list[int]:
         """The instances that are not built yet, and those that rest and can be restored exactly and soon."""
-        progress_log = self._progress_log
-        exact = worker.report.replayable and not progress_log.snapshot.drops.inexact_restarts
-        never_rests = len(progress_log.orders) > 1 or progress_log.stream  # orders are given ahead
+        order_tracker = self._order_tracker
+        exact = worker.report.replayable and not order_tracker.snapshot.drops.inexact_restarts
+        never_rests = len(order_tracker.orders) > 1 or order_tracker.stream  # orders are given ahead
         seconds = {}
         for slot, token in worker.tokens.items():
             if token not in worker.build_seconds:
                 seconds[slot] = 0.0
-            elif not progress_log.owes(slot) or (exact and never_rests):
-                lease = progress_log.lease(slot, token)
+            elif not order_tracker.owes(slot) or (exact and never_rests):
+                lease = order_tracker.lease(slot, token)
                 if not lease.no_log and (exact or not lease.log):
                     replayed_steps = lease.position.step - lease.position.seeded_at if lease.log else 0
                     seconds[slot] = worker.build_seconds[token] + replayed_steps * worker.report.step_seconds

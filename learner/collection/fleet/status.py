@@ -60,7 +60,7 @@ def _for_steps(coordinator: Coordinator, now: float) -> Waiting:
         ports = ", ".join(port for gateway in gateways for port in gateway.identity.ports)
         silent = all(now - gateway.stepped_at > 2 for gateway in gateways)
         return Waiting(f"steps from external simulators, at {ports}", silent)
-    if not (awaited := sorted(coordinator.progress_log.awaited)):
+    if not (awaited := sorted(coordinator.order_tracker.awaited)):
         return Waiting("the envs to be built")
     listed = ", ".join(map(str, awaited[:8])) + (f" and {len(awaited) - 8} more" if len(awaited) > 8 else "")
     return Waiting(f"the steps of slot {listed}")
@@ -72,7 +72,7 @@ def fleet_status(coordinator: Coordinator) -> dict[str, Any]:
     return {
         "slots": len(spec.instances) * spec.instance_size,
         "slots_without_worker": len(coordinator.leases.free) * spec.instance_size,
-        "steps": coordinator.progress_log.snapshot.steps(spec),
+        "steps": coordinator.order_tracker.snapshot.steps(spec),
         "brokers": sorted(broker.front for broker in membership.brokers),
         "workers": [_figures(one) | {"slots": len(one.tokens) * spec.instance_size} for one in workers],
         "gateways": [_figures(one) | {"ports": one.identity.ports} for one in membership.gateways],

@@ -2,7 +2,7 @@
 
 from rollmq.learner.algorithms import maml
 from rollmq.learner.algorithms.common.agent import Agent
-from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.training.agent_state import seeded_torch
 from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig

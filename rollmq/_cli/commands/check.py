@@ -11,7 +11,7 @@ import numpy as np
 
 from rollmq._config.loading import gather
 from rollmq._config.tasks import resolve_tasks, task_schedule
-from rollmq.learner.collection.progress_log import ProgressLog, RowRange
+from rollmq.learner.collection.order_tracker import OrderTracker, RowRange
 from rollmq.learner.collection.snapshot import initial_snapshot
 from rollmq.schemas.errors import EnvError
 from rollmq.schemas.settings import RunSettings
@@ -22,7 +22,7 @@ from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.subprocess_pool import ProcessPool
 from rollmq.workers.rollout.fragments import FragmentGroup
 from rollmq.workers.rollout.loop import Rollout
-from rollmq.workers.supervision.launch import EnvSource, env_source
+from rollmq.workers.supervision.launch_spec import EnvSource, env_source
 from rollmq.workers.supervision.supervisor import Supervisor
 from rollmq.workers.supervision.watchdog import BUILD, RESET, STEP, Watchdog
 
@@ -40,22 +40,22 @@ class Finding(NamedTuple):
 
 
 class _Trial:
-    """One env in a process of its own, taking up the progress log's history."""
+    """One env in a process of its own, taking up the order tracker's history."""
 
-    def __init__(self, source: EnvSource, spec: RunSpec, progress_log: ProgressLog, tree_tag: str) -> None:
-        self.pool, self._progress_log = ProcessPool(source, spec, Watchdog(), tree_tag), progress_log
+    def __init__(self, source: EnvSource, spec: RunSpec, order_tracker: OrderTracker, tree_tag: str) -> None:
+        self.pool, self._order_tracker = ProcessPool(source, spec, Watchdog(), tree_tag), order_tracker
         self.rollout = Rollout(spec, self.pool)
-        self.rollout.leases.open([progress_log.lease(0, 0)])
+        self.rollout.leases.open([order_tracker.lease(0, 0)])
 
     def play(self, order: Order) -> Iterator[FragmentGroup]:
-        self._progress_log.issue(order)
+        self._order_tracker.issue(order)
         rollout, told = self.rollout, time.monotonic()
         while rollout.leases.building or rollout.owes(order):
             if not rollout.leases.building:
                 rollout.begin(order, {})
             rollout.run(0.1)
             for cut in rollout.cut() if rollout.cut_due else ():
-                self._progress_log.add(cut.fragments[0], RowRange(0, (), (), ()))
+                self._order_tracker.add(cut.fragments[0], RowRange(0, (), (), ()))
                 yield cut
             for failure in rollout.leases.failures.values():
                 raise EnvError(f"At step {failure.step}, the env {failure.summary}", traceback=failure.traceback)
@@ -73,12 +73,12 @@ def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
     spec = dataclasses.replace(settings, envs=size, env_concurrency="processes", reseed_steps=10 * MAX_STEPS).spec()
     tasks = task_schedule(resolve_tasks(settings.tasks), settings.seed).tasks_for(1) or ()
     resolve(env, {})
-    progress_log, findings = ProgressLog(spec, initial_snapshot(spec), replay=True), []
+    order_tracker, findings = OrderTracker(spec, initial_snapshot(spec), replay=True), []
     with contextlib.closing(Supervisor()) as supervisor:  # for its reaper
-        first = _Trial(env_source(env), spec, progress_log, supervisor.tree_tag)
+        first = _Trial(env_source(env), spec, order_tracker, supervisor.tree_tag)
         try:
             with contextlib.closing(first.rollout):
-                findings.append(_keeps_to_spaces(first, progress_log, tasks))
+                findings.append(_keeps_to_spaces(first, order_tracker, tasks))
         except EnvError as error:
             return [Finding("runs", False, str(error))]
         if settings.no_replay or not first.rollout.leases.replayable:
@@ -86,7 +86,7 @@ def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
                 Finding("replay", None, "skipped: it is off, so a recovery or a resume starts new episodes")
             )
         else:
-            findings.append(_replays(_Trial(env_source(env), spec, progress_log, supervisor.tree_tag), progress_log))
+            findings.append(_replays(_Trial(env_source(env), spec, order_tracker, supervisor.tree_tag), order_tracker))
     closed = not first.pool.unclosed
     findings.append(Finding("close", closed, "it returned" if closed else "it raised, crashed or did not return"))
     build, reset, step = (first.pool.seconds[call] / first.pool.calls[call] for call in (BUILD, RESET, STEP))
@@ -96,20 +96,20 @@ def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
     return [*findings, Finding("speed", None, speed)]
 
 
-def _keeps_to_spaces(trial: _Trial, progress_log: ProgressLog, tasks: tuple) -> Finding:
+def _keeps_to_spaces(trial: _Trial, order_tracker: OrderTracker, tasks: tuple) -> Finding:
     """Two stretches with a flush between, so that the replay also shows state that outlives a seeded reset."""
     problems: dict[str, str] = {}
     for flush_epoch in (1, 2):
         steps, spent = 1, 0.0
         while spent < SECONDS and steps < MAX_STEPS // 2:
-            started, number = time.monotonic() if progress_log.finished else None, len(progress_log.finished)
+            started, number = time.monotonic() if order_tracker.finished else None, len(order_tracker.finished)
             for cut in trial.play(
                 Order(number, tasks=tasks[: trial.rollout.spec.slots], flush_epoch=flush_epoch, steps=steps)
             ):
                 problems = _out_of_bounds(cut) | problems
             steps, spent = 2 * steps, spent + (time.monotonic() - started if started else 0)
     assert trial.rollout.leases.spaces
-    seen = f"{progress_log.histories[0].position.step:,} steps kept to {format_spaces(trial.rollout.leases.spaces)}"
+    seen = f"{order_tracker.histories[0].position.step:,} steps kept to {format_spaces(trial.rollout.leases.spaces)}"
     return Finding("spaces", not problems, "; ".join(problems.values()) or seen)
 
 
@@ -125,14 +125,14 @@ def _out_of_bounds(cut: FragmentGroup) -> dict[str, str]:
     return found
 
 
-def _replays(trial: _Trial, progress_log: ProgressLog) -> Finding:
-    last, position = progress_log.finished[-1].order, progress_log.histories[0].position
+def _replays(trial: _Trial, order_tracker: OrderTracker) -> Finding:
+    last, position = order_tracker.finished[-1].order, order_tracker.histories[0].position
     try:
         with contextlib.closing(trial.rollout):
             list(trial.play(Order(last.number + 1, tasks=last.tasks, flush_epoch=last.flush_epoch, steps=1)))
     except EnvError as error:
         return Finding("replay", False, str(error))
-    for reason in progress_log.snapshot.drops.reasons:
+    for reason in order_tracker.snapshot.drops.reasons:
         advice = "Draw all randomness from `self.np_random` and keep no state across a seeded reset, or use --no-replay"
         cause = reason.partition(": ")[2].replace("its env", "the env")  # it was worded for a slot
         return Finding("replay", False, f"{cause}. {advice}")

@@ -11,8 +11,8 @@ from typing import Any
 
 import gymnasium
 
-from rollmq._config.command_settings import NOT_DEPLOYED, SET_BY_DEPLOY, DeploySettings
 from rollmq._config.loading import convert, gather
+from rollmq._config.per_command_settings import NOT_DEPLOYED, SET_BY_DEPLOY, DeploySettings
 from rollmq._imports import import_late
 from rollmq._monitor.metric_exporters import prometheus_address
 from rollmq.brokers.security import credentials
@@ -66,7 +66,7 @@ def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings
     settings = DeploySettings(**given)
     settings.spec()
     if isinstance(settings.algo, str) and "." not in settings.algo:  # the user's own code may exist only over there
-        algorithm = import_late("rollmq._config.algorithm").find_algorithm(settings.algo)
+        algorithm = import_late("rollmq._config.algorithm_lookup").find_algorithm(settings.algo)
         convert(algorithm.settings, settings.set, f"--set, for {settings.algo}: ")
     if settings.prometheus:
         prometheus_address(settings.prometheus, settings.insecure)

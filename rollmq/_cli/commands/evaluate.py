@@ -9,8 +9,8 @@ from typing import Any
 
 from rollmq._api.loading import load
 from rollmq._api.saved_policies import restore_run, sampler_for_saved_run
-from rollmq._config.command_settings import EvalSettings
 from rollmq._config.loading import convert, gather
+from rollmq._config.per_command_settings import EvalSettings
 from rollmq._config.saved import CALLABLE, read_settings, same_code
 from rollmq._config.tasks import resolve_tasks, task_schedule
 from rollmq._imports import import_late

@@ -5,16 +5,16 @@ import logging
 import time
 from typing import Any
 
-from rollmq._config.command_settings import BrokerSettings, GatewaySettings, WorkerSettings
 from rollmq._config.external import open_listeners
 from rollmq._config.loading import gather
+from rollmq._config.per_command_settings import BrokerSettings, GatewaySettings, WorkerSettings
 from rollmq._config.redis_access import redis_access
 from rollmq.brokers.control.redis_connection import reach
 from rollmq.brokers.data import proxy
 from rollmq.brokers.security.listeners import is_loopback
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.json_checks import as_json
-from rollmq.workers.supervision.launch import Launch, env_source, policy_source
+from rollmq.workers.supervision.launch_spec import Launch, env_source, policy_source
 from rollmq.workers.supervision.liveness_file import liveness_probe
 from rollmq.workers.supervision.supervisor import Supervisor
 

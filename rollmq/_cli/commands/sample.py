@@ -9,10 +9,10 @@ from typing import Any
 
 from rollmq._api import startup
 from rollmq._api.saved_policies import sampler_for_saved_run
-from rollmq._config.command_settings import SampleSettings
 from rollmq._config.loading import gather, with_mode
+from rollmq._config.per_command_settings import SampleSettings
 from rollmq._config.tasks import resolve_tasks, task_schedule
-from rollmq.learner.collection.sampler import BatchSampler
+from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean_return, update_statistics
 from rollmq.learner.training.throughput import Throughput
 from rollmq.schemas.errors import Error, UsageError

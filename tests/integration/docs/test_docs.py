@@ -10,8 +10,8 @@ import pytest
 import typer
 
 from rollmq._cli.app import app
-from rollmq._config import command_settings
-from rollmq._config.algorithm import BUILT_IN_ALGORITHMS, find_algorithm
+from rollmq._config import per_command_settings
+from rollmq._config.algorithm_lookup import BUILT_IN_ALGORITHMS, find_algorithm
 from rollmq.schemas import settings
 from support.output import check_output
 from support.paths import ROOT
@@ -104,7 +104,7 @@ def test_the_pages_that_the_source_names_exist():
 
 def test_the_reference_has_every_setting():
     text = "".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
-    kinds = [kind for kind in (vars(settings) | vars(command_settings)).values() if dataclasses.is_dataclass(kind)]
+    kinds = [kind for kind in (vars(settings) | vars(per_command_settings)).values() if dataclasses.is_dataclass(kind)]
     names = {settings.flag(field) for kind in kinds for field in dataclasses.fields(kind)}
     found = typer.main.get_command(app).commands.values()
     names |= {word for command in found for option in command.params for word in option.opts if word[:2] == "--"}

@@ -15,7 +15,7 @@ from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.pools import ThreadPool
 from rollmq.workers.envs.subprocess_pool import ProcessPool
 from rollmq.workers.rollout.loop import Rollout
-from rollmq.workers.supervision.launch import env_source
+from rollmq.workers.supervision.launch_spec import env_source
 from rollmq.workers.supervision.process_tree import new_tag
 from rollmq.workers.supervision.watchdog import Watchdog
 from support.envs.batched import Counter, Entangled

@@ -20,7 +20,7 @@ def test_sigterm_delivers_every_step_that_was_made(cli, redis, concurrency, tmp_
         coordinator = sampler._sampler.collector.coordinator
 
         def delivered():
-            return sum(history.position.step for history in coordinator.progress_log.histories.values())
+            return sum(history.position.step for history in coordinator.order_tracker.histories.values())
 
         until(lambda: len(notes(tmp_path, "steps")) > delivered() + 9)
         worker.process.terminate()
@@ -44,4 +44,4 @@ def test_a_gateway_delivers_its_rows_on_sigterm(cli, redis):
             client.flush()
         gateway.process.terminate()
         gateway.wait(130)
-        assert sampler._sampler.collector.coordinator.progress_log.missing_steps == 995
+        assert sampler._sampler.collector.coordinator.order_tracker.missing_steps == 995

@@ -8,7 +8,7 @@ import pytest
 import rollmq
 from rollmq._api.loading import LoadedPolicy
 from rollmq.learner.algorithms import dqn, sac
-from rollmq.learner.export import validation
+from rollmq.learner.export import module_validation
 from support.memory_fleet import STORM, MemorySampler, fingerprint
 from support.storms import check_fast_path, check_storms
 from support.training import trainer
@@ -23,7 +23,7 @@ def test_a_storm_changes_no_byte_of_what_torch_samples():
     )
     policy = rollmq.Policy(calm.observation_space, calm.action_space, recurrent="gru")
     for _ in range(3):
-        validation.perturb(policy, np.random.default_rng(0))
+        module_validation.perturb(policy, np.random.default_rng(0))
         calm.publish(policy), stormy.publish(policy)
         assert fingerprint(calm.collect(210)) == fingerprint(stormy.collect(210))
     assert stormy.fleet.crashes

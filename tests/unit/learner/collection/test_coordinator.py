@@ -57,7 +57,7 @@ def test_a_worker_that_was_paused_cannot_write_with_its_old_lease():
     fleet.coordinator.leases.grant(0, fleet.coordinator.membership.workers["w0"])
     accept(held[0], fleet.now)
     assert fleet.coordinator.membership.workers["w0"].received == 2
-    assert fleet.coordinator.progress_log.histories[0].position.step == 1
+    assert fleet.coordinator.order_tracker.histories[0].position.step == 1
 
 
 def test_a_worker_stops_when_its_credit_is_spent(monkeypatch):

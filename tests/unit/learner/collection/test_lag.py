@@ -30,7 +30,7 @@ def test_envs_step_between_collects_and_stop_k_batches_ahead():
     sampler.collect(10)
     for _ in range(50):
         sampler.fleet.tick()
-    assert [history.position.step for history in sampler.fleet.coordinator.progress_log.histories.values()] == [15, 15]
+    assert [history.position.step for history in sampler.fleet.coordinator.order_tracker.histories.values()] == [15, 15]
 
 
 def test_tasks_and_flushes_take_effect_k_batches_later_and_nothing_is_discarded():

@@ -14,7 +14,7 @@ from support.memory_fleet import MemorySampler, fingerprint, settle
 
 
 def made(sampler):
-    return sum(history.position.step for history in sampler.fleet.coordinator.progress_log.histories.values())
+    return sum(history.position.step for history in sampler.fleet.coordinator.order_tracker.histories.values())
 
 
 @pytest.mark.parametrize("workers", [1, 3])

@@ -12,7 +12,7 @@ from rollmq.learner import devices
 from rollmq.learner.algorithms import ppo
 from rollmq.learner.algorithms.common import on_policy
 from rollmq.learner.algorithms.common.agent import Agent
-from rollmq.learner.export import validation
+from rollmq.learner.export import module_validation
 from rollmq.learner.export.onnx_export import OnnxExporter
 from rollmq.learner.export.torch_serialisation import TorchDeserialiser, TorchSerialiser
 from rollmq.learner.policies.networks import ActorOnlyPolicy, ScaledActionPolicy
@@ -57,10 +57,10 @@ def test_a_built_in_policy_computes_in_torch_what_its_onnx_does(build, obs, acti
         serialiser(obs, action),
         TorchDeserialiser(device, None),
     )
-    policy.epsilon, inputs = torch.tensor(0.25), validation.probe(policy, layouts.obs, rng)
+    policy.epsilon, inputs = torch.tensor(0.25), module_validation.probe(policy, layouts.obs, rng)
     old = deserialise(serialise(policy))
     before = old(inputs)
-    validation.perturb(policy, rng)
+    module_validation.perturb(policy, rng)
     ours, onnx = deserialise(serialise(policy)), OnnxNetwork(OnnxExporter(layouts.spaces, OnnxNetwork)(policy))
     for got, wanted in zip(ours(inputs), onnx(inputs), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-4 if device == "cpu" else 1e-2, rtol=1e-4)

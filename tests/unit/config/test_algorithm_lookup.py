@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollmq._config import algorithm as algorithm_config
+from rollmq._config import algorithm_lookup as algorithm_config
 from rollmq.learner.algorithms.common.hyperparameters import ReplaySettings
 from rollmq.schemas.settings import TrainSettings
 

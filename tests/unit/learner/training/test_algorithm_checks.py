@@ -14,7 +14,7 @@ import torch
 import rollmq
 from rollmq.learner import algorithms
 from rollmq.learner.algorithms import Algorithm, ReplaySettings, SamplingNeeds, a2c
-from rollmq.learner.training.algorithm_loading import algorithm_of
+from rollmq.learner.training.algorithm_checks import algorithm_of
 from support.paths import ROOT
 from support.training import metrics
 

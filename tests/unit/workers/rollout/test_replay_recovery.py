@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rollmq
-from rollmq.learner.collection import progress_log
+from rollmq.learner.collection import order_tracker
 from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import Death
 from support.envs.single_agent import Counter, FaultyCartPole, notes
@@ -57,7 +57,7 @@ def test_an_episode_that_keeps_crashing_is_given_up():
 )
 def test_where_replay_cannot_be_exact_a_new_episode_starts_and_the_run_says_why(tmp_path, options, reason, monkeypatch):
     if not options:
-        monkeypatch.setattr(progress_log, "MAX_LOG_STEPS", 4)
+        monkeypatch.setattr(order_tracker, "MAX_LOG_STEPS", 4)
     sampler = faulty(tmp_path, envs=1, **options)
     sampler.collect(5)
     sampler.fleet.kill("w0")

@@ -61,7 +61,7 @@ class _OpenOrder:
     fresh_steps: int = 0
 
 
-class ProgressLog:
+class OrderTracker:
     def __init__(self, spec: RunSpec, snapshot: Snapshot, replay: bool) -> None:
         self._spec, self._replay = spec, replay
         self._log_bytes = min(MAX_LOG_BYTES, MAX_ALL_LOGS_BYTES // max(len(spec.instances), 1))

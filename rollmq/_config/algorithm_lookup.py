@@ -6,7 +6,7 @@ from typing import Any
 
 from rollmq._config.loading import convert
 from rollmq.learner.algorithms.common.interface import Algorithm
-from rollmq.learner.training.algorithm_loading import algorithm_of
+from rollmq.learner.training.algorithm_checks import algorithm_of
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import UsageError, sentence, suggest
 from rollmq.schemas.settings import TrainSettings
