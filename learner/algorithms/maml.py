@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from rollmq.learner import returns
 from rollmq.learner.algorithms import (
     Agent,
     Algorithm,
@@ -24,7 +25,6 @@ from rollmq.learner.algorithms import (
     UsageError,
     standardise,
 )
-from rollmq.learner.algorithms.common import returns
 from rollmq.learner.algorithms.common.on_policy import PolicyInputs, policy_inputs
 from rollmq.learner.policies.distribution import Distribution
 from rollmq.learner.policies.networks import ScaledActionPolicy

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from rollmq.learner.algorithms.common.returns import running_returns
+from rollmq.learner.returns import running_returns
 from rollmq.schemas.batch import Batch, layouts_of, rows_of, with_stale_rows
 
 WINDOW = 100

@@ -12,7 +12,7 @@ import pytest
 import rollmq
 from rollmq.brokers.control import redis_server
 from support.memory_fleet import MemorySampler, fingerprint
-from support.paths import ROOT
+from support.paths import FIXTURES, ROOT
 
 pytestmark = pytest.mark.fresh_interpreter
 
@@ -43,6 +43,8 @@ def test_a_worker_runs_from_the_wheel_in_the_slim_install(cli, redis, tmp_path):
     shutil.rmtree("source")
 
     assert "needs torch, which the slim install leaves out" in cli("train", "CartPole-v1", python=python).wait(1).err
+    assert cli("sample", "CartPole-v1", "--steps", 64, "--envs", 1, "--json", python=python).summary()["steps"] == 64
+    assert cli("eval", FIXTURES / "run-1", "--workers", 1, "--json", python=python).summary()["episodes"]
     fleet = [cli(*words, "--redis", redis.url, python=python) for words in (["broker"], ["worker", "CartPole-v1"])]
     with rollmq.Sampler(redis=redis.url, envs=2) as sampler:
         calm, policy = (

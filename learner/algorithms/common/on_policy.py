@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from rollmq.learner.algorithms.common.agent import Agent
-from rollmq.learner.algorithms.common.returns import running_returns, vtrace
 from rollmq.learner.policies.distribution import Distribution
 from rollmq.learner.policies.interface import Output, call
 from rollmq.learner.policies.networks import forward_fused
 from rollmq.learner.policies.normalisation import CLIP
+from rollmq.learner.returns import running_returns, vtrace
 from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import MASK, Rows

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from rollmq.learner.algorithms.common import returns
+from rollmq.learner import returns
 from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import MASK, NEXT_MASK, PolicyLayouts

@@ -1,6 +1,6 @@
 """Returns of episodes that span batches."""
 
-from rollmq.learner.algorithms.common import returns
+from rollmq.learner import returns
 from rollmq.learner.training.episode_statistics import EpisodeStatistics, update_statistics
 from support.envs.single_agent import Counter
 from support.memory_fleet import MemorySampler

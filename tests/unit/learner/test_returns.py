@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from rollmq.learner.algorithms.common import returns
+from rollmq.learner import returns
 
 
 @pytest.mark.parametrize("seed", range(20))
