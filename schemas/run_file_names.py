@@ -1,7 +1,8 @@
 """The names of the files in a run's folder."""
 
 SETTINGS = "settings.json"
-SETTINGS_FORMAT = 1  # it stands for the two JSON Lines files as well
+SETTINGS_FORMAT = 2  # it stands for the JSON Lines files and the fingerprint as well
+FINGERPRINT = "fingerprint.json"
 METRICS = "metrics.jsonl"
 TASKS = "tasks.jsonl"
 RECORDING = "recording"

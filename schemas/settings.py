@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from rollmq.schemas.env_arguments import encode_arguments
 from rollmq.schemas.errors import UsageError
-from rollmq.schemas.json_checks import as_json
 from rollmq.schemas.wire.orders import Whole
 from rollmq.schemas.wire.run_spec import (
     DEFAULT_EPISODE_TIMEOUT,
@@ -105,6 +105,9 @@ class EnvSettings(FleetSettings):
     worker_timeout: Annotated[float, Meta(ge=1, le=1e9)] = setting(
         10.0, "How long a worker may be silent before its envs move to other workers.", "SECONDS", fixed=False
     )
+    allow_other_code: bool = setting(
+        False, "Admit workers whose source files of the env differ from the run's. It is then not exact.", fixed=False
+    )
     compress: Compression = setting(
         "auto", "Compress the rows that workers send. auto uses lz4 for images.", "auto|none|lz4|zstd", fixed=False
     )
@@ -186,7 +189,7 @@ class SamplingSettings(ListenerSettings, EnvSettings):
             slots=self.envs if self.spaces_from is None else 0,
             instance_size=self.envs_per_instance,
             seed=self.seed,
-            env_args=as_json(self.env_args, "--env-arg"),
+            env_args=encode_arguments(self.env_args),
             max_episode_steps=self.max_episode_steps,
             reseed_steps=self.reseed_steps,
             step_timeout=self.step_timeout,
@@ -197,6 +200,7 @@ class SamplingSettings(ListenerSettings, EnvSettings):
             episode_timeout=self.episode_timeout,
             compress=self.compress,
             worker_device=self.worker_device or "",
+            allow_other_code=self.allow_other_code,
         )
 
     def _check_for_workers(self) -> None:

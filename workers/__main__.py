@@ -11,7 +11,7 @@ import msgspec
 
 from rollmq.schemas.errors import Error
 from rollmq.workers.service import Service
-from rollmq.workers.supervision.launch_spec import DONE, FATAL, Launch, crash_report
+from rollmq.workers.supervision.launch_spec import FATAL, Launch, crash_report
 from rollmq.workers.supervision.process_tree import lower_priority
 
 
@@ -27,7 +27,7 @@ def main() -> int:
         if launch.low_priority:
             lower_priority()
         gc.freeze()  # what has been imported stays, so collections need not walk it
-        return DONE if service.serve() else 0
+        return service.serve()
     except Error as error:
         os.write(launch.crash_report_fd, crash_report(error))
         return FATAL

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.messages import Failure
@@ -15,6 +16,7 @@ class Leases(Protocol):
 
     build_seconds: dict[int, float]  # by token, for each lease that is ready for work
     failures: dict[int, Failure]  # by slot
+    fingerprint: Fingerprint | None  # of the envs' code
 
     @property
     def spaces(self) -> EnvSpaces | None: ...

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rollmq.schemas.errors import Error
+from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.wire.messages import Assignment, Identity, Report, RunState, ToWorker
 from rollmq.schemas.wire.orders import Order
@@ -51,6 +52,7 @@ class Session:
         self._time = _WorkTime()
         self._last_cut_at = 0.0
         self._reports = 0
+        self._first_fingerprint: Fingerprint | None = None
         self._last_news: object = None
         self._last_report_at = 0.0
 
@@ -159,12 +161,14 @@ class Session:
         """One at once when there is news, and otherwise one for each heartbeat."""
         source, leases, assignment = self.source, self.source.leases, self._assignment
         confirms = assignment.revision if assignment.leases else 0
-        news = confirms, bool(leases.build_seconds), leases.building, tuple(leases.failures)
+        news = confirms, bool(leases.build_seconds), leases.building, tuple(leases.failures), leases.fingerprint
         heartbeat_due = now - self._last_report_at >= self.run_state.heartbeat
         if not (news != self._last_news or heartbeat_due or leaving or urgent):
             return None
         self._last_news, self._last_report_at = news, now
         self._reports += 1
+        self._first_fingerprint = self._first_fingerprint or leases.fingerprint
+        learner_knows_code = assignment.admitted and leases.fingerprint == self._first_fingerprint
         return Report(
             incarnation=self.run_state.incarnation,
             worker=self.identity,
@@ -179,6 +183,7 @@ class Session:
             step_seconds=self._time.total / max(source.steps, 1),
             leaving=leaving,
             version=source.order.version if source.order else 0,
+            fingerprint=None if learner_knows_code else leases.fingerprint,
         )
 
 

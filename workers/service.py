@@ -3,12 +3,10 @@
 import contextlib
 import logging
 import os
-import signal
 import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import FleetControl
@@ -25,8 +23,9 @@ from rollmq.workers.inference import policy_disk_cache
 from rollmq.workers.inference.onnx_network import OnnxNetwork
 from rollmq.workers.protocol import Session, Worker
 from rollmq.workers.rollout.loop import Rollout
-from rollmq.workers.supervision.launch_spec import Launch
+from rollmq.workers.supervision.launch_spec import DONE, RELOAD, Launch
 from rollmq.workers.supervision.process_tree import new_tag
+from rollmq.workers.supervision.stop_signal import StopRequest
 from rollmq.workers.supervision.watchdog import Watchdog
 
 log = logging.getLogger("rollmq")
@@ -36,7 +35,11 @@ STREAM_LISTEN_SECONDS = 0.02
 
 
 class Stop(BaseException):
-    """Raised by the alarm that ends the time for draining."""
+    """Raised when the time for draining is over."""
+
+
+class Reload(BaseException):
+    """Raised when a run needs a fresh process."""
 
 
 class Wake(BaseException):
@@ -70,40 +73,36 @@ class Service:
         self._clock = PausableClock(time.monotonic())
         self._heard_at = self._listened_at = self._logged_at = 0.0
         self._revision: tuple[str, int] | None = None
-        self._stopping = self._blocked_on_redis = self._run_closed = False
+        self._blocked_on_redis = self._run_closed = self._has_joined = False
         self._role, self._redis_problem = "Gateway" if launch.gateway_ports else "Worker", ""
 
-    def serve(self) -> bool:
-        """Returns on SIGTERM (false), or when no learner has come since the last one finished (true)."""
-        signal.signal(signal.SIGTERM, self._stop_soon)
-        signal.signal(signal.SIGINT, self._stop_soon)
+    def serve(self) -> int:
+        """Returns the exit status, which is 0 if it was told to stop."""
+        # An env call gets time to return, so that its step is kept and its env is in a state to be closed.
+        stop = StopRequest(self._launch.drain, self._wake, _stop_now)
+        stop.listen()
         try:
             with contextlib.suppress(Stop):
-                while not self._stopping and os.getppid() == self._parent:
+                while not stop.made and os.getppid() == self._parent:
                     if not self._keep_waiting():
-                        return True
+                        return DONE
                     with contextlib.suppress(Wake):
                         self._work_and_listen()
                 self._drain()
-            return False
+            return 0
+        except Reload:
+            return RELOAD
         finally:
-            self._blocked_on_redis = False
-            signal.alarm(0)
-            self._stopping = True
+            stop.cancel()
             self._leave()
             self._sender.close()
 
-    def _stop_soon(self, *_: Any) -> None:
-        """An env call gets time to return, so that its step is kept and its env is in a state to be closed."""
-        if not self._stopping:
-            self._stopping = True
-            signal.signal(signal.SIGALRM, _stop_now)
-            signal.setitimer(signal.ITIMER_REAL, self._launch.drain)
-            if self._blocked_on_redis:
-                raise Wake
+    def _wake(self) -> None:
+        if self._blocked_on_redis:
+            raise Wake
 
     def _drain(self) -> None:
-        """Delivers every step that was made, unless the learner or Redis is gone, or the alarm comes first."""
+        """Delivers every step that was made, unless the learner or Redis is gone, or the time runs out."""
         with contextlib.suppress(RedisDown):
             while (session := self._worker.session) and not session.drain():
                 self._send(session)
@@ -112,6 +111,11 @@ class Service:
                 self._listen(0.05)
 
     def _make_source(self, spec: RunSpec) -> FragmentSource:
+        if self._factory and not (self._gateway or self._launch.parent):
+            # Its modules may hold what the last run left in them, or data from files that have changed.
+            if self._has_joined or self._factory.code.files.edited():
+                raise Reload
+            self._has_joined = True
         log.info("%s %s joins run %r", self._role, self._launch.name, self._launch.run)
         self._watchdog.timeout = spec.step_timeout
         if self._gateway:
@@ -212,5 +216,5 @@ class Service:
             self._worker.end()
 
 
-def _stop_now(*_: Any) -> None:
+def _stop_now() -> None:
     raise Stop

@@ -81,6 +81,10 @@ class BatchSampler:
     def drops(self) -> DropCounters:
         return self.progress.snapshot.drops
 
+    def note_inexact(self, cause: str) -> None:
+        """Says why the run cannot be repeated bit for bit. The next batch's progress records it."""
+        self.collector.coordinator.exactness.note(cause)
+
     def rewind(self, progress: SamplerProgress) -> None:
         """Forgets all since `progress`. The next order takes the fleet back there."""
         self._state = replace(self._state, progress=progress, pending=(), must_rewind=True)
@@ -183,7 +187,7 @@ class BatchSampler:
         for index, (name, layouts) in enumerate(self.layouts.items()):
             batches[name], dropped_rows = assemble(finished, index, layouts)
             drops = drops.plus(DropCounters(dropped_rows=dropped_rows))
-        still_ahead = templates[1 : 1 + lag]
+        still_ahead, exactness = templates[1 : 1 + lag], self.collector.coordinator.exactness
         progress = msgspec.structs.replace(
             progress,
             snapshot=progress.snapshot.after(finished.ends, drops),
@@ -191,6 +195,8 @@ class BatchSampler:
             last=templates[0],
             ahead=still_ahead,
             graphs={name: graphs[name] for order in still_ahead for name in order.graphs},
+            fingerprint=exactness.fingerprint,
+            inexact_causes=exactness.causes,
         )
         self._state = replace(
             state, progress=progress, pending=state.pending[1:], must_rewind=False, streaming=bool(request.stream)

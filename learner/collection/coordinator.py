@@ -3,6 +3,7 @@
 import itertools
 import math
 
+from rollmq.learner.collection.fleet.exactness import Exactness
 from rollmq.learner.collection.fleet.failures import FailureHandler
 from rollmq.learner.collection.fleet.leases import LeaseTable
 from rollmq.learner.collection.fleet.membership import LearnerIdentity, Membership
@@ -16,7 +17,7 @@ from rollmq.learner.collection.fleet.stream_credit import (
 from rollmq.learner.collection.fleet.worker_state import WorkerState
 from rollmq.learner.collection.ingest import Ingest
 from rollmq.learner.collection.order_tracker import OrderTracker
-from rollmq.learner.collection.snapshot import Snapshot
+from rollmq.learner.collection.snapshot import SamplerProgress, Snapshot
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.data_messages import Frames
@@ -29,16 +30,17 @@ MAX_HEARTBEAT_SECONDS = 10.0
 
 class Coordinator:
     def __init__(
-        self, learner: LearnerIdentity, settings: SamplingSettings, snapshot: Snapshot, spaces: EnvSpaces | None
+        self, learner: LearnerIdentity, settings: SamplingSettings, progress: SamplerProgress, spaces: EnvSpaces | None
     ) -> None:
         self.incarnation, self.settings, self.spec = learner.incarnation, settings, settings.spec()
         self.notices: list[str] = []  # for the user
         self.closed = False
         self._counter = itertools.count(1)  # of revisions and tokens
         self.profiler = Profiler()
-        self.order_tracker = OrderTracker(self.spec, snapshot, replay=not settings.no_replay)
+        self.order_tracker = OrderTracker(self.spec, progress.snapshot, replay=not settings.no_replay)
         self.leases = LeaseTable(self.spec, self.order_tracker, self._counter)
-        self.membership = Membership(learner, settings, self.leases, self.notices)
+        self.exactness = Exactness(learner.fingerprint, progress, settings.allow_other_code, self.notices)
+        self.membership = Membership(learner, settings, self.leases, self.exactness, self.notices)
         self.failures = FailureHandler(self.membership, self.leases, self.order_tracker)
         self._ingest = Ingest(self.spec, self.membership, self.order_tracker, self.profiler)
         if spaces:

@@ -39,6 +39,8 @@ class Ingest:
         try:
             rows = data_messages.decode_rows(message, frames, membership.layouts)
             self._note_work(worker, message, frames, now)
+            for cause in message.inexact_causes:
+                membership.exactness.note(f"{cause:.600}")
             self._add_fragments(worker, message, rows)
         except ProtocolError as error:
             membership.refuse(worker, f"it sent a malformed data message: {error}")

@@ -3,6 +3,7 @@
 import msgspec
 from msgspec import Struct
 
+from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.wire.orders import LogSegment, Order, Position, Task
 from rollmq.schemas.wire.run_spec import RunSpec
 
@@ -69,3 +70,9 @@ class SamplerProgress(Struct, frozen=True):
     last: Order = Order(0)  # of the last batch
     ahead: tuple[Order, ...] = ()  # under a lag, those of the next batches
     graphs: dict[str, bytes] = {}  # that they name
+    fingerprint: Fingerprint | None = None  # of the code that made the steps so far
+    inexact_causes: tuple[str, ...] = ()  # why they cannot be made again, apart from inexact restarts
+
+    @property
+    def inexact_reasons(self) -> tuple[str, ...]:
+        return (self.inexact_causes + self.snapshot.drops.reasons)[:MAX_REASONS]

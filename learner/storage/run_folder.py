@@ -12,6 +12,7 @@ from typing import IO, Any
 import msgspec
 
 from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
+from rollmq.learner.collection.snapshot import SamplerProgress
 from rollmq.learner.storage import checkpoint, recording, replay_buffer_files
 from rollmq.learner.storage.checkpoint import Checkpoint, Damaged
 from rollmq.learner.storage.file_io import replace_file
@@ -19,6 +20,7 @@ from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.run_file_names import (
     BUFFERS,
+    FINGERPRINT,
     LOCK,
     METRICS,
     RECORDING,
@@ -172,12 +174,19 @@ class RunFolder:
                 self.path / CURRENT, checkpoint.encode(state), self.path / PREVIOUS if self._keep_current else None
             )
             self._keep_current = True
+            self._write_fingerprint(state.state.progress)
             for name, graph in policies.items():
                 path = self.path / policy_file(name if len(policies) > 1 else None)
                 replace_file(path, graph) if graph else path.unlink(missing_ok=True)
             for name, buffer in buffers.items():  # the previous checkpoint keeps its buffer too
                 replay_buffer_files.prune(self.path / BUFFERS / name, self._saved_entries[name] - buffer.capacity)
                 self._saved_entries[name] = buffer.entries
+
+    def _write_fingerprint(self, progress: SamplerProgress) -> None:
+        """For people to read. A resume takes it from the checkpoint."""
+        if progress.fingerprint:
+            record = msgspec.to_builtins(progress.fingerprint) | {"inexact_reasons": progress.inexact_reasons}
+            replace_file(self.path / FINGERPRINT, json.dumps(record, indent=2).encode() + b"\n")
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rollmq.learner.collection.batch_sampler import BatchSampler
-from rollmq.learner.collection.snapshot import DropCounters
+from rollmq.learner.collection.snapshot import MAX_REASONS, DropCounters
 from rollmq.learner.storage.checkpoint import TrainingState, weights_sha256
 from rollmq.learner.storage.run_folder import RunFolder
 from rollmq.learner.storage.tasks_file import Tasks, read_task_changes
@@ -51,7 +52,7 @@ class Result:
     mean_return: float  # NaN until an episode has ended
     weights_sha256: str
     out: str
-    bit_exact: bool  # false for a stream, and when an episode was cut because its env could not be replayed
+    bit_exact: bool  # false for a stream, and for any of the `inexact_reasons`
     inexact_restarts: int
     inexact_reasons: tuple[str, ...]  # the first ten
     dropped_rows: int
@@ -114,7 +115,9 @@ class TrainingRun:
                 raise
             self.on_stop()
             self._save()
-            by_rank = ranks.gather(msgspec.to_builtins(self._trainer.checkpoint.state.progress.snapshot.drops))
+            progress = self._trainer.checkpoint.state.progress
+            self._inexact_reasons = tuple(dict.fromkeys(itertools.chain(*ranks.gather(progress.inexact_reasons))))
+            by_rank = ranks.gather(msgspec.to_builtins(progress.snapshot.drops))
             self._drops = functools.reduce(DropCounters.plus, msgspec.convert(by_rank, list[DropCounters]))
 
     def _start(self, stack: contextlib.ExitStack) -> RunningFleet:
@@ -212,9 +215,9 @@ class TrainingRun:
             mean_return=mean_return(checkpoint.state.statistics.values()),
             weights_sha256=weights_sha256(checkpoint),
             out=str(self.folder.path),
-            bit_exact=not (drops.inexact_restarts or self.settings.streams),
+            bit_exact=not (self._inexact_reasons or self.settings.streams),
             inexact_restarts=drops.inexact_restarts,
-            inexact_reasons=drops.reasons,
+            inexact_reasons=self._inexact_reasons[:MAX_REASONS],
             dropped_rows=drops.dropped_rows,
             late_rewards=drops.late_rewards,
             expired_episodes=drops.expired_episodes,

@@ -24,8 +24,10 @@ from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import LearnerIdentity
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.export.serialiser import PolicySerialiser
+from rollmq.schemas.env_arguments import left_out
 from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.settings import SamplingSettings
+from rollmq.schemas.fingerprint import Fingerprint
+from rollmq.schemas.settings import SamplingSettings, TrainSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.run_spec import RunSpec
@@ -34,6 +36,7 @@ from rollmq.workers.supervision.launch_spec import EnvSource, GatewayPorts, Laun
 from rollmq.workers.supervision.liveness_file import liveness_probe
 from rollmq.workers.supervision.process_tree import allowed_cpus
 from rollmq.workers.supervision.supervisor import Supervisor
+from rollmq.workers.user_code.fingerprinting import learner_fingerprint
 
 if TYPE_CHECKING:
     from rollmq.learner.storage.checkpoint import TrainingState  # the slim install has no safetensors
@@ -77,7 +80,7 @@ class StartedSampler:
         check_env(env, settings)
         make_policy = make_policy if spec.worker_device else None
         local_workers = _local_workers(settings, spec) if env is not None else 0
-        source = msgspec.structs.replace(env_source(env), video=video) if local_workers else None
+        source = msgspec.structs.replace(env_source(env, settings.env_args), video=video) if local_workers else None
         policy = policy_source(make_policy if source else None)
         keys = credentials.read(settings.keys, "learner") if settings.keys else None
         heartbeat = liveness_probe(settings.heartbeat)
@@ -87,8 +90,8 @@ class StartedSampler:
 
         supervisor = stack.enter_context(contextlib.closing(Supervisor())) if source or ports else None
         self.endpoint = endpoint = _reach_redis(settings, spec, keys, supervisor)
-        learner = LearnerIdentity(secrets.token_hex(8), _env_id(env), local_workers)
-        coordinator = Coordinator(learner, settings, progress.snapshot, spaces)
+        learner = LearnerIdentity(secrets.token_hex(8), _env_id(env), local_workers, fingerprint_of(env, settings))
+        coordinator = Coordinator(learner, settings, progress, spaces)
         thread = CollectorThread(coordinator, endpoint, _worker_arguments(env, make_policy), heartbeat)
         stack.callback(thread.close)
         collector = ThreadCollector(coordinator, thread, health=lambda: supervisor.error if supervisor else None)
@@ -115,6 +118,11 @@ class StartedSampler:
         self.close()
 
 
+def fingerprint_of(env: Any, settings: SamplingSettings) -> Fingerprint:
+    own_code = [settings.algo, settings.policy] if isinstance(settings, TrainSettings) else []
+    return learner_fingerprint(env, settings.spec().env_args, left_out(settings.env_args), own_code)
+
+
 def _close_in(pid: int, stack: contextlib.ExitStack) -> None:
     if os.getpid() == pid:  # a fork's copy owns nothing
         stack.close()
@@ -130,7 +138,7 @@ def _open_gateway(
     stack: contextlib.ExitStack, settings: SamplingSettings, spec: RunSpec, resumed_spaces: EnvSpaces | None
 ) -> tuple[EnvSource | None, GatewayPorts]:
     """The env from which the gateway is to read the spaces, if there is one, and its ports."""
-    spaces_env, spaces = spaces_source(settings.spaces_from, spec)
+    spaces_env, spaces = spaces_source(settings.spaces_from, spec, settings.env_args)
     if resumed_spaces and spaces and resumed_spaces != spaces:
         raise UsageError(f"--spaces-from has {format_spaces(spaces)}, but the run has {format_spaces(resumed_spaces)}.")
     return spaces_env, open_listeners(settings, stack, spaces)

@@ -10,7 +10,7 @@ from rollmq.learner.training.algorithm_checks import algorithm_of
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import UsageError, sentence, suggest
 from rollmq.schemas.settings import TrainSettings
-from rollmq.workers.envs.user_code import find_policy_factory, import_code
+from rollmq.workers.user_code.importing import find_policy_factory, import_code
 
 log = logging.getLogger("rollmq")
 

@@ -43,13 +43,13 @@ def open_listeners(
     return GatewayPorts((fds[0], fds[1]), tuple(ports), spaces)
 
 
-def spaces_source(given: Any, spec: RunSpec) -> tuple[EnvSource | None, EnvSpaces | None]:
+def spaces_source(given: Any, spec: RunSpec, env_args: dict[str, Any]) -> tuple[EnvSource | None, EnvSpaces | None]:
     """An env for the gateway to build once; or the spaces, from a file or from the dict that one would hold."""
     if given is None:
         return None, None
     given = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(given, dict) and not (isinstance(given, str) and given.lower().endswith(".json")):
-        return env_source(given), None
+        return env_source(given, env_args), None
     where = "spaces_from" if isinstance(given, dict) else given
     try:
         if isinstance(given, str):

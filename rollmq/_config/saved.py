@@ -9,12 +9,14 @@ from typing import Any
 
 from rollmq._config.loading import convert
 from rollmq.learner.storage.file_io import read_bytes
+from rollmq.schemas.env_arguments import encode_arguments
 from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.json_checks import as_json
 from rollmq.schemas.run_file_names import SETTINGS, SETTINGS_FORMAT, policy_file
 from rollmq.schemas.settings import TrainSettings, flag
 
 # They belong to one start on one machine, and the URL may hold a password.
-NOT_STORED = ("redis", "keys", "heartbeat", "prometheus", "workers", "out", "resume", "insecure")
+NOT_STORED = ("redis", "keys", "heartbeat", "prometheus", "workers", "out", "resume", "insecure", "allow_other_code")
 NAMES_CODE = ("algo", "policy", "tasks", "spaces_from")
 CALLABLE = "<callable>"  # stands for code that has no name
 
@@ -46,6 +48,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
         stored = json.loads(read_bytes(folder / SETTINGS, 64 << 20))
         if (found := stored.pop("format")) > SETTINGS_FORMAT:
             raise Error(f"{folder} has format {found}, and this rollmq reads up to {SETTINGS_FORMAT}. Upgrade it.")
+        if found < 2:
+            stored["set"]["scale_actions"] = False  # those runs began without it
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Error(f"{folder / SETTINGS} is damaged: {error!r}") from None
     return stored
@@ -62,6 +66,7 @@ def lacks_onnx(folder: Path) -> bool:
 def to_store(env: Any, settings: TrainSettings, hyperparameters: Any) -> dict[str, Any]:
     values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
     values |= {name: code_name(values[name]) for name in NAMES_CODE}
+    values["env_args"] = encode_arguments(settings.env_args)
     values["set"] = dataclasses.asdict(hyperparameters)
     return json.loads(json.dumps({"env": code_name(env)} | {k: v for k, v in values.items() if k not in NOT_STORED}))
 
@@ -90,6 +95,8 @@ def with_stored(env: Any, given: dict[str, Any], stored: dict[str, Any]) -> tupl
         merged["set"] = stored["set"] | {key.replace("-", "_"): value for key, value in given.get("set", {}).items()}
     else:
         merged["set"] = {}
+    if _were_converted(stored["env_args"], merged["env_args"]):
+        merged["env_args"] = stored["env_args"]
     if "steps" in given:
         merged["iterations"] = None
     env = stored["env"] if env is None else env
@@ -97,3 +104,11 @@ def with_stored(env: Any, given: dict[str, Any], stored: dict[str, Any]) -> tupl
         if isinstance(value, str) and value == CALLABLE:
             raise UsageError(f"This run's {name} was a Python callable. Resume it from Python, and pass that again.")
     return env, merged
+
+
+def _were_converted(stored: dict[str, Any], given: dict[str, Any]) -> bool:
+    """Runs of format 1 gave their env lists for tuples and arrays, and go on as they began."""
+    try:
+        return as_json(given, "env_args") == stored
+    except UsageError:
+        return False

@@ -9,7 +9,7 @@ from rollmq.learner.storage.tasks_file import checked_change, read_task_changes,
 from rollmq.learner.training.tasks.schedule import TaskSchedule
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.json_checks import as_tasks
-from rollmq.workers.envs.user_code import find_callable
+from rollmq.workers.user_code.importing import find_callable
 
 
 def resolve_tasks(tasks: Any) -> Any:

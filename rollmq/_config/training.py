@@ -1,6 +1,5 @@
 """From the arguments of `train` to everything that its run needs, checked before anything starts."""
 
-import dataclasses
 import itertools
 import logging
 import re
@@ -18,7 +17,7 @@ from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.run_file_names import SETTINGS
 from rollmq.schemas.settings import TrainSettings
-from rollmq.workers.supervision.launch_spec import env_source
+from rollmq.workers.supervision.launch_spec import check_env_type
 
 log = logging.getLogger("rollmq")
 
@@ -50,11 +49,11 @@ def resolve_training(env: Any, keywords: dict[str, Any]) -> ResolvedTraining:
         given = with_mode(with_preset(env, given))
         if given.get("resume"):
             log.warning("%s holds no run yet, so this one starts from the beginning", out)
-    if not (env is None or isinstance(env, str)):
-        env_source(env)  # which says what is wrong with it
+    if env is not None:
+        check_env_type(env)
     settings = TrainSettings(**given)
     check_env(env, settings)
-    settings = dataclasses.replace(settings, env_args=settings.spec().env_args)  # as workers will see them
+    settings.spec()  # which checks what workers need
     config = trainer_config(settings)
     stored_settings = to_store(env, settings, config.hyperparameters)
     if stored:

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollmq.schemas.errors import ProtocolError, VersionMismatch
+from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.orders import Fragment, Lease, Order, Task, Whole
 from rollmq.schemas.wire.run_spec import RunSpec
@@ -93,6 +94,7 @@ class Report(Struct, frozen=True, tag="report"):
     step_seconds: float = 0.0
     leaving: bool = False
     version: int = 0  # of the order that it last worked on
+    fingerprint: Fingerprint | None = None  # until it is admitted, and after that if it has changed
 
 
 class Busy(Struct, frozen=True, tag="busy"):
@@ -146,6 +148,7 @@ class DataMessage(Struct, frozen=True, tag="parcel"):
     seconds: tuple[float, float] = (0.0, 0.0)  # of work since the last message, and of inference within that
     codec: Codec = "none"
     sizes: tuple[Whole, ...] = ()  # of the other frames before they were compressed
+    inexact_causes: tuple[str, ...] = ()  # why the worker's envs would not give these rows again
 
 
 ToLearner = Report | Busy | Death | Broker | NewTasks

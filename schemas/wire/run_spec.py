@@ -56,7 +56,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     slots: int
     instance_size: int = 1  # the slots of one env object
     seed: int = 0
-    env_args: dict[str, Any] = {}
+    env_args: dict[str, Any] = {}  # as `encode_arguments` gives them
     max_episode_steps: int | None = None
     reseed_steps: int = DEFAULT_RESEED_STEPS
     step_timeout: float = DEFAULT_STEP_TIMEOUT
@@ -69,6 +69,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     rank: Whole = 0  # of the learner's processes, each of which has its own share of the slots
     ranks: Annotated[int, Meta(ge=1)] = 1
     worker_device: str = ""  # where workers run the policy in torch; without one they use ONNX Runtime
+    allow_other_code: bool = False
 
     @property
     def instances(self) -> range:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import rollmq
+from rollmq._api.startup import fingerprint_of
 from rollmq._config.loading import check_env
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.control_link import Endpoint, LiveStatus
@@ -15,6 +16,7 @@ from rollmq.learner.collection.fleet.membership import LearnerIdentity
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.learner.export.torch_serialisation import TorchDeserialiser
+from rollmq.schemas.env_arguments import left_out
 from rollmq.schemas.errors import Error
 from rollmq.schemas.policy_file import TORCH_PREFIX
 from rollmq.schemas.settings import SamplingSettings
@@ -23,11 +25,11 @@ from rollmq.schemas.wire.messages import Broker, Death, Identity, RunState
 from rollmq.workers import protocol
 from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.pools import InlinePool
-from rollmq.workers.envs.user_code import find_policy_factory
 from rollmq.workers.inference.onnx_network import OnnxNetwork
 from rollmq.workers.rollout import fast_path, loop
 from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.supervision.watchdog import Watchdog
+from rollmq.workers.user_code.importing import find_policy_factory
 
 TICK = 0.1
 MAX_SLOWED_TURNS = 5
@@ -116,7 +118,7 @@ class Fleet:
     """Stands in for the collector, Redis, the broker and the supervisor."""
 
     def __init__(self, env, settings, workers, faults, seed, make_policy=None, video=""):
-        self.factory = replace(resolve(env, {}), video=video)
+        self.factory = replace(resolve(env, {}), objects=left_out(settings.env_args), video=video)
         self.settings, self.faults, self.rng = settings, faults, random.Random(seed)
         self.now, self.in_flight, self.workers, self.paused, self.graphs = 0.0, [], {}, {}, {}
         self.names, self.notices, self.exits, self.crashes = itertools.count(), [], [], 0
@@ -125,20 +127,17 @@ class Fleet:
             TorchDeserialiser("cpu", find_policy_factory(make_policy)),
         )
         self.status, self.fast_path_events = LiveStatus(), collections.Counter()
-        self.restart_learner(initial_snapshot(settings.spec()), None)
+        self.restart_learner(SamplerProgress(initial_snapshot(settings.spec())), None)
         for _ in range(workers):
             self.join()
 
-    def restart_learner(self, snapshot, spaces):
-        learner, settings = (
-            LearnerIdentity(f"learner{next(self.incarnations)}"),
-            replace(self.settings, worker_timeout=2.0),
-        )
-        self.coordinator = Coordinator(learner, settings, snapshot, spaces)
+    def restart_learner(self, progress, spaces, **identity):
+        learner = LearnerIdentity(f"learner{next(self.incarnations)}", **identity)
+        self.coordinator = Coordinator(learner, replace(self.settings, worker_timeout=2.0), progress, spaces)
         self.finished = {}
 
     def join(self, env=None, **identity):
-        name, factory = f"w{next(self.names)}", resolve(env, {}) if env else self.factory
+        name, factory = f"w{next(self.names)}", resolve(env, {}, local=False) if env else self.factory
 
         def rollout(spec):
             pool = InlinePool(factory, spec, Watchdog())
@@ -260,7 +259,7 @@ class MemorySampler(rollmq.Sampler):
 
     def restart_learner(self):
         """As a resume does: only the last snapshot survives, and the fleet lives on."""
-        self.fleet.restart_learner(self._sampler.progress.snapshot, self._sampler.spaces)
+        self.fleet.restart_learner(self._sampler.progress, self._sampler.spaces)
         self._sampler.rewind(self._sampler.progress)
 
 
@@ -275,9 +274,8 @@ class StartedInMemory:
         assert env is not None and not settings.external, "a fleet in memory has its own env, and no gateway"
         make_policy = make_policy if settings.worker_device else None
         self.fleet = Fleet(env, settings, settings.workers or 1, Faults(), 0, make_policy, video)
-        progress = SamplerProgress(self.fleet.coordinator.order_tracker.snapshot)
-        if resumed:
-            self.fleet.restart_learner((progress := resumed.progress).snapshot, resumed.spaces)
+        progress = resumed.progress if resumed else SamplerProgress(self.fleet.coordinator.order_tracker.snapshot)
+        self.fleet.restart_learner(progress, resumed and resumed.spaces, fingerprint=fingerprint_of(env, settings))
         self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings.spec(), OnnxNetwork))
 
     def close(self):

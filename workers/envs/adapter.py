@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Protocol
 
 import msgspec
 import numpy as np
+from gymnasium.vector import SyncVectorEnv
 
 from rollmq.schemas.errors import SpaceError
+from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.orders import Task
 
@@ -23,6 +25,7 @@ class EnvSpec(msgspec.Struct, frozen=True):
     replayable: bool = True
     seedable: bool = True  # whether a seeded reset makes a fresh env equal to a used one
     agents: tuple[str, ...] = ()
+    fingerprint: Fingerprint = msgspec.field(default_factory=Fingerprint)
 
 
 class Adapter(Protocol):
@@ -33,13 +36,25 @@ class Adapter(Protocol):
     def step(self, action: Any) -> Any: ...
 
 
+def layers(env: Any) -> Iterator[Any]:
+    """An env's wrappers, from the outside in, and the env itself."""
+    for _ in range(100):
+        if env is None:
+            return
+        yield env
+        env = getattr(env, "env", None) or getattr(env, "aec_env", None)
+
+
+def env_classes(env: Any) -> list[type]:
+    """Those of its layers, and of the first sub-env's in Gymnasium's `SyncVectorEnv`."""
+    *wrappers, inner = layers(env)
+    sub_env = inner.envs[0] if isinstance(inner, SyncVectorEnv) else None
+    return [type(layer) for layer in (*wrappers, inner, *layers(sub_env))]
+
+
 def find_attribute(env: Any, name: str, default: Any = None) -> Any:
     """Looks through wrappers, which do not pass attributes on."""
-    for _ in range(100):
-        if env is None or hasattr(env, name):
-            break
-        env = getattr(env, "env", None) or getattr(env, "aec_env", None)
-    return getattr(env, name, default)
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), default)
 
 
 def give_task(env: Any, task: Task) -> None:

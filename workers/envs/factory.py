@@ -10,9 +10,11 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 
+from rollmq.schemas.env_arguments import decode_arguments
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.envs.user_code import find_callable, import_code, install_hint
+from rollmq.workers.user_code.fingerprinting import LoadedCode
+from rollmq.workers.user_code.importing import find_callable, import_code, install_hint
 
 FORMS = "ENV is a Gymnasium id, package.module:factory or path/to/file.py:factory."
 
@@ -20,12 +22,18 @@ FORMS = "ENV is a Gymnasium id, package.module:factory or path/to/file.py:factor
 @dataclass(frozen=True)
 class Factory:
     source: Registration | Callable[..., Any]
-    overrides: dict[str, Any] = field(default_factory=dict)  # this worker's own --env-arg
+    code: LoadedCode
+    overrides: dict[str, Any] = field(default_factory=dict)  # this worker's own --env-arg, encoded
+    objects: dict[str, Any] = field(default_factory=dict)  # the arguments that are not data, in a local worker
     video: str = ""  # the file for a video of slot 0
 
     @property
     def env_id(self) -> str:
         return self.source.id if isinstance(self.source, Registration) else ""
+
+    def arguments(self, spec: RunSpec) -> dict[str, Any]:
+        """Those that are data, encoded."""
+        return {name: data for name, data in (spec.env_args | self.overrides).items() if name not in self.objects}
 
     def build(self, slot: int, spec: RunSpec) -> Any:
         if self.video and not slot:
@@ -36,7 +44,7 @@ class Factory:
         return self._build(slot, spec, {})
 
     def _build(self, slot: int, spec: RunSpec, rendering: dict[str, str]) -> Any:
-        keywords = copy.deepcopy(spec.env_args | self.overrides)
+        keywords = decode_arguments(self.arguments(spec)) | copy.deepcopy(self.objects)
         if not isinstance(self.source, Registration):
             parameters = inspect.signature(self.source).parameters
             given = {"slot": slot, "num_envs": spec.instance_size} | rendering
@@ -61,19 +69,26 @@ def _explained(make: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         raise
 
 
-def resolve(env: str | Registration | Callable[..., Any], overrides: dict[str, Any]) -> Factory:
-    """Imports what ENV names, and builds nothing."""
-    if not isinstance(env, str):
-        return Factory(env, overrides)
+def resolve(
+    env: str | Callable[..., Any], overrides: dict[str, Any], code: LoadedCode | None = None, local: bool = True
+) -> Factory:
+    """Imports what ENV names, and builds nothing. A `local` worker was started by its learner."""
+    code = code or LoadedCode()
+    source = _import_source(env) if isinstance(env, str) else env
+    code.add_env(env, local)
+    return Factory(source, code, overrides)
+
+
+def _import_source(env: str) -> Registration | Callable[..., Any]:
     source, _, name = env.rpartition(":")
     if name.endswith(".py"):
         raise UsageError(f"Name the function that builds the env, as in {env}:make_env.")
     if source and name.isidentifier() and (hasattr(import_code(source), name) or name not in gymnasium.registry):
-        return Factory(find_callable(env), overrides)
+        return find_callable(env)
     if source:
         import_code(source)  # which registers the id
     try:
-        return Factory(gymnasium.spec(name), overrides)
+        return gymnasium.spec(name)
     except gymnasium.error.Error as error:
         hint = f"For Atari, write ale_py:{name}." if name.startswith("ALE/") and not source else FORMS
         raise UsageError(f"Unknown env {env!r}: {error} {hint}") from None

@@ -5,10 +5,11 @@ import traceback
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
+from msgspec.structs import replace
 
 from rollmq.schemas.errors import Error, SpaceError
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.envs.adapter import Adapter, EnvSpec
+from rollmq.workers.envs.adapter import Adapter, EnvSpec, env_classes
 from rollmq.workers.envs.batched_adapter import BatchedAdapter
 from rollmq.workers.envs.factory import Factory
 from rollmq.workers.envs.gymnasium_adapter import GymnasiumAdapter
@@ -52,6 +53,8 @@ class EnvHandle:
             self._env = self._factory.build(self.slot, self._spec)
             self._adapter = _adapt(self._env, self._spec)
             self.calls[STEP] = self._adapter.step
+            fingerprint = self._factory.code.fingerprint(env_classes(self._env), self._factory.arguments(self._spec))
+            self._adapter.env_spec = replace(self._adapter.env_spec, fingerprint=fingerprint)
         return self._adapter.env_spec
 
     def _reset(self, arguments: Any) -> Any:

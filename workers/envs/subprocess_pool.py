@@ -31,6 +31,7 @@ from rollmq.workers.supervision.process_tree import (
     read_crash_report,
     spawn,
 )
+from rollmq.workers.supervision.stop_signal import STOP, StopRequest
 from rollmq.workers.supervision.watchdog import BUILD, CALLS, CLOSE, Watchdog
 
 CLOSE_SECONDS = 8.0
@@ -129,7 +130,7 @@ class ProcessPool:
         for child in closing.values():
             if child.job:
                 self._finish(child)
-                child.process.terminate()
+                child.process.send_signal(STOP)
             child.pipe.close()
         deadline = time.monotonic() + CLOSE_SECONDS
         for slot, child in closing.items():
@@ -144,9 +145,9 @@ class ProcessPool:
 def _serve(pipe: Connection, crash_report_fd: int) -> bool:
     faulthandler.enable(crash_report_fd)
     faulthandler.register(signal.SIGUSR1, crash_report_fd)
-    # After SIGTERM a call gets a moment to return, so that its env is in a state to be closed.
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(2))
+    # A call gets a moment to return, so that its env is in a state to be closed.
+    stop = StopRequest(2.0, lambda: None, _interrupt)
+    stop.listen()
     source, spec, slot = msgspec.msgpack.decode(pipe.recv_bytes(), type=_Start)
     try:
         handle = EnvHandle(source.factory(), slot, spec)
@@ -167,8 +168,12 @@ def _serve(pipe: Connection, crash_report_fd: int) -> bool:
             except (Exception, SystemExit) as error:
                 answer = subprocess_codec.encode((True, 0.0, failure_of(error, CALLS[call])))
             pipe.send_bytes(answer)
-    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    stop.cancel()
     return handle.close()
+
+
+def _interrupt() -> None:
+    raise KeyboardInterrupt
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from rollmq.schemas.errors import EnvError, Error
+from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.messages import Failure
@@ -26,6 +27,7 @@ class SlotBlockLease:
     """A gateway's one lease, which is a block of slot numbers with no history and no env."""
 
     building = replayable = False
+    fingerprint: Fingerprint | None = None
 
     def __init__(self) -> None:
         self.current: Lease | None = None

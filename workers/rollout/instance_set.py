@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollmq.schemas.errors import SpaceError
+from rollmq.schemas.errors import Error, SpaceError
+from rollmq.schemas.fingerprint import Fingerprint, differing, listed
 from rollmq.schemas.rows import policy_layouts
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.messages import Failure
@@ -25,6 +26,7 @@ class InstanceSet:
     def __init__(self, spec: RunSpec, pool: Pool) -> None:
         self._spec, self._pool = spec, pool
         self.env_spec: EnvSpec | None = None  # of the first env that was built
+        self.fingerprint: Fingerprint | None = None
         self.buffers: list[RolloutBuffer] = []  # one for each policy
         self.build_seconds: dict[int, float] = {}  # by token
         self.failures: dict[int, Failure] = {}  # by slot
@@ -82,10 +84,19 @@ class InstanceSet:
             self.env_spec = env_spec
         if (env_spec.kind, env_spec.spaces) != (self.env_spec.kind, self.env_spec.spaces):
             raise SpaceError("its spaces differ from those of the other slots")
+        if env_spec.fingerprint != self.fingerprint:
+            self._add_fingerprint(env_spec.fingerprint)
         instance.attach(WRITERS[env_spec.kind](instance.slot, self._spec, env_spec, self.buffers))
         self.move(instance, State.BUILT)
         now = time.monotonic()
         self.build_seconds[instance.lease.token], self._building_since = now - self._building_since, now
+
+    def _add_fingerprint(self, new: Fingerprint) -> None:
+        """An env in a process of its own loads the code as it is when that process starts."""
+        known = self.fingerprint or new
+        if (edited := differing(known.files, new.files)) and not self._spec.allow_other_code:
+            raise Error(f"its code was edited during the run ({listed(edited)}). Continue with --resume")
+        self.fingerprint = known.merged(new)
 
     def drop(self, slots: list[int]) -> None:
         self._release(slots)

@@ -10,6 +10,7 @@ import cloudpickle
 import msgspec
 
 from rollmq.brokers.security.credentials import Credentials
+from rollmq.schemas.env_arguments import encode_arguments, left_out
 from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
 from rollmq.schemas.spaces.description import EnvSpaces
 
@@ -21,34 +22,49 @@ if TYPE_CHECKING:
 DESERIALISER = "rollmq.learner.export.torch_serialisation:TorchDeserialiser"
 FATAL = 3  # the exit status of a worker that would fail again; its crash report says why
 DONE = 4  # and of one that has no more work to wait for
+RELOAD = 5  # and of one that a fresh process must replace, so that the env's code is loaded again
 
 
 class EnvSource(msgspec.Struct, frozen=True):
-    name: str
-    pickled: bytes  # a callable from the program that started a local run
-    overrides: dict[str, Any]
+    """The env that a worker's command line names, or else the set-up of the program that started a local run."""
+
     path: list[str]
+    name: str = ""
+    overrides: dict[str, Any] = {}  # the worker's own --env-arg, encoded
+    setup: bytes = b""
     video: str = ""
 
     def factory(self) -> "Factory":
-        from rollmq.workers.envs.factory import resolve  # a supervisor has no use for Gymnasium
+        # A supervisor has no use for Gymnasium.
+        from rollmq.workers.envs.factory import resolve
+        from rollmq.workers.user_code import script_setup
+        from rollmq.workers.user_code.fingerprinting import LoadedCode
 
-        sys.path[:] = self.path
-        found = resolve(cloudpickle.loads(self.pickled) if self.pickled else self.name, self.overrides)
-        return dataclasses.replace(found, video=self.video)
+        sys.path[:], code = self.path, LoadedCode()
+        env, objects = script_setup.restore(self.setup) if self.setup else (self.name, {})
+        found = resolve(env, self.overrides, code, local=bool(self.setup))
+        return dataclasses.replace(found, objects=objects, video=self.video)
 
 
-def env_source(env: str | Callable[..., Any], overrides: dict[str, Any] | None = None) -> EnvSource:
-    path = [*sys.path, ""]  # so that `module:factory` is found in the working directory
-    if isinstance(env, str):
-        # An id that this program registered means nothing to a fresh process, so it gets the registration.
-        spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(env)
-        if spec is None or str(spec.entry_point).startswith("gymnasium."):
-            return EnvSource(env, b"", overrides or {}, path)
-        env = spec
-    elif not callable(env):
+def named_env_source(env: str, overrides: dict[str, Any]) -> EnvSource:
+    return EnvSource(_import_path(), env, encode_arguments(overrides))
+
+
+def env_source(env: str | Callable[..., Any], env_args: dict[str, Any] | None = None) -> EnvSource:
+    """For the workers of the program that calls it."""
+    from rollmq.workers.user_code import script_setup
+
+    check_env_type(env)
+    return EnvSource(_import_path(), setup=script_setup.capture(env, left_out(env_args or {})))
+
+
+def check_env_type(env: Any) -> None:
+    if not (isinstance(env, str) or callable(env)):
         raise UsageError(f"Pass the env's id or a function that builds it, not a {type(env).__name__}.")
-    return EnvSource("", _pickled(env, "env"), overrides or {}, path)
+
+
+def _import_path() -> list[str]:
+    return [*sys.path, ""]  # so that `module:factory` is found in the working directory
 
 
 class PolicySource(msgspec.Struct, frozen=True):
@@ -58,7 +74,7 @@ class PolicySource(msgspec.Struct, frozen=True):
     pickled: bytes = b""
 
     def deserialiser(self, device: str) -> Callable[[bytes], "Network"]:
-        from rollmq.workers.envs.user_code import find_callable, find_policy_factory
+        from rollmq.workers.user_code.importing import find_callable, find_policy_factory
 
         if not importlib.util.find_spec("torch"):
             raise Error("The run has --worker-device, so this worker needs torch. Install all of rollmq.")
@@ -69,17 +85,9 @@ class PolicySource(msgspec.Struct, frozen=True):
 def policy_source(factory: str | Callable[..., Any] | None) -> PolicySource:
     if factory is None or isinstance(factory, str):
         return PolicySource(factory or "")
-    return PolicySource(pickled=_pickled(factory, "policy"))
+    from rollmq.workers.user_code.script_setup import pickled_factory
 
-
-def _pickled(factory: Any, whose: str) -> bytes:
-    try:
-        return cloudpickle.dumps(factory)
-    except Exception as error:
-        raise UsageError(
-            f"The {whose}'s factory cannot be sent to a worker: {error}. "
-            "Open sockets and files inside the factory, or name it as path/to/file.py:factory."
-        ) from None
+    return PolicySource(pickled=pickled_factory(factory, "policy"))
 
 
 class GatewayPorts(msgspec.Struct, frozen=True):

@@ -25,7 +25,7 @@ from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.wire.messages import Busy, Death
 from rollmq.workers.envs.pools import crashed_slot
 from rollmq.workers.supervision.child_process import Child, WorkerChild
-from rollmq.workers.supervision.launch_spec import DONE, FATAL, Launch, error_from_crash_report
+from rollmq.workers.supervision.launch_spec import DONE, FATAL, RELOAD, Launch, error_from_crash_report
 from rollmq.workers.supervision.process_tree import (
     describe_exit,
     new_tag,
@@ -33,6 +33,7 @@ from rollmq.workers.supervision.process_tree import (
     spawn,
     write_stdin,
 )
+from rollmq.workers.supervision.stop_signal import STOP
 
 log = logging.getLogger("rollmq")
 
@@ -118,6 +119,8 @@ class Supervisor:
     def _died(self, child: Child, now: float, status: int | None, how: str) -> None:
         """`status` is None for a worker that is ended because it hangs."""
         report, died_young = child.reap(), now - child.started < HEALTHY_SECONDS
+        if isinstance(child, WorkerChild) and status == RELOAD and child.watchdog.read().slot < 0:
+            return
         child.deaths += 1
         had_started, told_by_learner = not died_young, False
         if isinstance(child, WorkerChild):
@@ -150,7 +153,7 @@ class Supervisor:
         workers = [child for child in running if isinstance(child, WorkerChild)]
         try:
             for worker in workers:
-                for number in (signal.SIGTERM, signal.SIGCONT):
+                for number in (STOP, signal.SIGCONT):
                     worker.process.send_signal(number)  # type: ignore[union-attr]
                 worker.since = time.monotonic()
             while workers := [w for w in workers if w.process and w.process.poll() is None]:

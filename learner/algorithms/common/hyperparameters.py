@@ -20,6 +20,7 @@ class NetworkSettings:
     activation: Literal["tanh", "relu"] = DEFAULT_ACTIVATION
     recurrent: Literal["gru", "lstm"] | None = None
     normalise_obs: bool = True
+    scale_actions: bool = True
 
 
 @dataclass(frozen=True)

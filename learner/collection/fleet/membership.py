@@ -2,11 +2,14 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from rollmq.learner.collection.fleet.exactness import Exactness
 from rollmq.learner.collection.fleet.leases import LeaseTable
 from rollmq.learner.collection.fleet.worker_state import WorkerState
+from rollmq.schemas.env_arguments import has_tags
 from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.rows import PolicyLayouts, policy_layouts
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces
@@ -25,14 +28,20 @@ class LearnerIdentity:
     incarnation: str
     env_id: str = ""  # empty unless the env is surely a Gymnasium id
     local_workers: int = 0  # how many it has started
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
 
 
 class Membership:
     def __init__(
-        self, learner: LearnerIdentity, settings: SamplingSettings, leases: LeaseTable, notices: list[str]
+        self,
+        learner: LearnerIdentity,
+        settings: SamplingSettings,
+        leases: LeaseTable,
+        exactness: Exactness,
+        notices: list[str],
     ) -> None:
         self.learner, self._settings, self._spec = learner, settings, settings.spec()
-        self._leases, self.notices = leases, notices
+        self._leases, self.exactness, self.notices = leases, exactness, notices
         self.workers: dict[str, WorkerState] = {}  # gateways too
         self.brokers: dict[Broker, float] = {}  # when each was last heard
         self.spaces: EnvSpaces | None = None  # those of the first worker that is admitted
@@ -93,6 +102,8 @@ class Membership:
         worker.note_report(report, now)
         if report.spaces and worker.tokens and not (worker.admitted or worker.refusal):
             self._admit(worker, report.spaces)
+        elif worker.admitted and not worker.refusal and report.fingerprint not in (None, worker.fingerprint):
+            self._check_code(worker)
         return worker
 
     def _add(self, report: Report, now: float) -> WorkerState:
@@ -126,14 +137,22 @@ class Membership:
         except ProtocolError as error:
             self.refuse(worker, str(error))
             return
-        if self.spaces is None:
-            self.set_spaces(spaces)
-        elif spaces != self.spaces:
+        if self.spaces and spaces != self.spaces:
             ours = format_spaces(self.spaces)
             reason = f"its env's spaces differ from the run's. It has {theirs}; the run has {ours}"
             self.refuse(worker, f"{reason}. Start it with the same ENV and --env-arg")
-            return
-        worker.admitted = worker.needs_assignment = self.unbalanced = True
+        elif worker.is_gateway or self._check_code(worker):
+            if self.spaces is None:
+                self.set_spaces(spaces)
+            worker.admitted = worker.needs_assignment = self.unbalanced = True
+
+    def _check_code(self, worker: WorkerState) -> bool:
+        worker.fingerprint = worker.report.fingerprint
+        if not worker.fingerprint and has_tags(self._spec.env_args):
+            self.refuse(worker, "its rollmq is too old to read the types of the env's arguments. Upgrade it")
+        elif reason := self.exactness.check_worker(worker.fingerprint, worker.identity.host, worker.local):
+            self.refuse(worker, reason)
+        return not worker.refusal
 
     def refuse(self, worker: WorkerState, reason: str) -> None:
         worker.refusal, worker.needs_assignment = reason, True

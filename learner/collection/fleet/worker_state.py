@@ -4,6 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
+from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.wire.messages import Busy, Identity, Report
 from rollmq.schemas.wire.orders import Lease
 
@@ -18,7 +19,8 @@ class WorkerState:
     heard_at: float
     local: bool  # it runs envs, and this learner started it
     max_instances: float
-    admitted: bool = False  # its spaces are the run's
+    admitted: bool = False  # its spaces and its code are the run's
+    fingerprint: Fingerprint | None = None  # as it was last checked
     refusal: str = ""
     busy: Busy | None = None  # what its supervisor last said while it was inside an env
 

@@ -73,9 +73,10 @@ def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
     spec = dataclasses.replace(settings, envs=size, env_concurrency="processes", reseed_steps=10 * MAX_STEPS).spec()
     tasks = task_schedule(resolve_tasks(settings.tasks), settings.seed).tasks_for(1) or ()
     resolve(env, {})
+    source = env_source(env, settings.env_args)
     order_tracker, findings = OrderTracker(spec, initial_snapshot(spec), replay=True), []
     with contextlib.closing(Supervisor()) as supervisor:  # for its reaper
-        first = _Trial(env_source(env), spec, order_tracker, supervisor.tree_tag)
+        first = _Trial(source, spec, order_tracker, supervisor.tree_tag)
         try:
             with contextlib.closing(first.rollout):
                 findings.append(_keeps_to_spaces(first, order_tracker, tasks))
@@ -86,7 +87,7 @@ def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
                 Finding("replay", None, "skipped: it is off, so a recovery or a resume starts new episodes")
             )
         else:
-            findings.append(_replays(_Trial(env_source(env), spec, order_tracker, supervisor.tree_tag), order_tracker))
+            findings.append(_replays(_Trial(source, spec, order_tracker, supervisor.tree_tag), order_tracker))
     closed = not first.pool.unclosed
     findings.append(Finding("close", closed, "it returned" if closed else "it raised, crashed or did not return"))
     build, reset, step = (first.pool.seconds[call] / first.pool.calls[call] for call in (BUILD, RESET, STEP))

@@ -13,8 +13,7 @@ from rollmq.brokers.control.redis_connection import reach
 from rollmq.brokers.data import proxy
 from rollmq.brokers.security.listeners import is_loopback
 from rollmq.schemas.errors import UsageError
-from rollmq.schemas.json_checks import as_json
-from rollmq.workers.supervision.launch_spec import Launch, env_source, policy_source
+from rollmq.workers.supervision.launch_spec import Launch, named_env_source, policy_source
 from rollmq.workers.supervision.liveness_file import liveness_probe
 from rollmq.workers.supervision.supervisor import Supervisor
 
@@ -23,7 +22,7 @@ log = logging.getLogger("rollmq")
 
 def run_workers(env: str, keywords: dict[str, Any]) -> None:
     settings = WorkerSettings(**gather(WorkerSettings, keywords))
-    source = env_source(env, as_json(settings.env_args, "--env-arg"))
+    source = named_env_source(env, settings.env_args)
     probe = liveness_probe(settings.heartbeat)
     url, keys = redis_access(settings, "worker")
     reach(url, settings.connect_timeout)

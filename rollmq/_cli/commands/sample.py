@@ -49,9 +49,9 @@ def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dic
                 "mean_return": mean_return(statistics.values()),
             }
             show(steps / settings.steps, summary)
-        drops = sampler.drops
-    exact = not (drops.inexact_restarts or settings.streams)
-    return summary | {"bit_exact": exact, "inexact_reasons": drops.reasons, "dropped_rows": drops.dropped_rows}
+    reasons = sampler.progress.inexact_reasons
+    exact = not (reasons or settings.streams)
+    return summary | {"bit_exact": exact, "inexact_reasons": reasons, "dropped_rows": sampler.drops.dropped_rows}
 
 
 @contextlib.contextmanager

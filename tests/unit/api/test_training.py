@@ -49,6 +49,7 @@ def test_a_runs_folder(unbroken):
     assert sorted(os.listdir(out)) == [
         run_folder.PREVIOUS,
         run_folder.CURRENT,
+        "fingerprint.json",
         "metrics.jsonl",
         "policy.onnx",
         "settings.json",

@@ -1,5 +1,6 @@
 """Settings from keywords and from config files."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from rollmq.schemas.settings import TrainSettings
         ({"workers": 0}, "needs the --redis URL"),
         ({"lag": 65}, "lag cannot be 65"),
         ({"device": "cuda:99"}, "Cannot use --device cuda:99"),
-        ({"env_args": {"x": object()}}, "must be JSON"),
+        ({"env_args": {"x": json.loads("[" * 40 + "]" * 40)}}, "nested more than 32 deep"),
         ({"resume": True}, "needs --out"),
         ({"config": "missing.toml"}, "Cannot read missing.toml"),
     ],

@@ -8,7 +8,7 @@ import rollmq
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import LearnerIdentity
 from rollmq.learner.collection.fleet.status import waiting
-from rollmq.learner.collection.snapshot import initial_snapshot
+from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.wire import data_messages, messages
 from rollmq.workers import outbox
@@ -74,7 +74,7 @@ def test_a_worker_stops_when_its_credit_is_spent(monkeypatch):
 )
 def test_a_large_fleet_repeats_itself_less_often_but_within_its_deadline(size, timeout, heartbeat):
     settings = SamplingSettings(envs=size, worker_timeout=timeout)
-    coordinator = Coordinator(LearnerIdentity("i"), settings, initial_snapshot(settings.spec()), None)
+    coordinator = Coordinator(LearnerIdentity("i"), settings, SamplerProgress(initial_snapshot(settings.spec())), None)
     for name in map(str, range(size)):
         coordinator.receive(messages.Report("i", messages.Identity(name, "host", 1), 1, 0, 0, 0, {}), 0.0)
     run_state, sampler = coordinator.tick(0.0)[-1], MemorySampler(Counter, envs=1)

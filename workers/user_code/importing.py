@@ -1,18 +1,21 @@
 """Imports the code that a user names on the command line: envs, policies, algorithms and task functions."""
 
+import contextlib
 import importlib.util
 import inspect
 import sys
 import traceback
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rollmq.schemas.errors import EnvError, UsageError, suggest
+from rollmq.workers.user_code import file_modules
 
 EXTRAS = {"ale_py": "atari", "box2d": "box2d", "cv2": "atari", "mujoco": "mujoco"}
+
+_imported_text: dict[Path, bytes] = {}
 
 
 def find_callable(path: str) -> Callable[..., Any]:
@@ -58,19 +61,33 @@ def import_code(source: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"  # its own name may be a library's
-    if name in sys.modules:
+    """Under a name by which the env's own subprocesses can import it too. A file that was edited is loaded again."""
+    name, text = _module_name(path), path.read_bytes()
+    if name in sys.modules and _imported_text.setdefault(path, text) == text:
         return sys.modules[name]
     sys.path.insert(0, str(path.parent))  # as `python file.py` does, so that it finds its neighbours
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        # From the text, because cached bytecode misses an edit that keeps the file's size within one second.
+        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
+    _imported_text[path] = text
     return module
+
+
+def _module_name(path: Path) -> str:
+    """The file's own name, unless a library or another file has that."""
+    by_path = file_modules.module_name(path)
+    if by_path not in sys.modules and "." not in path.stem:
+        with contextlib.suppress(ImportError, ValueError):
+            found = importlib.util.find_spec(path.stem)
+            if not found or (found.origin and Path(found.origin).resolve() == path):
+                return path.stem
+    return by_path
 
 
 def install_hint(error: Exception) -> str:

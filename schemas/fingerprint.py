@@ -1,0 +1,32 @@
+"""A fingerprint of the code that an env runs. It holds names, versions and hashes, and never the code."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, structs
+
+_TABLES = ("files", "script", "versions", "values", "learner_files")
+
+
+class Fingerprint(Struct, frozen=True, omit_defaults=True):
+    """No process sees all of a run's code, so two fingerprints are compared in the entries that both have."""
+
+    name: str = ""  # a Gymnasium id, or module:factory without folders and packages
+    files: dict[str, str] = {}  # the hashes of the user's own source files
+    script: dict[str, str] = {}  # that of the program which defines the factory, for workers that import the same file
+    versions: dict[str, str] = {}  # of the installed packages that the env imports
+    values: dict[str, str] = {}  # the hashes of what else shapes the env, such as its registration
+    learner_files: dict[str, str] = {}  # those of the user's algorithm and policy
+
+    def merged(self, newer: "Fingerprint") -> "Fingerprint":
+        tables = {name: getattr(self, name) | getattr(newer, name) for name in _TABLES}
+        return structs.replace(self, name=newer.name or self.name, **tables)
+
+
+def differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    return sorted(key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key])
+
+
+def listed(names: list[str]) -> str:
+    """For messages."""
+    shown = ", ".join(f"{name:.200}" for name in names[:5])
+    return shown + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -1,0 +1,123 @@
+"""Takes the fingerprint of a run's code: the learner from the files alone, and a worker also from what it imports."""
+
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from msgspec.structs import replace
+
+from rollmq.schemas.fingerprint import Fingerprint
+from rollmq.workers.user_code.script_constants import changed_constants
+from rollmq.workers.user_code.source_files import SourceFiles, library_version, read
+from rollmq.workers.user_code.value_hash import is_importable, short_name, value_hash
+
+# The keys of `Fingerprint.values`, as messages show them.
+ARGUMENTS, OBJECTS = "the env's arguments", "the objects among the env's arguments"
+REGISTRATION, FACTORY, CONSTANTS = "the id's registration", "the script's factory", "the constants that the script set"
+
+
+def learner_fingerprint(env: Any, arguments: dict[str, Any], objects: dict[str, Any], own_code: list) -> Fingerprint:
+    """`arguments` are the env's encoded ones, `objects` those left out, and `own_code` the algorithm and the policy."""
+    learner_files, in_script = SourceFiles(), dict[str, str]()
+    for code in filter(None, own_code):
+        name, hashed = _add_code(learner_files, code)
+        in_script |= {name: hashed} if hashed else {}
+    fingerprint = Fingerprint(learner_files=learner_files.hashes | in_script)
+    if env is None:
+        return fingerprint
+    files = SourceFiles()
+    values = {ARGUMENTS: value_hash(arguments, set()), OBJECTS: _add_value(files, objects)}
+    fingerprint = fingerprint.merged(add_env(files, env))
+    values[CONSTANTS] = value_hash(changed_constants(files), set())
+    return fingerprint.merged(Fingerprint(values=values))
+
+
+class LoadedCode:
+    """The code of the env in this process. Make it before the env is imported."""
+
+    def __init__(self) -> None:
+        self.files = SourceFiles()
+        self._known_modules, self._lock = set(sys.modules), threading.Lock()
+        self._fingerprint, self._described = Fingerprint(), set[type]()
+
+    def add_env(self, env: Any, local: bool) -> None:
+        """A `local` worker has its env from the learner, so only what it loads from files can differ."""
+        own = add_env(self.files, env)
+        if not local:
+            self._fingerprint = replace(own, values=own.values | {CONSTANTS: value_hash({}, set())})
+        self._add_new_modules()
+
+    def fingerprint(self, classes: list[type], arguments: Mapping[str, Any]) -> Fingerprint:
+        """Once an env of these classes has been built."""
+        with self._lock:
+            if len(sys.modules) != len(self._known_modules) or not self._described.issuperset(classes):
+                self._described.update(classes)
+                for module in dict.fromkeys(base.__module__ for kind in classes for base in kind.__mro__):
+                    self.files.add_module(module)
+                self._add_new_modules()
+                libraries = sorted({"gymnasium", "numpy", *self.files.libraries}.intersection(sys.modules))
+                found = Fingerprint(
+                    files=self.files.hashes,
+                    versions={name: version for name in libraries if (version := library_version(name))},
+                    values={ARGUMENTS: value_hash(arguments, set())},
+                )
+                self._fingerprint = self._fingerprint.merged(found)
+            return self._fingerprint
+
+    def _add_new_modules(self) -> None:
+        """These include what `importlib` loaded, which no import statement shows."""
+        loaded = list(sys.modules)
+        for name in loaded:
+            if name not in self._known_modules:
+                self.files.add_module(name)
+        self._known_modules = set(loaded)
+
+
+def add_env(files: SourceFiles, env: Any) -> Fingerprint:
+    """Adds the files that ENV leads to, and returns its fingerprint so far."""
+    source, _, name = env.rpartition(":") if isinstance(env, str) else ("", "", "")
+    if isinstance(env, str) and not (source and name.isidentifier()):
+        return _add_id(files, source, name)
+    name, hashed = _add_code(files, env)
+    if not hashed:
+        return Fingerprint(name, dict(files.hashes))
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    own_file = {script.name: read(script).hash} if script.is_file() else {}
+    return Fingerprint(name, dict(files.hashes), own_file, values={FACTORY: hashed})
+
+
+def _add_id(files: SourceFiles, source: str, name: str) -> Fingerprint:
+    values = {}
+    if source:
+        files.add(source)
+    # Until its module is imported, the id may mean something else here.
+    if (found := gymnasium.registry.get(name)) and (not source or source.removesuffix(".py") in sys.modules):
+        if isinstance(found.entry_point, str):
+            files.add_module(found.entry_point.partition(":")[0])
+        wrappers = [vars(wrapper) for wrapper in found.additional_wrappers]
+        values[REGISTRATION] = _add_value(files, (found.entry_point, found.kwargs, found.max_episode_steps, wrappers))
+    return Fingerprint(name, dict(files.hashes), values=values)
+
+
+def _add_code(files: SourceFiles, code: Any) -> tuple[str, str]:
+    """Takes a name or a callable. Returns its short name, and its hash if it is in no file that can be imported."""
+    if isinstance(code, str):
+        source, name = code.rsplit(":", 1) if ":" in code else (code, "")
+        if name or "." in source:  # and not a built-in algorithm
+            files.add(source)
+        return f"{Path(source).stem if source.endswith('.py') else source.rpartition('.')[2]}:{name}", ""
+    if is_importable(code):
+        files.add(code.__module__)
+        return short_name(code), ""
+    return short_name(code), _add_value(files, code)
+
+
+def _add_value(files: SourceFiles, value: Any) -> str:
+    modules: set[str] = set()
+    hashed = value_hash(value, modules)
+    for module in sorted(modules):
+        files.add_module(module)
+    return hashed

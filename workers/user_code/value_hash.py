@@ -1,0 +1,113 @@
+"""Hashes Python values that have no file of their own, such as a function that a script defines, with all they use."""
+
+import contextlib
+import dis
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+MAX_DEPTH = 40
+MAX_PARTS = 200_000
+_CLASS_PLUMBING = {"__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__", "__weakref__", "_abc_impl"}
+
+
+def is_importable(code: Any) -> bool:
+    """Whether another process finds this function or class by its name."""
+    module = getattr(code, "__module__", None)
+    with contextlib.suppress(AttributeError, LookupError):
+        found = functools.reduce(getattr, code.__qualname__.split("."), sys.modules[module or ""])
+        return found is code and module != "__main__"
+    return False
+
+
+def short_name(code: Any) -> str:
+    """As in "env:make", so that it is the same for a file in any folder and for a module in any package."""
+    if not hasattr(code, "__qualname__"):
+        return f"{short_name(getattr(code, 'func', type(code)))}(...)"
+    module = getattr(code, "__module__", None) or ""
+    path = Path(getattr(sys.modules.get(module), "__file__", None) or "__init__")
+    stem = path.stem if path.suffix == ".py" and path.stem != "__init__" else module.rpartition(".")[2]
+    return f"{stem}:{code.__qualname__}"
+
+
+def value_hash(value: Any, modules: set[str]) -> str:
+    """It is the same in every process and folder. The modules that the value refers to are added to `modules`."""
+    parts_left, enclosing = MAX_PARTS, set[int]()
+
+    def visit(value: Any) -> bytes:
+        nonlocal parts_left
+        parts_left -= 1
+        if (data := _as_bytes(value, modules)) is not None:
+            return hashlib.sha256(data).digest()
+        if parts_left < 0 or id(value) in enclosing or len(enclosing) >= MAX_DEPTH:
+            return b""
+        enclosing.add(id(value))
+        hashes = [visit(part) for part in _parts(value)]
+        enclosing.remove(id(value))
+        ordered = sorted(hashes) if isinstance(value, set | frozenset) else hashes
+        return hashlib.sha256(type(value).__name__.encode() + b"".join(ordered)).digest()
+
+    return visit(value).hex()[:32]
+
+
+def _as_bytes(value: Any, modules: set[str]) -> bytes | None:
+    """For a value that has no parts."""
+    if isinstance(value, str | Path):
+        value = os.path.basename(value) if os.path.isabs(value) else str(value)
+    if isinstance(value, bytes):
+        return value
+    if value is None or isinstance(value, str | int | float | complex):
+        return ascii(value).encode()
+    if isinstance(value, ModuleType):
+        modules.add(value.__name__)
+        return value.__name__.encode()
+    if is_importable(value):
+        modules.add(value.__module__)
+        return short_name(value).encode()
+    return None
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, CodeType):  # without its file and its line numbers
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, FunctionType):
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, dict(outer_variables(value))]
+    if isinstance(value, type):
+        return [value.__bases__, {name: part for name, part in vars(value).items() if name not in _CLASS_PLUMBING}]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    try:
+        if hasattr(value, "detach"):  # torch pickles a tensor with its address
+            return [value.detach().cpu().numpy()]
+        recipe = value.__reduce_ex__(4)
+        return [recipe] if isinstance(recipe, str) else [list(x) if isinstance(x, Iterator) else x for x in recipe]
+    except Exception:  # a lock or a socket, which holds nothing to compare
+        return []
+
+
+def outer_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The variables of enclosing functions, and the globals, that a function uses."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not assigned yet
+            yield name, cell.cell_contents
+    for name in dict.fromkeys(_global_names(function.__code__)):
+        if name in function.__globals__:
+            yield name, function.__globals__[name]
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
