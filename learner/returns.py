@@ -53,6 +53,8 @@ def n_step(
 def running_returns(rows: Rows, decay: float, carried: dict[str, float]) -> np.ndarray:
     """y[i] = reward[i] + decay * y[i - 1] since the episode's start. `carried` holds y across batches."""
     columns, ends = rows.columns, rows.next_at
+    if rows.after_flush:
+        carried.clear()  # agents whose names never come again would stay for ever
     starts = np.concatenate([[0], ends[:-1] + 1])[: len(ends)].astype(np.intp)
 
     def keys(indices: np.ndarray) -> list[str]:

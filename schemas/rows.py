@@ -71,6 +71,9 @@ class Rows:
     action: Arrays
     next_at: np.ndarray
     next_obs: Arrays
+    # Only the rows of a whole batch have these.
+    broken_off: tuple[int, ...] = ()  # the rows that are marked as truncated because their episode was lost
+    after_flush: bool = False  # no episode goes on from an earlier batch
 
     def __len__(self) -> int:
         return len(self.columns["t"])

@@ -201,6 +201,7 @@ class SamplingSettings(ListenerSettings, EnvSettings):
             compress=self.compress,
             worker_device=self.worker_device or "",
             allow_other_code=self.allow_other_code,
+            no_replay=self.no_replay,
         )
 
     def _check_for_workers(self) -> None:

@@ -1,8 +1,11 @@
 """Fixtures for all tests. Pytest's main process loads this file too, so it imports nothing slow."""
 
 import gc
+import importlib
 import os
 import secrets
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -64,3 +67,22 @@ def keys(tag):
     keygen(Path("keys"), [], [])
     keygen(Path("keys"), ["spare"], [])
     return Path("keys").absolute()
+
+
+@pytest.fixture
+def write(tag, tmp_path, monkeypatch):
+    """`write("env.py", text)` saves a user's file. What is imported from such files is forgotten after the test."""
+
+    def save(name, text):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(textwrap.dedent(text).encode())
+        importlib.invalidate_caches()
+        return name
+
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    before = set(sys.modules)
+    yield save
+    for name in sys.modules.keys() - before:
+        if str(tmp_path) in (getattr(sys.modules[name], "__file__", None) or ""):
+            del sys.modules[name]

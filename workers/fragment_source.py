@@ -35,6 +35,7 @@ class Leases(Protocol):
 class FragmentSource(Protocol):
     order: Order | None  # the last that it began
     steps: int  # in the fragments that it has cut
+    inexact_causes: tuple[str, ...]  # why its envs would not give the same rows again
 
     @property
     def leases(self) -> Leases: ...

@@ -40,7 +40,9 @@ class Outbox:
     def steps(self) -> int:
         return sum(message.steps for message in self._messages)
 
-    def add(self, group: FragmentGroup, run_state: RunState, seconds: tuple[float, float]) -> None:
+    def add(
+        self, group: FragmentGroup, run_state: RunState, seconds: tuple[float, float], inexact_causes: tuple[str, ...]
+    ) -> None:
         self.last_number += 1
         header = DataMessage(
             incarnation=run_state.incarnation,
@@ -50,6 +52,7 @@ class Outbox:
             optional_columns=tuple(map(data_messages.optional_columns_of, group.rows)),
             seconds=seconds,
             codec=data_messages.codec_for(run_state.spec, group.layouts),
+            inexact_causes=inexact_causes,
         )
         frames = data_messages.encode(header, group.rows, group.layouts)
         steps = sum(map(run_state.spec.steps_in, group.fragments))

@@ -114,7 +114,7 @@ class Session:
 
     def _cut(self) -> None:
         for group in self.source.cut():
-            self.outbox.add(group, self.run_state, self._time.take())
+            self.outbox.add(group, self.run_state, self._time.take(), self.source.inexact_causes)
 
     @property
     def _orders(self) -> list[Order]:

@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from rollmq.brokers.control.redis_connection import RedisDown
@@ -27,6 +28,8 @@ from rollmq.workers.supervision.launch_spec import DONE, RELOAD, Launch
 from rollmq.workers.supervision.process_tree import new_tag
 from rollmq.workers.supervision.stop_signal import StopRequest
 from rollmq.workers.supervision.watchdog import Watchdog
+from rollmq.workers.user_code.shared_state import StateWatch
+from rollmq.workers.user_code.side_by_side import try_copies
 
 log = logging.getLogger("rollmq")
 
@@ -127,7 +130,9 @@ class Service:
         if spec.concurrency == "processes":
             pool = ProcessPool(self._launch.env, spec, self._watchdog, new_tag("envs"))
         else:
-            pool = (ThreadPool if spec.concurrency == "threads" else InlinePool)(self._factory, spec, self._watchdog)
+            watch = StateWatch(self._factory, spec, partial(try_copies, self._factory, spec, self._watchdog))
+            kind = ThreadPool if spec.concurrency == "threads" else InlinePool
+            pool = kind(self._factory, spec, self._watchdog, watch)
         return Rollout(spec, pool)
 
     def _fetch(self, name: str) -> Network | None:

@@ -1,6 +1,7 @@
 """From the fragments of a finished order to rows whose bytes do not depend on how they arrived."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,13 +10,14 @@ from rollmq.schemas.batch import Batch
 from rollmq.schemas.rows import PolicyLayouts, Rows, breaks, concatenate
 
 
-def assemble(finished: FinishedOrder, policy: int, layouts: PolicyLayouts) -> tuple[Batch, int]:
+def assemble(finished: FinishedOrder, policy: int, layouts: PolicyLayouts, after_flush: bool) -> tuple[Batch, int]:
     """One policy's batch; and how many rows were dropped, because they were stale or their episode was not whole."""
     order = finished.order
     rows, dropped = _sorted_rows(finished.ranges, policy, bool(order.episodes))
+    rows = replace(rows, after_flush=after_flush)
     if not order.stream or (fresh := rows.columns["version"] >= order.version - order.max_lag).all():
         return Batch(rows, layouts), dropped
-    batch = Batch(rows.take(np.flatnonzero(fresh)), layouts, stale_too=rows)
+    batch = Batch(replace(rows.take(np.flatnonzero(fresh)), after_flush=after_flush), layouts, stale_too=rows)
     return batch, len(rows) - len(batch)
 
 
@@ -54,4 +56,4 @@ def _close_broken_episodes(rows: Rows, whole_episodes: bool) -> tuple[Rows, int]
         if name in columns:
             cut[:-1] &= columns[name][1:] == columns[name][:-1]
     columns["truncated"][:-1] |= cut[:-1]
-    return rows, 0
+    return replace(rows, broken_off=tuple(np.flatnonzero(cut[:-1]).tolist())), 0

@@ -184,8 +184,9 @@ class BatchSampler:
         finished = self.collector.collect(submission, timeout)
 
         batches, drops = {}, finished.drops
+        after_flush = bool(request.episodes) or templates[0].flush_epoch != progress.last.flush_epoch
         for index, (name, layouts) in enumerate(self.layouts.items()):
-            batches[name], dropped_rows = assemble(finished, index, layouts)
+            batches[name], dropped_rows = assemble(finished, index, layouts, after_flush)
             drops = drops.plus(DropCounters(dropped_rows=dropped_rows))
         still_ahead, exactness = templates[1 : 1 + lag], self.collector.coordinator.exactness
         progress = msgspec.structs.replace(

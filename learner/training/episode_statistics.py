@@ -29,7 +29,9 @@ class Episodes(NamedTuple):
 def finished_episodes(batch: Batch, running: dict[str, float]) -> Episodes:
     """Those that end in this batch. `running` has the returns so far of the others, and is updated."""
     batch = with_stale_rows(batch)  # an episode's return needs all its rows
-    ends = np.flatnonzero(batch["terminated"] | batch["truncated"])
+    ended = batch["terminated"] | batch["truncated"]
+    ended[list(rows_of(batch).broken_off)] = False  # the summary counts those as inexact restarts
+    ends = np.flatnonzero(ended)
     returns = running_returns(rows_of(batch), 1.0, running)
     return Episodes(returns[ends].tolist(), (batch["t"][ends] + 1).tolist(), batch["task"][ends].tolist())
 

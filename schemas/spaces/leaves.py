@@ -80,6 +80,22 @@ class Leaf:
         """Whether any of these values is not one that the space allows."""
         return bool(((values < self.low) | (values > self.high)).any())
 
+    def may_be_unusable(self, observations: np.ndarray) -> bool:
+        """A quick test of many at once. Very large numbers fail it too, so `fault` has the last word."""
+        if self.dtype.kind == "f":
+            return not math.isfinite(np.vdot(observations, observations))
+        return self.forbids(observations)
+
+    def fault(self, observation: np.ndarray) -> str:
+        """What is wrong with it, if anything is."""
+        if self.dtype.kind == "f" and not np.isfinite(observation).all():
+            return f"NaN or infinity in {self.name}"
+        if not self.forbids(observation):
+            return ""
+        index = tuple(np.argwhere(((observation < self.low) | (observation > self.high))[None])[0, 1:].tolist())
+        allowed = f"{self.low[index]} to {self.high[index]}"
+        return f"{observation[index]} in {self.name}{list(index) or ''}, whose space allows only {allowed}"
+
     def cast(self, value: Any, *batch_shape: int) -> np.ndarray:
         if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == batch_shape + self.shape:
             return value

@@ -70,6 +70,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     ranks: Annotated[int, Meta(ge=1)] = 1
     worker_device: str = ""  # where workers run the policy in torch; without one they use ONNX Runtime
     allow_other_code: bool = False
+    no_replay: bool = False  # the env must make no step but those that are ordered
 
     @property
     def instances(self) -> range:

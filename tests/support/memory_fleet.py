@@ -4,6 +4,7 @@ import collections
 import itertools
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 
 import rollmq
@@ -24,12 +25,15 @@ from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import Broker, Death, Identity, RunState
 from rollmq.workers import protocol
 from rollmq.workers.envs.factory import resolve
+from rollmq.workers.envs.handle import NO_OBSERVER
 from rollmq.workers.envs.pools import InlinePool
 from rollmq.workers.inference.onnx_network import OnnxNetwork
 from rollmq.workers.rollout import fast_path, loop
 from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.supervision.watchdog import Watchdog
 from rollmq.workers.user_code.importing import find_policy_factory
+from rollmq.workers.user_code.shared_state import StateWatch
+from rollmq.workers.user_code.side_by_side import try_copies
 
 TICK = 0.1
 MAX_SLOWED_TURNS = 5
@@ -75,6 +79,9 @@ class ShuffledPool:
         self.held = [item for item in self.held if item[1][0].slot not in slots]
         self.inner.close(slots)
 
+    def inspect(self, tasks):
+        return self.inner.inspect(tasks)
+
 
 class SlowedRollout(Rollout):
     """An inline worker's rollout that makes only a few turns in a call. `events` counts what meets the fast path."""
@@ -117,7 +124,8 @@ def is_inside_fast_order(worker):
 class Fleet:
     """Stands in for the collector, Redis, the broker and the supervisor."""
 
-    def __init__(self, env, settings, workers, faults, seed, make_policy=None, video=""):
+    def __init__(self, env, settings, workers, faults, seed, make_policy=None, video="", watch=False):
+        self.watch = watch  # for state that envs share, which most tests' envs do on purpose
         self.factory = replace(resolve(env, {}), objects=left_out(settings.env_args), video=video)
         self.settings, self.faults, self.rng = settings, faults, random.Random(seed)
         self.now, self.in_flight, self.workers, self.paused, self.graphs = 0.0, [], {}, {}, {}
@@ -140,7 +148,8 @@ class Fleet:
         name, factory = f"w{next(self.names)}", resolve(env, {}, local=False) if env else self.factory
 
         def rollout(spec):
-            pool = InlinePool(factory, spec, Watchdog())
+            watch = StateWatch(factory, spec, partial(try_copies, factory, spec, Watchdog())) if self.watch else None
+            pool = InlinePool(factory, spec, Watchdog(), watch or NO_OBSERVER)
             if not self.faults.shuffle:
                 return Rollout(spec, pool)
             if self.rng.random() < self.faults.shuffle:
@@ -247,8 +256,8 @@ class Fleet:
 class MemorySampler(rollmq.Sampler):
     """Like rollmq.Sampler, and a hundred times quicker to start. `fleet` is the handle for faults."""
 
-    def __init__(self, env, workers=1, faults=None, fault_seed=0, **settings):
-        self.fleet = Fleet(env, SamplingSettings(**settings), workers, faults or Faults(), fault_seed)
+    def __init__(self, env, workers=1, faults=None, fault_seed=0, watch=False, **settings):
+        self.fleet = Fleet(env, SamplingSettings(**settings), workers, faults or Faults(), fault_seed, watch=watch)
         coordinator = self.fleet.coordinator
         progress = SamplerProgress(coordinator.order_tracker.snapshot)
         self._sampler = BatchSampler(self.fleet, progress, PolicySerialiser(coordinator.spec, OnnxNetwork))
@@ -256,6 +265,10 @@ class MemorySampler(rollmq.Sampler):
     @property
     def drops(self):
         return self._sampler.drops
+
+    @property
+    def inexact_reasons(self):
+        return self._sampler.progress.inexact_reasons
 
     def restart_learner(self):
         """As a resume does: only the last snapshot survives, and the fleet lives on."""

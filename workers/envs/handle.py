@@ -1,13 +1,16 @@
 """A handle on one env, which builds it, adapts it to its API, calls it and closes it, all where the env lives."""
 
 import logging
+import time
 import traceback
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
 from msgspec.structs import replace
 
 from rollmq.schemas.errors import Error, SpaceError
+from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import Adapter, EnvSpec, env_classes
 from rollmq.workers.envs.batched_adapter import BatchedAdapter
@@ -40,21 +43,55 @@ def failure_of(error: BaseException, call: str) -> EnvFailure:
     return EnvFailure("raised", f"raised {type(error).__name__} in {call}: {error!s:.500}", text[-20_000:])
 
 
+class Verdict(NamedTuple):
+    """On the envs of one process."""
+
+    inexact_causes: tuple[str, ...] = ()
+    refusal: str = ""  # why their rows would be wrong
+
+
+class EnvObserver:
+    """It is told of each env of a process, and may wrap its calls. This one does nothing."""
+
+    @property
+    def trial_due(self) -> bool:
+        return False
+
+    def built(self, slot: int, env: Any, calls: list[Any], replayable: bool, seconds: float) -> None:
+        pass
+
+    def closed(self, slot: int) -> None:
+        pass
+
+    def run_trial(self, tasks: Sequence[Task]) -> None:
+        """It plays envs of its own, so no other may be inside a call."""
+
+    def verdict(self) -> Verdict:
+        return Verdict()
+
+
+NO_OBSERVER = EnvObserver()
+
+
 class EnvHandle:
     """`calls` is indexed by BUILD, RESET and STEP. Each takes one argument."""
 
-    def __init__(self, factory: Factory, slot: int, spec: RunSpec) -> None:
-        self.slot, self._factory, self._spec = slot, factory, spec
+    def __init__(self, factory: Factory, slot: int, spec: RunSpec, observer: EnvObserver = NO_OBSERVER) -> None:
+        self.slot, self._factory, self._spec, self._observer = slot, factory, spec, observer
         self._env: Any = None
         self.calls: list[Any] = [self._build, self._reset, None]
 
     def _build(self, _: None) -> EnvSpec:
         if self._env is None:  # a lease that is only renewed keeps its env
+            started = time.monotonic()
             self._env = self._factory.build(self.slot, self._spec)
+            seconds = time.monotonic() - started
             self._adapter = _adapt(self._env, self._spec)
             self.calls[STEP] = self._adapter.step
             fingerprint = self._factory.code.fingerprint(env_classes(self._env), self._factory.arguments(self._spec))
             self._adapter.env_spec = replace(self._adapter.env_spec, fingerprint=fingerprint)
+            replayable = self._adapter.env_spec.replayable and not self._spec.no_replay
+            self._observer.built(self.slot, self._env, self.calls, replayable, seconds)
         return self._adapter.env_spec
 
     def _reset(self, arguments: Any) -> Any:
@@ -62,6 +99,7 @@ class EnvHandle:
 
     def close(self) -> bool:
         env, self._env = self._env, None
+        self._observer.closed(self.slot)
         try:
             if hasattr(env, "close"):
                 env.close()

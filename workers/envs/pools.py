@@ -3,12 +3,13 @@
 import queue
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.factory import Factory
-from rollmq.workers.envs.handle import EnvHandle, failure_of
+from rollmq.workers.envs.handle import NO_OBSERVER, EnvHandle, EnvObserver, Verdict, failure_of
 from rollmq.workers.supervision.watchdog import BUILD, CALLS, CLOSE, SLOT, Watchdog
 
 Calls = Iterable[tuple[Any, Any]]  # each an instance, of which only `slot` is read, with an argument or a result
@@ -25,12 +26,17 @@ class Pool(Protocol):
     def close(self, slots: Iterable[int]) -> None:
         """Closes these envs, and returns when they are closed."""
 
+    def inspect(self, tasks: Sequence[Task]) -> Verdict:
+        """What watching the envs has shown so far."""
+
 
 class InlinePool:
     """Envs in the worker's own thread, so all are ready at once."""
 
-    def __init__(self, factory: Factory, spec: RunSpec, watchdog: Watchdog) -> None:
-        self._factory, self._spec, self.watchdog = factory, spec, watchdog
+    def __init__(
+        self, factory: Factory, spec: RunSpec, watchdog: Watchdog, observer: EnvObserver = NO_OBSERVER
+    ) -> None:
+        self._factory, self._spec, self.watchdog, self._observer = factory, spec, watchdog, observer
         self.envs: dict[int, EnvHandle] = {}
         self._queues: list[list[tuple[Any, Any]]] = [[], [], []]
 
@@ -45,7 +51,7 @@ class InlinePool:
                 taken = waiting[: 1 if call == BUILD else None]
                 del waiting[: len(taken)]
                 if call == BUILD and (slot := taken[0][0].slot) not in self.envs:
-                    self.envs[slot] = EnvHandle(self._factory, slot, self._spec)
+                    self.envs[slot] = EnvHandle(self._factory, slot, self._spec, self._observer)
                 yield call, self._run(call, taken)
                 return
 
@@ -70,12 +76,19 @@ class InlinePool:
                 handle.close()
         self.watchdog.leave()
 
+    def inspect(self, tasks: Sequence[Task]) -> Verdict:
+        if self._observer.trial_due:
+            self._observer.run_trial(tasks)
+        return self._observer.verdict()
+
 
 class ThreadPool:
     """A thread for each env, which builds, steps and closes it: sockets and SQLite like to stay in one."""
 
-    def __init__(self, factory: Factory, spec: RunSpec, watchdog: Watchdog) -> None:
-        self._factory, self._spec, self._watchdog = factory, spec, watchdog
+    def __init__(
+        self, factory: Factory, spec: RunSpec, watchdog: Watchdog, observer: EnvObserver = NO_OBSERVER
+    ) -> None:
+        self._factory, self._spec, self._watchdog, self._observer = factory, spec, watchdog, observer
         self._threads: dict[int, tuple[threading.Thread, queue.SimpleQueue]] = {}
         self._results: queue.SimpleQueue = queue.SimpleQueue()
         self._under_way: dict[Any, int] = {}  # oldest first
@@ -85,7 +98,7 @@ class ThreadPool:
         for caller, argument in calls:
             if caller.slot not in self._threads:
                 inbox: queue.SimpleQueue = queue.SimpleQueue()
-                handle = EnvHandle(self._factory, caller.slot, self._spec)
+                handle = EnvHandle(self._factory, caller.slot, self._spec, self._observer)
                 self._threads[caller.slot] = (
                     threading.Thread(target=_named(self._serve, caller.slot), args=(handle, inbox), daemon=True),
                     inbox,
@@ -134,6 +147,17 @@ class ThreadPool:
             thread.join()
         self._oldest = None
         self._show_oldest()
+
+    def inspect(self, tasks: Sequence[Task]) -> Verdict:
+        if self._observer.trial_due:
+            finished: list[tuple] = []
+            while self._under_way.keys() - {caller for _, caller, _ in finished}:
+                finished.append(self._results.get())
+            self._observer.run_trial(tasks)
+            self._oldest = None
+            for result in finished:
+                self._results.put(result)
+        return self._observer.verdict()
 
 
 def _named(function: Callable[..., None], slot: int) -> Callable[..., None]:

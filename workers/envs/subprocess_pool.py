@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -18,10 +18,11 @@ import msgspec
 
 from rollmq.schemas.errors import Error
 from rollmq.schemas.pausable_clock import PausableClock
+from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs import subprocess_codec
 from rollmq.workers.envs.adapter import EnvSpec
-from rollmq.workers.envs.handle import EnvFailure, EnvHandle, failure_of
+from rollmq.workers.envs.handle import EnvFailure, EnvHandle, Verdict, failure_of
 from rollmq.workers.envs.pools import Calls
 from rollmq.workers.supervision.launch_spec import EnvSource
 from rollmq.workers.supervision.process_tree import (
@@ -33,6 +34,7 @@ from rollmq.workers.supervision.process_tree import (
 )
 from rollmq.workers.supervision.stop_signal import STOP, StopRequest
 from rollmq.workers.supervision.watchdog import BUILD, CALLS, CLOSE, Watchdog
+from rollmq.workers.user_code.shared_state import StateWatch
 
 CLOSE_SECONDS = 8.0
 _Start = tuple[EnvSource, RunSpec, int]
@@ -45,7 +47,11 @@ class _Subprocess:
         with theirs:
             fds = theirs.fileno(), self.crash_report.fileno()
             self.process = spawn(
-                python_command(__name__, *map(str, fds)), self.tag, pass_fds=fds, stdin=subprocess.DEVNULL
+                python_command(__name__, *map(str, fds)),
+                self.tag,
+                runs_envs=True,
+                pass_fds=fds,
+                stdin=subprocess.DEVNULL,
             )
         self.pipe = Connection(ours.detach())
         self.job: tuple[int, Any, float] | None = None  # the call under way, its caller, and when it began
@@ -71,6 +77,7 @@ class ProcessPool:
         self._selector = selectors.DefaultSelector()
         self._clock = PausableClock(time.monotonic())
         self._checked = 0.0
+        self._verdict = Verdict()
         # For `rollmq check`.
         self.seconds, self.calls, self.unclosed = [0.0] * len(CALLS), [0] * len(CALLS), 0
 
@@ -89,11 +96,12 @@ class ProcessPool:
     def results(self, wait: float) -> Iterator[tuple[int, Calls]]:
         for key, _ in self._selector.select(wait):
             try:
-                failed, seconds, result = subprocess_codec.decode(key.data.pipe.recv_bytes())
+                failed, seconds, result, *verdict = subprocess_codec.decode(key.data.pipe.recv_bytes())
             except (EOFError, OSError):
                 yield self._crashed(key.data, "")
                 continue
             call, caller = self._finish(key.data)
+            self._verdict = Verdict(*verdict) if verdict else self._verdict
             self.seconds[call] += seconds
             self.calls[call] += 1
             if failed or call == BUILD:
@@ -108,6 +116,9 @@ class ProcessPool:
                     child.process.send_signal(signal.SIGUSR1)
                     time.sleep(0.1)
                     yield self._crashed(child, f"passed the deadline of {self._spec.step_timeout:g} s (--step-timeout)")
+
+    def inspect(self, tasks: Sequence[Task]) -> Verdict:
+        return self._verdict
 
     def _finish(self, child: _Subprocess) -> tuple[int, Any]:
         assert child.job
@@ -150,7 +161,8 @@ def _serve(pipe: Connection, crash_report_fd: int) -> bool:
     stop.listen()
     source, spec, slot = msgspec.msgpack.decode(pipe.recv_bytes(), type=_Start)
     try:
-        handle = EnvHandle(source.factory(), slot, spec)
+        watch = StateWatch(factory := source.factory(), spec, try_copies=None)
+        handle = EnvHandle(factory, slot, spec, watch)
     except Error as error:
         pipe.recv_bytes()
         pipe.send_bytes(subprocess_codec.encode((True, 0.0, failure_of(error, "build"))))
@@ -162,9 +174,9 @@ def _serve(pipe: Connection, crash_report_fd: int) -> bool:
                 started = time.perf_counter()
                 result = handle.calls[call](argument)
                 seconds = time.perf_counter() - started
-                answer = subprocess_codec.encode(
-                    (False, seconds, msgspec.msgpack.encode(result) if call == BUILD else result)
-                )
+                result = msgspec.msgpack.encode(result) if call == BUILD else result
+                verdict = watch.verdict()
+                answer = subprocess_codec.encode((False, seconds, result, *(verdict if any(verdict) else ())))
             except (Exception, SystemExit) as error:
                 answer = subprocess_codec.encode((True, 0.0, failure_of(error, CALLS[call])))
             pipe.send_bytes(answer)

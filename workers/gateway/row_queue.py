@@ -122,7 +122,7 @@ def _as_timesteps(transitions: Sequence[Transition], layouts: PolicyLayouts) -> 
     for name in ("slot", "episode", "task", "version"):
         meta[name] = np.array(field(name))[owner]
     meta["t"] = np.array(field("t"))[owner] + offset
-    meta["agent"] = np.array([buffer.agents.setdefault(name, len(buffer.agents)) for name in field("agent")])[owner]
+    meta["agent"] = np.array([buffer.agent_number(name) for name in field("agent")])[owner]
     meta["logp"][own], meta["reward"][outcomes], meta["end"][outcomes] = field("logp"), field("reward"), field("end")
     _put(buffer.obs, own, stack_leaves(field("obs")))
     _put(buffer.obs, outcomes, stack_leaves(field("next_obs")))

@@ -48,6 +48,7 @@ class GatewaySource:
     """It outlives a learner, so that clients find its ports open."""
 
     uncut_steps = 0  # `run` is given the credit before these, and compares them itself
+    inexact_causes: tuple[str, ...] = ()
 
     def __init__(self, ports: GatewayPorts, factory: Factory | None) -> None:
         self._ports, self._factory = ports, factory

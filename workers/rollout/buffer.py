@@ -5,6 +5,7 @@ is written beside it. A row is a timestep together with the next of its trajecto
 bookkeeping.
 """
 
+import itertools
 import struct
 from typing import Any
 
@@ -20,7 +21,7 @@ _TRAJECTORY_FIELDS = [
     ("owner", "<i8"),  # the instance's first slot
     ("trajectory", "<i8"),  # an id that is used again once the trajectory has ended
     ("slot", "<i8"),
-    ("agent", "<i8"),  # an index into `agents`
+    ("agent", "<i8"),  # a number from `agent_number`
     ("episode", "<i8"),
     ("task", "<i8"),
     ("opponent", "<i8"),  # whether a frozen opponent acts here
@@ -37,6 +38,7 @@ META = np.dtype([*_TRAJECTORY_FIELDS, *_TIMESTEP_FIELDS, ("logp", "<f8"), ("vers
 _TRAJECTORY = struct.Struct("<7qQ")
 _TIMESTEP = struct.Struct(f"<{_TRAJECTORY.size}sqqfhxx")
 _META_BYTES = META.itemsize
+MAX_UNUSED_NAMES = 100
 
 
 def pack_trajectory(
@@ -62,7 +64,8 @@ class RolloutBuffer:
         self.mask = np.zeros((0, 0 if layouts.mask_leaf is None else layouts.action.mask_width), np.bool_)
         self.state = np.zeros((0, 0), np.float32)  # the first recurrent policy widens it
         self.next_states = np.zeros((0, 0), np.float32)  # by trajectory: the state after its last action
-        self.agents: dict[str, int] = {}
+        self.agents: dict[str, int] = {}  # the number of each name, in rising order
+        self._agent_numbers = itertools.count()
         first = layouts.obs.leaves[0]
         # The dtype and shape of an observation that is one array, which can be stored without a closer look.
         self.plain_obs: tuple[Any, Any] = (None, None) if first.path else (first.dtype, first.shape)
@@ -73,6 +76,15 @@ class RolloutBuffer:
     @property
     def timestep_bytes(self) -> int:
         return sum(column[0].nbytes for column in self._columns())
+
+    def agent_number(self, name: str) -> int:
+        if name not in self.agents:
+            self.agents[name] = next(self._agent_numbers)
+        return self.agents[name]
+
+    def agent_names(self, timesteps: np.ndarray) -> np.ndarray:
+        places = np.searchsorted(list(self.agents.values()), self.meta["agent"][timesteps])
+        return np.array(list(self.agents), np.str_)[places]
 
     def open_trajectories(self, count: int) -> list[int]:
         if (missing := count - len(self._free_trajectories)) > 0:
@@ -169,9 +181,9 @@ class RolloutBuffer:
             stuck = allows_nothing(self.layouts.action, self.mask[new]) & (self.meta["end"][new] == 0)
             found += [(start + i, "an action mask that allows no action") for i in np.flatnonzero(stuck).tolist()]
         for leaf, column in zip(self.layouts.obs.leaves, self.obs, strict=True):
-            if leaf.dtype.kind == "f" and not (finite := np.isfinite(column[new])).all():
-                bad = np.flatnonzero(~finite.reshape(len(finite), -1).all(1)).tolist()
-                found += [(start + i, f"NaN or infinity in {leaf.name}") for i in bad]
+            if leaf.may_be_unusable(column[new]):
+                faults = ((index, leaf.fault(column[index, ...])) for index in range(start, self.size))
+                found += [(index, fault) for index, fault in faults if fault]
         return found
 
     def compact(self, kept: np.ndarray) -> np.ndarray:
@@ -180,6 +192,9 @@ class RolloutBuffer:
         for column in self._columns():
             column[: len(indices)] = column[indices]
         self._clear(len(indices), self.size)
+        if len(self.agents) > MAX_UNUSED_NAMES + len(indices):  # envs that invent names would fill it
+            in_use = set(self.meta["agent"][: len(indices)].tolist())
+            self.agents = {name: number for name, number in self.agents.items() if number in in_use}
         self.size, self._checked = len(indices), 0
         return np.cumsum(kept) - 1
 

@@ -42,12 +42,13 @@ class FastPath:
         self._selector, self._buffer, self._instances, self._pool = selector, selector.buffer, instances, pool
         self._first_timesteps = SingleAgentWriter.gather([instance.writer for instance in instances], 0)
         self._first_steps = [instance.writer.step for instance in instances]
+        self._leaf = self._buffer.layouts.obs.leaves[0]
         self._first_index = self._buffer.size
         self._rewards: list[float] = []  # by step number
         self._steps_with_room = 0  # the first so many have their place in the buffer
         # For each step that went through its instance's writer, the last timestep that it added.
         self._irregular: dict[int, int] = {}
-        self._must_stop = False  # at the end of this turn, because an env has failed or has given a mask
+        self._must_stop = False  # at the end of this turn, because an env has failed or needs a closer look
         self.failures: dict[Instance, EnvFailure] = {}
 
     @property
@@ -60,7 +61,7 @@ class FastPath:
         buffer, watchdog, rewards, ndarray = self._buffer, self._pool.watchdog, self._rewards, np.ndarray
         (dtype, shape), cells = buffer.plain_obs, watchdog.cells
         choose, deterministic = self._selector.runner.choose, self._selector.order.deterministic
-        each_for_env = buffer.layouts.env_action.each_for_env
+        each_for_env, may_be_unusable = buffer.layouts.env_action.each_for_env, self._leaf.may_be_unusable
         slots = [instance.slot for instance in self._instances]
         env_steps = [self._pool.envs[slot].calls[STEP] for slot in slots]
 
@@ -95,7 +96,7 @@ class FastPath:
             obs = ndarray(obs.shape, dtype, b"".join(raw_obs))
             observations.append(obs)
             choices.append(choice)
-            if self._must_stop or time.monotonic() > deadline:
+            if self._must_stop or may_be_unusable(obs) or time.monotonic() > deadline:
                 break
         watchdog.leave()
         if choices:
@@ -129,7 +130,9 @@ class FastPath:
             writer.add_step(result)
         except (Exception, SystemExit) as error:
             return failure_of(error, "step")
-        if writer.needs_reset and writer.step < instance.quota.stop_step:
+        if writer.needs_reset and self._leaf.may_be_unusable(self._buffer.obs[0][self._buffer.size - 1]):
+            self._must_stop = True  # an episode's last observation is not among those of the turn
+        elif writer.needs_reset and writer.step < instance.quota.stop_step:
             watchdog.enter(RESET, instance.slot)
             try:
                 env_reset = self._pool.envs[instance.slot].calls[RESET]

@@ -142,11 +142,6 @@ class InstanceSet:
         """Notes a failure. It takes effect at the next `check`."""
         self._new_failures.append((instance, failure))
 
-    @property
-    def check_due(self) -> bool:
-        """Whether `check` must come before the next action, as it must where a mask could allow none."""
-        return bool(self._new_failures) or any([buffer.mask.size for buffer in self.buffers])
-
     def check(self) -> bool:
         """Releases the instances that have failed or have returned something unusable. True if there was the latter.
 

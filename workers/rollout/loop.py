@@ -38,6 +38,7 @@ class Rollout:
         self.leases = InstanceSet(spec, pool)  # the instances that this worker holds
         self.order: Order | None = None
         self.steps = 0  # in the fragments that it has cut
+        self.inexact_causes: tuple[str, ...] = ()
         self._selectors: list[ActionSelector] = []  # one for each policy
 
     def close(self) -> None:
@@ -102,7 +103,14 @@ class Rollout:
             if not wait or building or full or leases.count(State.AWAITING_CUT):
                 break
         self._record_logp()
+        if self.order and not leases.building:
+            self._inspect_envs(self.order)
         leases.check()
+
+    def _inspect_envs(self, order: Order) -> None:
+        self.inexact_causes, refusal = self._pool.inspect(order.tasks)
+        for instance in self.leases.built() if refusal else ():
+            self.leases.fail(instance, EnvFailure("invalid", refusal, step=instance.writer.step))
 
     def settle(self) -> bool:
         """Takes the results of the calls that are under way. True when no env is inside a step any more."""
@@ -180,8 +188,7 @@ class Rollout:
                             undecided.append(instance)
                 except Exception as error:  # whatever an env returns, it must not end the worker
                     leases.fail(instance, failure_of(error, CALLS[call]))
-        if leases.check_due:
-            leases.check()
+        leases.check()  # so that no env is stepped on an observation that is unusable
         self._advance_all(undecided)
         return any(instance.state is State.RESETTING for instance in undecided)
 

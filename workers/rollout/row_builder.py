@@ -23,7 +23,7 @@ def build_rows(buffer: RolloutBuffer, before: np.ndarray, after: np.ndarray) -> 
         "task": meta["task"][before],
     }
     if layouts.multi_agent:
-        columns["agent"] = np.array(list(buffer.agents), np.str_)[meta["agent"][before]]
+        columns["agent"] = buffer.agent_names(before)
     for index, key in enumerate(layouts.info_keys):
         columns[key] = buffer.info[after, index]
     if buffer.mask.shape[1]:

@@ -186,7 +186,7 @@ class MultiAgentWriter(TimestepWriter):
         # Against frozen opponents, the agent that learns changes with each episode.
         opponent = bool(names) and name != names[(self.slot + self._env_episode) % len(names)]
         (trajectory,) = buffer.open_trajectories(1)
-        number = buffer.agents.setdefault(name, len(buffer.agents))
+        number = buffer.agent_number(name)
         noise_key = stream_key(self.spec.seed, self.slot, name)
         packed = pack_trajectory(self.slot, trajectory, episode, self.tasks[0], noise_key, number, opponent)
         self._agents[name] = _Agent(policy, trajectory, packed)

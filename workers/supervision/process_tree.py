@@ -30,9 +30,11 @@ def new_tag(name: str) -> str:
     return f"{os.environ.get(TAG, '')}{name}/"
 
 
-def spawn(command: Sequence[str], tag: str, **options: Any) -> subprocess.Popen:
+def spawn(command: Sequence[str], tag: str, runs_envs: bool = False, **options: Any) -> subprocess.Popen:
     # One thread each: more workers than cores must not mean a pool of spinning threads in each.
     environment = dict.fromkeys(_THREAD_POOLS, "1") | dict(os.environ) | {TAG: tag}
+    if runs_envs:  # or an env that loops over a set of names would do so in another order in each process
+        environment.setdefault("PYTHONHASHSEED", "0")
     # What envs print goes to stderr, because stdout's last line is the summary.
     options = {"stdin": subprocess.PIPE, "stdout": 2} | options
     return subprocess.Popen(command, env=environment, start_new_session=True, **options)

@@ -7,7 +7,6 @@ import importlib
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from rollmq.workers.user_code.source_files import SourceFiles, read
@@ -17,13 +16,7 @@ _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "set
 
 def changed_constants(files: SourceFiles) -> dict[str, Any]:
     """By "module:NAME" or "module:Class.NAME". A constant is set once, to a literal, in all of these files."""
-    stems = {path.parent.name if path.stem == "__init__" else path.stem for path in files.paths}
-    loaded = {
-        name: path
-        for name, module in list(sys.modules.items())
-        if name.rpartition(".")[2] in stems
-        and (path := Path(vars(module).get("__file__") or "").resolve()) in files.paths
-    }
+    loaded = files.loaded_modules()
     if not loaded:
         return {}
     writes = sum((_writes(read(path).tree) for path in files.paths), Counter())

@@ -51,6 +51,13 @@ class SourceFiles:
         else:
             self._follow([name])
 
+    def loaded_modules(self) -> dict[str, Path]:
+        """Those of the files that this process has imported."""
+        stems = {path.parent.name if path.stem == "__init__" else path.stem for path in self.paths}
+        likely = [name for name in list(sys.modules) if name.rpartition(".")[2] in stems or file_modules.path_of(name)]
+        paths = {name: Path(getattr(sys.modules[name], "__file__", None) or "").resolve() for name in likely}
+        return {name: path for name, path in paths.items() if path in self.paths}
+
     def edited(self) -> list[str]:
         """The files whose code has changed since they were added."""
         return [name for path, name in self.paths.items() if not path.is_file() or read(path).hash != self.hashes[name]]

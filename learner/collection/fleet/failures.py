@@ -1,7 +1,7 @@
 """What the learner does when an env fails or a worker dies: try again, start a new episode, or stop the run."""
 
 from rollmq.learner.collection.fleet.leases import LeaseTable
-from rollmq.learner.collection.fleet.membership import Membership
+from rollmq.learner.collection.fleet.membership import ONE_COPY_ADVICE, Membership
 from rollmq.learner.collection.fleet.retry_policy import FailureStreak, record_failure
 from rollmq.learner.collection.fleet.worker_state import WorkerState
 from rollmq.learner.collection.order_tracker import OrderTracker
@@ -58,6 +58,12 @@ class FailureHandler:
             self._membership.refuse(worker, f"its env, where {ours}, {failure.summary}\n{failure.traceback}".rstrip())
         elif streak.verdict == "stop":
             tries = f" (failure {streak.count} in a row)" if streak.count > 1 else ""
+            if (
+                failure.kind != "invalid"
+                and not self._delivered(slot)
+                and self._membership.shares_process(worker, slot)
+            ):
+                tries += f". {ONE_COPY_ADVICE}"
             self.error = self.error or EnvError(what + tries, slot, worker.identity.host, failure.traceback, task)
         elif streak.verdict == "new episode":
             self._order_tracker.give_up_episode(slot, f"its env failed {streak.count} times in a row")

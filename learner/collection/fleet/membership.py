@@ -19,6 +19,7 @@ from rollmq.schemas.wire.messages import Broker, Busy, Report
 BROKER_TIMEOUT = 2.0
 HOLD_SECONDS = 3.0  # how long free slots wait for a local worker that is starting
 GATHER_SECONDS = 0.3  # and for the rest of a fleet, after its first worker
+ONE_COPY_ADVICE = "If the simulator allows only one copy in a process, pass --env-concurrency processes"
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ class Membership:
     @property
     def local_workers_missing(self) -> bool:
         return sum(worker.local for worker in self.workers.values()) < self.learner.local_workers
+
+    def shares_process(self, worker: WorkerState, slot: int) -> bool:
+        """Whether the env of this slot came after another in the worker's own process."""
+        return self._spec.concurrency != "processes" and any(other < slot for other in worker.tokens)
 
     def expects_more(self, now: float) -> bool:
         """Whether free slots should be kept for workers that are about to come."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.fleet.membership import ONE_COPY_ADVICE
 from rollmq.learner.collection.fleet.profiler import bottleneck
 from rollmq.learner.collection.fleet.worker_state import WorkerState
 
@@ -47,9 +48,13 @@ def _for_a_worker(coordinator: Coordinator, workers: list[WorkerState], now: flo
     for worker in workers:
         if worker.tokens and (silence := now - worker.heard_at) > max(coordinator.settings.worker_timeout / 3, 1):
             return Waiting(f"worker {worker.label}, which has been silent for {silence:.0f} s")
-    if calls := [(worker.busy, worker.identity.host) for worker in workers if worker.busy]:
-        busy, host = max(calls, key=lambda call: call[0].seconds)
-        return Waiting(f"the env of slot {busy.slot} on {host}, which is in {busy.call} ({busy.seconds:.0f} s so far)")
+    if calls := [(worker.busy, worker) for worker in workers if worker.busy]:
+        busy, worker = max(calls, key=lambda call: call[0].seconds)
+        what = f"the env of slot {busy.slot} on {worker.identity.host}, which is in {busy.call}"
+        what += f" ({busy.seconds:.0f} s so far)"
+        if busy.seconds >= 3 and not worker.steps and coordinator.membership.shares_process(worker, busy.slot):
+            what += f". {ONE_COPY_ADVICE}"
+        return Waiting(what)
     return None
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollmq._cli.commands.check_copies import copies_problem
 from rollmq._config.loading import gather
 from rollmq._config.tasks import resolve_tasks, task_schedule
 from rollmq.learner.collection.order_tracker import OrderTracker, RowRange
@@ -82,15 +83,23 @@ def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
                 findings.append(_keeps_to_spaces(first, order_tracker, tasks))
         except EnvError as error:
             return [Finding("runs", False, str(error))]
+        build, reset, step = (first.pool.seconds[call] / first.pool.calls[call] for call in (BUILD, RESET, STEP))
         if settings.no_replay or not first.rollout.leases.replayable:
             findings.append(
                 Finding("replay", None, "skipped: it is off, so a recovery or a resume starts new episodes")
             )
+            findings.append(Finding("copies", None, "skipped: replay is off, so no step is repeated"))
         else:
             findings.append(_replays(_Trial(source, spec, order_tracker, supervisor.tree_tag), order_tracker))
+            if settings.env_concurrency == "processes":
+                findings.append(Finding("copies", None, "skipped: each env has a process of its own"))
+            else:
+                # Six envs are built and reset, and each plays a few steps at least.
+                timeout = settings.step_timeout + 6 * (build + reset + 4 * step)
+                problem = copies_problem((source, spec, tuple(tasks)), supervisor.tree_tag, timeout)
+                findings.append(Finding("copies", not problem, problem or "two in one process left each other alone"))
     closed = not first.pool.unclosed
     findings.append(Finding("close", closed, "it returned" if closed else "it raised, crashed or did not return"))
-    build, reset, step = (first.pool.seconds[call] / first.pool.calls[call] for call in (BUILD, RESET, STEP))
     speed = (
         f"{size / step:,.0f} steps/s; {step * 1e3:.3g} ms a step, {reset * 1e3:.3g} ms a reset, {build:.2g} s to build"
     )

@@ -6,6 +6,7 @@ import pytest
 
 from support.envs.single_agent import notes
 from support.paths import ENVS
+from support.user_files import env_file
 
 FAULTY = (f"{ENVS}:FaultyCartPole", "--env-arg", "folder=.", "--envs", 4)
 
@@ -13,7 +14,7 @@ FAULTY = (f"{ENVS}:FaultyCartPole", "--env-arg", "folder=.", "--envs", 4)
 @pytest.mark.parametrize(
     ("arguments", "verdicts", "words"),
     [
-        (["CartPole-v1"], {"spaces": True, "replay": True, "close": True}, "steps/s"),
+        (["CartPole-v1"], {"spaces": True, "replay": True, "copies": True, "close": True}, "steps/s"),
         ([*FAULTY[:3], "--env-arg", "noise=true"], {"replay": False}, "not deterministic"),
         ([f"{ENVS}:Remembers"], {"replay": False}, "keep no state across a seeded reset"),
         (
@@ -31,3 +32,17 @@ def test_check(cli, arguments, verdicts, words):
     assert {name: json.loads(out)[name]["passed"] for name in verdicts} == verdicts and words in out
     if None in verdicts.values():
         assert len(notes(".", "built")) == 1
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ({"t": "gym.hidden"}, "shares state"),
+        ({"top": "import threading\nLOCK = threading.Lock()", "init": "LOCK.acquire()"}, "did not finish"),
+    ],
+)
+def test_check_runs_two_copies_side_by_side(cli, write, parts, words):
+    write("env.py", env_file(**parts))
+    found = json.loads(cli("check", "env.py:make", "--step-timeout", 3, "--json").wait(1).out)
+    assert found["replay"]["passed"] and not found["copies"]["passed"]
+    assert words in found["copies"]["detail"] and "--env-concurrency processes" in found["copies"]["detail"]

@@ -1,0 +1,58 @@
+"""Workers whose code is not, or is no longer, the run's."""
+
+import os
+import signal
+
+import pytest
+
+import rollmq
+from rollmq.workers.supervision.process_tree import TAG, process_tree
+from support.processes import until
+from support.user_files import env_file
+
+ENV = env_file(top="import rewards", reward="rewards.PAY")
+
+
+def project(write, folder, pay):
+    write(f"{folder}/rewards.py", f"PAY = {pay}")
+    return write(f"{folder}/env.py", ENV)
+
+
+@pytest.mark.slow
+def test_a_fleet_that_waits_follows_edits_and_strangers_are_named(cli, redis, write):
+    where = ("--redis", redis.url)
+
+    def sample(*flags):
+        return cli("sample", "here/env.py:make", "--workers", 0, "--envs", 2, "--steps", 128, "--json", *where, *flags)
+
+    cli("broker", *where)
+    worker = cli("worker", f"{project(write, 'there', 0)}:make", *where)
+    until(lambda: "waiting for a learner" in worker.err)
+    for pay in (1, 100):
+        project(write, "here", pay), project(write, "there", pay)
+        summary = sample().summary()
+        assert (summary["mean_return"], summary["bit_exact"]) == (20 * pay, True)
+    assert "starting another" not in worker.err
+
+    project(write, "here", 2)
+    allowed = sample("--allow-other-code").summary()
+    assert not allowed["bit_exact"] and "differs from the run in rewards.py" in allowed["inexact_reasons"][0]
+    learner = sample()
+    assert "its code of the env differs from the run's in rewards.py" in worker.wait(1).err
+    cli("worker", "here/env.py:other", *where)
+    assert not learner.summary()["bit_exact"] and "runs the env env:other, and the run's is env:make" in learner.err
+
+
+@pytest.mark.parametrize(
+    ("concurrency", "module"), [("none", "workers"), ("processes", "workers.envs.subprocess_pool")]
+)
+def test_a_restart_after_an_edit_mixes_no_code(write, concurrency, module):
+    with rollmq.Sampler(f"{project(write, '.', 1)}:make", envs=1, env_concurrency=concurrency) as sampler:
+        sampler.collect(1)
+        project(write, ".", 100)
+        assert sampler.collect(1)["reward"].tolist() == [1]
+        for process in process_tree(os.environ[TAG]):
+            if f"rollmq.{module}" in process.cmdline():
+                process.send_signal(signal.SIGKILL)
+        with pytest.raises(rollmq.Error, match=r"edited during the run \(rewards\.py\)"):
+            sampler.collect(1)

@@ -1,0 +1,260 @@
+"""Finds state that the envs of one process share, and randomness that no seed controls, by watching their own calls.
+
+A few of the calls get a snapshot before and after them, so an ordinary env makes no further step. Only where a variable
+outside the env has changed are fresh copies tried side by side, because most such variables are harmless counters.
+"""
+
+import itertools
+import random
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import SyncVectorEnv
+
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.fingerprint import listed
+from rollmq.schemas.wire.orders import Task
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.adapter import env_classes, layers
+from rollmq.workers.envs.factory import Factory
+from rollmq.workers.envs.handle import EnvObserver, Verdict
+from rollmq.workers.supervision.watchdog import RESET, STEP
+from rollmq.workers.user_code import file_modules
+from rollmq.workers.user_code.state_snapshot import Place, StateSnapshot, take_snapshot
+
+ONE_COPY_MODULES = ("libsumo",)  # a second copy of these hangs
+MAX_TRIALS = 3
+MAX_BUILD_SECONDS = 2.0  # of an env that is built four more times for a trial
+# The functions of these modules are the methods of one hidden generator.
+_GLOBAL_GENERATORS: dict[str, Any] = {
+    "np.random": vars(np.random)["random"].__self__,
+    "random": vars(random)["random"].__self__,
+}
+_WELL_BEHAVED = {"gymnasium", "pettingzoo", "rollmq", *sys.stdlib_module_names} - {"__main__"}
+
+
+class Trial(NamedTuple):
+    """What playing fresh copies alone and side by side has shown."""
+
+    interfered: bool | None  # None if one copy alone did not repeat itself
+    episodes_ended: bool = False
+
+
+class StateWatch(EnvObserver):
+    def __init__(
+        self,
+        factory: Factory,
+        spec: RunSpec,
+        try_copies: Callable[[Sequence[Task]], Trial] | None,
+        always_try: bool = False,
+    ) -> None:
+        """With `always_try`, there is a trial even where no variable has changed, or the env is slow to build."""
+        self._factory, self._spec, self._try_copies, self._always_try = factory, spec, try_copies, always_try
+        self._lock = threading.RLock()
+        self._envs: dict[int, tuple[Any, list[Any]]] = {}  # by slot, each with its calls
+        self._watched_slot: int | None = None  # whose steps get snapshots
+        self._shared = self._in_one_object = self._may_try = False
+        self._resets = itertools.count(1)
+        self._modules: set[str] = set()  # the user's own
+        self._module_count = 0  # of the whole process, when those were listed
+        self._classes: list[type] = []
+        self._last: StateSnapshot | None = None
+        self._phases: defaultdict[str, set[tuple[str, bool]]] = defaultdict(set)  # in which each variable has changed
+        self._native = {"outside Python's variables"} if always_try else set()
+        self._used_generators: set[str] = set()
+        self._unseeded: set[str] = set()
+        self._seeded_in_reset: set[Place] = set()
+        self._tried: list[set[str]] = []  # the suspects at each trial
+        self._trial = Trial(None)
+
+    # From the envs' handles.
+
+    def built(self, slot: int, env: Any, calls: list[Any], replayable: bool, seconds: float) -> None:
+        with self._lock:
+            *_, inner = layers(env)
+            self._in_one_object |= isinstance(inner, SyncVectorEnv) and inner.num_envs > 1
+            self._shared |= bool(self._envs) or self._in_one_object
+            self._may_try = replayable and (seconds <= MAX_BUILD_SECONDS or self._always_try)
+            for module in filter(sys.modules.__contains__, ONE_COPY_MODULES if self._shared else ()):
+                raise UsageError(f"it uses {module}, which allows one simulation in a process. {self._advice}")
+            self._envs[slot] = env, calls
+            calls[RESET] = self._watched_reset(calls[RESET])
+            if len(self._envs) <= 2:
+                self._classes = env_classes(env)
+                self._look("build")
+            self._watch_steps()
+
+    def closed(self, slot: int) -> None:
+        with self._lock:
+            self._envs.pop(slot, None)
+            self._watch_steps()
+
+    def _watched_reset(self, reset: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        own_resets, early = itertools.count(), len(self._envs) <= 2
+
+        def call(argument: Any) -> Any:
+            due = _is_due(next(self._resets)) if next(own_resets) else early
+            return self._between_snapshots("reset", reset, argument) if due else reset(argument)
+
+        return call
+
+    def _watch_steps(self) -> None:
+        """Of one env, whose own generators are watched too."""
+        if self._watched_slot in self._envs or not self._envs:
+            return
+        self._watched_slot, (env, calls) = next(iter(self._envs.items()))
+        step, steps, at_start = calls[STEP], itertools.count(1), take_snapshot({"the env": env}, ())
+        self._native |= at_start.native
+
+        def call(action: Any) -> Any:
+            if not _is_due(next(steps)):
+                return step(action)
+            result, now = self._between_snapshots("step", step, action), take_snapshot({"the env": env}, ())
+            with self._lock:
+                used = now.unseeded.intersection(now.generators_used_since(at_start))
+                self._unseeded |= {_attribute_name(place) for place in used}
+            return result
+
+        calls[STEP] = call
+
+    def _between_snapshots(self, phase: str, call: Callable[[Any], Any], argument: Any) -> Any:
+        self._look("other calls")
+        try:
+            return call(argument)
+        finally:
+            self._look(phase)
+
+    def _look(self, phase: str) -> None:
+        with self._lock:
+            before, self._last = self._last, (now := self._snapshot())
+            self._native |= now.native
+            if not before:
+                return
+            for variable, only_grew in now.changes_since(before).items():
+                self._phases[variable].add((phase, only_grew))
+            for place in now.generators_used_since(before):
+                self._used_generators.add(place.variable)
+                if place in now.unseeded:
+                    self._unseeded.add(place.variable)
+                elif place.root in _GLOBAL_GENERATORS and phase != "build" and place not in self._seeded_in_reset:
+                    if _follows(now.generators[place], before.generators[place]):
+                        self._unseeded.add(place.variable)
+                    else:
+                        self._seeded_in_reset.add(place)
+
+    def _snapshot(self) -> StateSnapshot:
+        if len(sys.modules) != self._module_count:
+            self._module_count = len(sys.modules)
+            self._modules |= self._factory.code.files.loaded_modules().keys()
+        classes = {base for kind in self._classes for base in kind.__mro__ if _may_share(base.__module__)}
+        modules = self._modules | {kind.__module__ for kind in classes}
+        roots = dict(_GLOBAL_GENERATORS)
+        roots |= {
+            _module_label(name): sys.modules[name] for name in sorted(modules - {"__main__"}) if name in sys.modules
+        }
+        roots |= {kind.__name__: kind for kind in sorted(classes, key=repr)}  # one from a script is in no module
+        if callable(source := self._factory.source):
+            roots["the factory"], modules = source, modules | {getattr(source, "__module__", "")}
+        snapshot = take_snapshot(roots, modules | {"__main__"})
+        if (torch := sys.modules.get("torch")) and not self._spec.worker_device:  # building a policy draws from it
+            snapshot.roots.add("torch")
+            snapshot.generators[Place("torch", "torch.random")] = torch.get_rng_state().numpy().tobytes()
+        return snapshot
+
+    # From the pool.
+
+    @property
+    def trial_due(self) -> bool:
+        if not (self._try_copies and self._shared and self._may_try and len(self._tried) < MAX_TRIALS):
+            return False
+        with self._lock:
+            return not self._trial.interfered and not self._suspects <= set().union(*self._tried)
+
+    def run_trial(self, tasks: Sequence[Task]) -> None:
+        assert self._try_copies
+        self._look("other calls")
+        self._tried.append(self._suspects)
+        self._trial, self._last = self._try_copies(tasks), None
+        self._look("the trial")
+
+    def verdict(self) -> Verdict:
+        with self._lock:
+            sharing = self._sharing() if self._shared and self._suspects and not self.trial_due else Verdict()
+            return sharing._replace(inexact_causes=self.generator_causes + sharing.inexact_causes)
+
+    @property
+    def generator_causes(self) -> tuple[str, ...]:
+        if self._unseeded:
+            return (
+                f"the env draws from {listed(sorted(self._unseeded))}, which `reset` does not seed. Call "
+                "`super().reset(seed=seed)`, and draw only from `self.np_random`",
+            )
+        if self._shared and self._used_generators:
+            return (
+                f"the envs of a worker share the generator {listed(sorted(self._used_generators))}, so their rows "
+                f"depend on the number of workers. Draw only from `self.np_random`, or pass {self._flags}",
+            )
+        return ()
+
+    @property
+    def _suspects(self) -> set[str]:
+        return {*self._phases, *self._native}
+
+    def _sharing(self) -> Verdict:
+        """An episode's state is what steps change and a reset sets back."""
+        # Simulators often count their copies, which is no ground for doubt unless a trial has found them to differ.
+        changing = [name for name, phases in self._phases.items() if self._tried or phases != {("build", True)}]
+        of_episodes = [
+            name
+            for name, phases in self._phases.items()
+            if ("reset", False) in phases and any(phase == "step" for phase, _ in phases)
+        ]
+        interfered, episodes_ended = self._trial
+        if interfered or (interfered is None and of_episodes):
+            names = listed(sorted(of_episodes or self._phases or self._native))
+            return Verdict(refusal=f"shares state with the other envs of its process ({names}). {self._advice}")
+        if doubtful := changing if interfered is None else [] if episodes_ended else of_episodes:
+            cause = (
+                f"the envs of a worker share {listed(sorted(doubtful))}, and if that affects them their rows are wrong"
+            )
+            return Verdict((f"{cause}. {self._advice}",))
+        return Verdict()
+
+    @property
+    def _flags(self) -> str:
+        return "--envs-per-instance 1 and " * self._in_one_object + "--env-concurrency processes"
+
+    @property
+    def _advice(self) -> str:
+        return f"Give each env a process of its own, with {self._flags}"
+
+
+def _is_due(count: int) -> bool:
+    return count < 4 or not count & (count - 1)
+
+
+def _may_share(module: str) -> bool:
+    return module.partition(".")[0] not in _WELL_BEHAVED or bool(file_modules.path_of(module))
+
+
+def _module_label(name: str) -> str:
+    return f"{path.stem}.py" if (path := file_modules.path_of(name)) else name
+
+
+def _attribute_name(place: Place) -> str:
+    return "its " + ".".join(part.lstrip("_") for part in place.path.split("/") if part not in ("", "env"))
+
+
+def _follows(later: tuple[int, ...], earlier: tuple[int, ...]) -> bool:
+    """Whether a Mersenne Twister has come to this state by drawing, and so was not seeded on the way."""
+    twister = random.Random(0)
+    twister.setstate((3, earlier, None))
+    for _ in range(200):
+        if twister.getstate()[1][:-1] == later[:-1]:
+            return True
+        twister.getrandbits(32 * (len(later) - 1))
+    return False

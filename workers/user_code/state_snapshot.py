@@ -1,0 +1,154 @@
+"""A snapshot of the values that some modules and objects hold. Two of them show which variables have changed."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import logging
+import random
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollmq.workers.user_code.value_hash import is_importable, outer_variables
+
+MAX_VALUES = 4000
+MAX_DEPTH = 10
+MAX_ITEMS = 100  # of one container
+MAX_ARRAY_VALUES = 1 << 14
+_CODE = (ModuleType, type, FunctionType, MethodType, classmethod, staticmethod, functools.partial)
+_SEQUENCES = (list, tuple, deque, set, frozenset)
+
+
+class Place(NamedTuple):
+    root: str
+    variable: str  # as messages name it
+    path: str = ""  # within the variable
+
+
+@dataclass
+class StateSnapshot:
+    roots: set[str]
+    values: dict[Place, Any] = field(default_factory=dict)  # a container's is its length
+    generators: dict[Place, Any] = field(default_factory=dict)  # the state of each random number generator
+    unseeded: set[Place] = field(default_factory=set)  # those that the system has seeded, and that were drawn from
+    native: set[str] = field(default_factory=set)  # the variables that hold compiled code, whose state is hidden
+
+    def changes_since(self, before: "StateSnapshot") -> dict[str, bool]:
+        """Each variable that has changed, and whether it has only grown, as a counter, a log or a cache does."""
+        grown: dict[str, bool] = {}
+        for place, value in self.values.items():
+            if place.root in before.roots and (old := before.values.get(place, _ABSENT)) != value:
+                grew = old is _ABSENT or (type(old) is type(value) and type(old) in (int, float) and value > old)
+                grown[place.variable] = grown.get(place.variable, True) and grew
+        return grown
+
+    def generators_used_since(self, before: "StateSnapshot") -> list[Place]:
+        known = (place for place in self.generators if place.root in before.roots)
+        return [place for place in known if self.generators[place] != before.generators.get(place)]
+
+
+_ABSENT = object()
+
+
+def take_snapshot(roots: Mapping[str, Any], modules: Collection[str]) -> StateSnapshot:
+    """It looks into the classes and functions of `modules` only, and into the objects of any class."""
+    snapshot, seen = StateSnapshot(set(roots)), dict[int, Any]()  # which keeps each id from being used again
+    queue = deque((Place(name, name), value, 0) for name, value in roots.items())
+    for _ in range(MAX_VALUES):
+        if not queue:
+            break
+        place, value, depth = queue.popleft()
+        with contextlib.suppress(Exception):  # any object may be here, and another thread may be changing it
+            if not _record(snapshot, place, value) and id(value) not in seen and depth < MAX_DEPTH:
+                seen[id(value)] = value
+                if not depth or _is_watched(value, modules):
+                    queue += [(inner, part, depth + 1) for inner, part in _parts(place, value)]
+    return snapshot
+
+
+def _record(snapshot: StateSnapshot, place: Place, value: Any) -> bool:
+    """True for a value that has no parts."""
+    if value is None or isinstance(value, int | str | bytes):
+        snapshot.values[place] = value
+    elif isinstance(value, float | np.generic):
+        snapshot.values[place] = value if value == value else "NaN"
+    elif isinstance(value, np.ndarray | bytearray):
+        flat = np.asarray(value).flat
+        snapshot.values[place] = hex(zlib.crc32(flat[:: len(flat) // MAX_ARRAY_VALUES + 1].tobytes()))
+    elif isinstance(value, itertools.count):
+        snapshot.values[place] = repr(value)
+    elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+        _record_generator(snapshot, place, value)
+    elif isinstance(value, ctypes.CDLL) or (isinstance(value, ModuleType) and _has_global_simulation(value)):
+        snapshot.native.add(place.variable)
+    else:
+        if not isinstance(value, _CODE):
+            snapshot.values[place] = len(value) if isinstance(value, (dict, *_SEQUENCES)) else hex(id(value))
+        return isinstance(value, logging.Logger)
+    return True
+
+
+def _record_generator(snapshot: StateSnapshot, place: Place, generator: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        bits: Any = generator.bit_generator
+        snapshot.generators[place] = state = str(bits.state)
+        # The system gives 128 bits of entropy, and people give far smaller seeds.
+        entropy = getattr(bits.seed_seq, "entropy", None)
+        if isinstance(entropy, int) and entropy >> 96 and state != str(type(bits)(bits.seed_seq).state):
+            snapshot.unseeded.add(place)
+    elif isinstance(generator, np.random.RandomState):
+        words = generator.get_state(legacy=False)["state"]
+        snapshot.generators[place] = (*words["key"].tolist(), words["pos"])
+    elif not isinstance(generator, random.SystemRandom):
+        snapshot.generators[place] = generator.getstate()[1]
+
+
+def _has_global_simulation(module: ModuleType) -> bool:
+    """PyBullet has one, and so may an extension that the user has compiled."""
+    file = vars(module).get("__file__") or ""
+    installed = any(folder in file for folder in ("site-packages", "dist-packages", "lib-dynload"))
+    return module.__name__ == "pybullet" or (file.endswith((".so", ".pyd")) and not installed)
+
+
+def _is_watched(value: Any, modules: Collection[str]) -> bool:
+    if isinstance(value, ModuleType):
+        return False  # it is a root if it is watched
+    return not isinstance(value, type | FunctionType) or value.__module__ in modules
+
+
+def _parts(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
+    root, variable, path = place
+    if isinstance(value, dict):
+        items: Any = itertools.islice(value.items(), MAX_ITEMS)
+    elif isinstance(value, _SEQUENCES):
+        items = enumerate(itertools.islice(value, MAX_ITEMS))
+    else:
+        items = _attributes(value)
+    for key, part in list(items):
+        if isinstance(value, _CODE) and not path:
+            yield Place(root, f"{variable}.{key}"), part
+        else:
+            yield Place(root, variable, f"{path}/{key!s:.100}"), part
+
+
+def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, FunctionType):
+        yield "defaults", value.__defaults__
+        yield from (value.__kwdefaults__ or {}).items()
+        if value.__closure__ or not is_importable(value):  # one from a script has globals of its own
+            yield from outer_variables(value)
+    elif isinstance(value, functools.partial):
+        yield from (("func", value.func), ("args", value.args), *value.keywords.items())
+    elif isinstance(value, MethodType | classmethod | staticmethod):
+        yield from (("func", value.__func__), ("self", getattr(value, "__self__", None)))
+    elif not isinstance(value, _CODE):
+        yield from ((name, getattr(value, name, None)) for name in getattr(type(value), "__slots__", ()))
+    for name, part in list(getattr(value, "__dict__", {}).items()):
+        if not name.startswith(("__", "_abc_")) or isinstance(part, FunctionType):
+            yield name, part
