@@ -25,4 +25,7 @@ def evaluate_policy(sampler: BatchSampler, episodes: int, deterministic: bool, h
         summary["policy_returns"] = {name: mean(own.returns) for name, own in by_policy.items()}
     if tasks := len(sampler.progress.tasks):
         summary["task_returns"] = played.task_returns(tasks)
+    for key in sampler.spec.info_keys:
+        values = np.concatenate([batch[key] for batch in batches.values()])
+        summary[f"info/{key}"] = mean(values[~np.isnan(values)])
     return summary

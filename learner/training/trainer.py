@@ -21,6 +21,7 @@ from rollmq.learner.training.agent_state import agent_tensors, build_agents, loa
 from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean, mean_return, update_statistics
 from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig
+from rollmq.learner.training.unused_hyperparameters import warn_of_unused_hyperparameters
 from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.policy_file import PolicyGraph
@@ -40,6 +41,8 @@ class Trainer:
         if config.settings.self_play and not spaces.multi_agent:
             raise UsageError("--self-play needs a PettingZoo env.")
         self.agents = build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
+        if not config.settings.rank:
+            warn_of_unused_hyperparameters(config, list(self.agents.values()))
         self.checkpoint = checkpoint or Checkpoint(TrainingState(spaces, sampler.progress), agent_tensors(self.agents))
         self.batches: dict[str, Batch] = {}  # of the last iteration, without any that its update sampled
 

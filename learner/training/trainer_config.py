@@ -24,6 +24,7 @@ class TrainerConfig:
     algorithm: Algorithm
     hyperparameters: Any  # an instance of the algorithm's settings
     make_policy: Callable[..., nn.Module] | None = None  # the user's own, in place of the algorithm's network
+    asked: frozenset[str] = frozenset()  # the hyperparameters that the user gave at this start
 
     @property
     def process_group(self) -> ProcessGroup:
@@ -80,13 +81,14 @@ def _check_sampling(config: TrainerConfig) -> None:
 def _warn_of_waste(chosen: ReplaySettings, settings: TrainSettings) -> None:
     """None is refused: a run may be resumed for longer, and many agents make more rows than steps."""
     batch = settings.steps_per_batch
-    if chosen.warmup >= (steps := settings.iterations * batch if settings.iterations else settings.steps):
+    steps = settings.iterations * batch if settings.iterations else settings.steps
+    if chosen.warmup >= steps and not (settings.iterations and settings.episodes_per_iteration):
         log.warning(
             "The warm-up of %d rows outlasts the run's %d steps, so nothing will be learned", chosen.warmup, steps
         )
     if not settings.episodes_per_iteration and chosen.buffer < batch:
         log.warning("The buffer of %d is smaller than a batch of %d, so most rows will go unused", chosen.buffer, batch)
-    if not (settings.episodes_per_iteration or settings.stream) and chosen.n_step > settings.horizon:
+    if not (settings.episodes_per_iteration or settings.streams) and chosen.n_step > settings.horizon:
         log.warning("n_step is %d, but no transition spans more than --horizon, %d", chosen.n_step, settings.horizon)
 
 

@@ -1,5 +1,6 @@
 """What a run left behind, for use without torch: its policy and its recording."""
 
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,16 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from rollmq._config.saved import lacks_onnx
+from rollmq._config.saved import lacks_onnx, read_settings
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.policy_file import Network, PolicyGraph
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.run_file_names import RECORDING, SETTINGS, policy_file
+from rollmq.schemas.spaces.description import DEFAULT_POLICY
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 from rollmq.schemas.spaces.json_values import read_value
 from rollmq.workers.inference.onnx_network import OnnxNetwork
 from rollmq.workers.inference.request_runner import RequestRunner
+
+log = logging.getLogger("rollmq")
 
 
 class LoadedPolicy(PolicyGraph):
@@ -64,6 +68,8 @@ def load(path: str | os.PathLike, policy: str | None = None, *, seed: int | None
         if (names := policy_names(file)) and policy not in names:
             raise UsageError(f"{path} has a policy for each kind of agent, so name one. {suggest(policy or '', names)}")
         file /= policy_file(policy if names else None)
+    if policy and file.exists() and policy not in _names_of(file):
+        log.warning("Ignoring policy=%r: %s holds one policy, which does not have that name", policy, path)
     if not file.exists() and lacks_onnx(file.parent):
         raise UsageError(
             f"The policy of {file.parent} does not export to ONNX, so only `eval` and `sample` can run it."
@@ -76,9 +82,21 @@ def load(path: str | os.PathLike, policy: str | None = None, *, seed: int | None
         raise Error(f"{file}: {error}") from None
 
 
+def _names_of(file: Path) -> set[str]:
+    """A run's only policy is in policy.onnx, even if --agent-policy gave it a name."""
+    if file.name != policy_file():
+        return {file.stem.removeprefix("policy-")}
+    try:
+        return {DEFAULT_POLICY, *read_settings(file.parent)["agent_policies"].values()}
+    except Error:  # a policy loads without them
+        return {DEFAULT_POLICY}
+
+
 def read(path: str | os.PathLike, policy: str | None = None) -> Iterator[Batch]:
     """The batches of a recording: its folder, one of its files, or a run's folder. `policy` names one of several."""
     from rollmq.learner.storage import recording
 
     folder = Path(path).expanduser()
+    if policy and folder.is_file() and policy != folder.absolute().parent.name:
+        log.warning("Ignoring policy=%r: %s is one file, which is read whole", policy, path)
     return recording.read(folder / RECORDING if (folder / SETTINGS).exists() else folder, policy)

@@ -1,16 +1,20 @@
 """`rollmq.Sampler`: batches for a learner of the user's own."""
 
 import itertools
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
 from rollmq._api import startup
-from rollmq._config.loading import gather, with_mode
+from rollmq._config.loading import gather_asked, with_mode
 from rollmq._config.per_command_settings import SamplerSettings
+from rollmq._config.unused_settings import Facts, warn_of_unused
 from rollmq.learner.collection.batch_sampler import BatchRequest
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
+
+log = logging.getLogger("rollmq")
 
 _ONE_PROCESS = (
     "A Sampler stays in the process that made it, and has workers of its own. Give a DataLoader num_workers=0."
@@ -24,10 +28,12 @@ class Sampler:
     """
 
     def __init__(self, env: Any = None, **settings: Any) -> None:
-        given = with_mode(gather(SamplerSettings, settings))
+        given, asked = gather_asked(SamplerSettings, settings)
         if "policy" not in settings and not given.get("worker_device"):
             given.pop("policy", None)  # a training run's config has one for its learner
-        self._started = startup.StartedSampler(env, SamplerSettings(**given), make_policy=given.get("policy"))
+        checked = SamplerSettings(**with_mode(given))
+        warn_of_unused(checked, asked & given.keys(), Facts(has_env=env is not None))
+        self._started = startup.StartedSampler(env, checked, make_policy=checked.policy)
         self._sampler, self._pid = self._started.sampler, os.getpid()
         try:
             if self._sampler.collector.coordinator.membership.learner.local_workers or not self._sampler.spec.slots:
@@ -100,6 +106,8 @@ class Sampler:
         than `max_lag` versions old by then, or that belong to earlier tasks, are dropped and counted.
         """
         request = self._sampler.stream_request(steps, max_lag)
+        if max_lag and not request.max_lag:
+            log.warning("Ignoring max_lag: clients pause for each update, so no row is stale")
         return (self._collect(request, timeout) for _ in itertools.count())
 
     def close(self) -> None:

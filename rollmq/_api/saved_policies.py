@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,9 @@ from rollmq._api.loading import load, policy_names
 from rollmq._config.saved import lacks_onnx
 from rollmq._imports import import_late
 from rollmq.learner.collection.batch_sampler import BatchSampler
-from rollmq.schemas.settings import SamplingSettings
+from rollmq.schemas.settings import EnvSettings, SamplingSettings
+
+log = logging.getLogger("rollmq")
 
 
 @contextlib.contextmanager
@@ -29,6 +33,19 @@ def sampler_for_saved_run(
         policies = {name: load(folder, name) for name in policy_names(folder)} or load(folder)
         with startup.StartedSampler(env, settings, video=video) as sampler:
             yield sampler, policies
+
+
+def warn_of_other_env_settings(stored: dict[str, Any], settings: EnvSettings) -> None:
+    """For a policy that acts in an env which the command names, and which so gets no settings from the run."""
+    left_out = [
+        f"--env-arg {key}={json.dumps(value):.40}"
+        for key, value in stored["env_args"].items()
+        if key not in settings.env_args
+    ]
+    if stored["max_episode_steps"] and not settings.max_episode_steps:
+        left_out.append(f"--max-episode-steps {stored['max_episode_steps']}")
+    if left_out:
+        log.warning("The policy was trained with %s, which this env gets only if you pass it", " ".join(left_out))
 
 
 def restore_run(folder: Path, needed_by: str) -> Any:

@@ -56,6 +56,10 @@ _LONG_HELP = 12  # options
 
 
 class SectionedCommand(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Newer releases of typer put a required argument in braces, which elsewhere mean a choice."""
+        return [re.sub(r"[{}]", "", piece) for piece in super().collect_usage_pieces(ctx)]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Plain text, because typer's tables cut the names of flags at 80 columns."""
         parameters = self.get_params(ctx)

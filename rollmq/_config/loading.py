@@ -1,19 +1,28 @@
 """From keywords, flags and a TOML file to checked settings."""
 
 import dataclasses
+import logging
 import os
 import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from rollmq._config.per_command_settings import DashboardSettings, DeploySettings, SampleSettings, ServeSettings
+from rollmq._config.per_command_settings import (
+    DashboardSettings,
+    DeploySettings,
+    SamplerSettings,
+    SampleSettings,
+    ServeSettings,
+)
 from rollmq.learner.storage.file_io import read_bytes
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.settings import SamplingSettings, TrainSettings, flag
+
+log = logging.getLogger("rollmq")
 
 MAX_CONFIG_BYTES = 1 << 20
 
@@ -23,23 +32,49 @@ def with_mode(given: dict[str, Any]) -> dict[str, Any]:
     return {"stream": True} | given if given.get("external") and "lag" not in given else given
 
 
+class Gathered(NamedTuple):
+    given: dict[str, Any]
+    asked: frozenset[str]  # those of `given` that are meant for this command, and not just in a training run's file
+
+
 def gather(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that were given, checked: those of the file `config`, and over them the keywords."""
-    given = {name: value for name, value in keywords.items() if value is not None}
-    config = given.pop("config", None)
+    return gather_asked(kind, keywords).given
+
+
+def gather_asked(kind: type, keywords: Mapping[str, Any]) -> Gathered:
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    config = keywords.pop("config", None)
     written = _read_config(Path(config)) if config else {}
-    # A training run's file serves the other commands too. Its `out` and `policy` mean something else to them.
-    foreign = _names(TrainSettings).keys() - _names(kind).keys() if kind is not TrainSettings else set()
-    if kind in (ServeSettings, DashboardSettings):
-        written = {key: value for key, value in written.items() if key != "listen" or "external" not in written}
+    skipped = _skipped_keys(kind, written)
+    result = convert(kind, {key: value for key, value in written.items() if key not in skipped}, f"{config}: ")
+    # A training run's file serves the other commands too, which then say nothing of what only training uses.
+    shared = skipped and kind is not DeploySettings and all(_plain(key) in _names(TrainSettings) for key in written)
+    if skipped and not shared:
+        log.warning("Ignoring %s in %s: that is for `rollmq train`", ", ".join(skipped), config)
+    elif kind is SamplerSettings and "tasks" in skipped:
+        log.warning("Ignoring tasks in %s: a Sampler gets its tasks from `publish`", config)
+    direct = convert(kind, keywords)
+    asked = frozenset(direct if shared else result | direct)
+    for name, value in direct.items():
+        result[name] = result.get(name, {}) | value if isinstance(value, dict) and name != "tasks" else value
+    return Gathered(result, asked)
+
+
+def _skipped_keys(kind: type, written: Mapping[str, Any]) -> list[str]:
+    """Those that are for `train`. Its `out`, `policy` and `listen` mean something else to other commands."""
+    foreign = _names(TrainSettings).keys() - _names(kind).keys()
+    if kind in (ServeSettings, DashboardSettings) and "external" in written:
+        foreign |= {"listen"}
     if kind is DeploySettings:
         foreign |= {"out"}
-    if kind is SampleSettings and any(key.replace("-", "_") in foreign for key in written):
+    if kind is SampleSettings and any(_plain(key) in foreign for key in written):
         foreign |= {"out", "policy"}
-    result = convert(kind, {k: v for k, v in written.items() if k.replace("-", "_") not in foreign}, f"{config}: ")
-    for name, value in convert(kind, given).items():
-        result[name] = result.get(name, {}) | value if isinstance(value, dict) and name != "tasks" else value
-    return result
+    return [key for key in written if _plain(key) in foreign]
+
+
+def _plain(key: str) -> str:
+    return key.replace("-", "_")
 
 
 def _names(kind: type) -> dict[str, str]:

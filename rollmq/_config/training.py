@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollmq._config.algorithm_lookup import trainer_config, with_preset
+from rollmq._config.algorithm_lookup import own_hyperparameters, preset_notice, trainer_config, with_preset
 from rollmq._config.loading import check_env, gather, with_mode
 from rollmq._config.saved import read_settings, refuse_changes, to_store, with_stored
 from rollmq._config.tasks import resolve_tasks, task_schedule
+from rollmq._config.unused_settings import Facts, unused_names, warn_of_unused
 from rollmq.learner.training.process_group import launched_ranks
 from rollmq.learner.training.tasks.schedule import TaskSchedule
 from rollmq.learner.training.trainer_config import TrainerConfig
@@ -40,7 +41,7 @@ class ResolvedTraining:
 
 
 def resolve_training(env: Any, keywords: dict[str, Any]) -> ResolvedTraining:
-    given = _given_settings(keywords)
+    asked = given = _given_settings(keywords)
     out = _folder_of_rank(given)
     stored = read_settings(out) if out and given.get("resume") and (out / SETTINGS).exists() else None
     if stored:
@@ -54,11 +55,22 @@ def resolve_training(env: Any, keywords: dict[str, Any]) -> ResolvedTraining:
     settings = TrainSettings(**given)
     check_env(env, settings)
     settings.spec()  # which checks what workers need
-    config = trainer_config(settings)
+    config = trainer_config(settings, own_hyperparameters(asked))
     stored_settings = to_store(env, settings, config.hyperparameters)
     if stored:
         refuse_changes(stored, stored_settings)
-    return ResolvedTraining(env, config, task_schedule(settings.tasks, settings.seed), stored_settings, out)
+    schedule = task_schedule(settings.tasks, settings.seed)
+    if not settings.rank:
+        _tell_what_is_in_force(env, config, asked, is_new=not stored)
+    return ResolvedTraining(env, config, schedule, stored_settings, out)
+
+
+def _tell_what_is_in_force(env: Any, config: TrainerConfig, asked: dict[str, Any], is_new: bool) -> None:
+    settings, facts = config.settings, Facts(whole_episodes=config.whole_episodes)
+    if is_new:
+        replaced = {*asked, *unused_names(settings, facts), *["steps"] * bool(settings.iterations)}
+        log.info("%s", preset_notice(env, config, replaced))
+    warn_of_unused(settings, asked, facts)
 
 
 def _given_settings(keywords: dict[str, Any]) -> dict[str, Any]:

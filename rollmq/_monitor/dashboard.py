@@ -15,7 +15,6 @@ import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.security import HTTPBasic, HTTPBasicCredentials
 
-from rollmq._config.loading import gather
 from rollmq._config.per_command_settings import DashboardSettings
 from rollmq._config.saved import read_settings
 from rollmq._monitor import live_run
@@ -31,7 +30,7 @@ _basic = HTTPBasic(auto_error=False, realm="rollmq")
 
 
 def serve(folder: Path | None, keywords: dict[str, Any]) -> None:
-    given = gather(DashboardSettings, keywords)
+    given = live_run.address_given(DashboardSettings, folder, keywords)
     settings = DashboardSettings(**given)
     if not folder and not settings.redis:
         raise UsageError("Name the run's folder, or its Redis with --redis URL.")
@@ -80,7 +79,7 @@ def application(folder: Path | None, address: dict[str, Any], hosts: tuple[str, 
             try:
                 if curves:
                     found["curves"] = {name: thinned(curve, POINTS) for name, curve in curves.read().items()}
-                found["runs"] = live_run.status(folder, address)
+                found["runs"] = live_run.read_status(folder, address)
             except Error as error:
                 found["notice"] = str(error)
         return Response(msgspec.json.encode(found), media_type="application/json")

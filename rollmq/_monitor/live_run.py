@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rollmq._config.loading import gather
+from rollmq._config.loading import gather_asked
 from rollmq._config.redis_access import redis_access
+from rollmq._config.unused_settings import warn_of_unused
 from rollmq.brokers.control.redis_connection import RedisDown, reach, redact
 from rollmq.brokers.control.redis_messaging import FleetControl, statuses
 from rollmq.schemas.errors import Error, Timeout, UsageError
@@ -21,16 +22,38 @@ from rollmq.schemas.wire.orders import Task
 log = logging.getLogger("rollmq")
 
 
-def _locate(kind: type, folder: Path | None, keywords: dict[str, Any]) -> dict[str, Any]:
+def address_given(kind: type, folder: Path | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a command that reaches a live run, after any warnings about them."""
+    given, asked = gather_asked(kind, keywords)
+    warn_of_unused(kind(**given), asked)
+    with contextlib.suppress(Error):  # which is raised again where the address is needed
+        own = _announced(folder) if folder else {}
+        used = own | given
+        if own and (used["run"] != own["run"] or _server(used["redis"]) != _server(own["redis"])):
+            log.warning(
+                "The run in %s is %r at %s, but --redis and --run win over a folder", folder, own["run"], own["redis"]
+            )
+    return given
+
+
+def _server(url: str) -> str:
+    """Without the login, the database's default and any options."""
+    return url.partition("://")[2].rpartition("@")[2].partition("?")[0].removesuffix("/0").rstrip("/")
+
+
+def _announced(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder. Give the one that is --out in training.")
+    try:
+        return json.loads((folder / LOCK).read_bytes())
+    except (OSError, ValueError):
+        raise Error(f"No learner is running in {folder}.") from None
+
+
+def _locate(folder: Path | None, given: dict[str, Any]) -> dict[str, Any]:
     """A live run's folder knows its address, apart from a password."""
-    given = gather(kind, keywords)
     if folder:
-        if not folder.is_dir():
-            raise UsageError(f"{folder} is not a folder. Give the one that is --out in training.")
-        try:
-            given = json.loads((folder / LOCK).read_bytes()) | given
-        except (OSError, ValueError):
-            raise Error(f"No learner is running in {folder}.") from None
+        given = _announced(folder) | given
         if "***" in given["redis"]:
             raise UsageError("The run's Redis has a password, which its folder does not keep. Add --redis URL.")
     elif "redis" not in given:
@@ -39,12 +62,16 @@ def _locate(kind: type, folder: Path | None, keywords: dict[str, Any]) -> dict[s
 
 
 def status(folder: Path | None, keywords: dict[str, Any]) -> dict[str, Any]:
-    given = _locate(ConnectionSettings, folder, keywords)
+    return read_status(folder, address_given(ConnectionSettings, folder, keywords))
+
+
+def read_status(folder: Path | None, address: dict[str, Any]) -> dict[str, Any]:
+    given = _locate(folder, address)
     url, _ = redis_access(ConnectionSettings(**given), "learner")
     try:
         reach(url, given.get("connect_timeout", 0))
     except Timeout:
-        if folder and "redis" not in keywords:
+        if folder and "redis" not in address:
             raise Error(f"No learner is running in {folder}.") from None
         raise
     if not (found := statuses(url, given.get("run"))):
@@ -55,9 +82,11 @@ def status(folder: Path | None, keywords: dict[str, Any]) -> dict[str, Any]:
 
 def send_tasks(tasks: tuple[Task, ...], folder: Path | None, keywords: dict[str, Any]) -> int:
     """Returns the first iteration that has the new tasks, once it has ended."""
-    settings = FleetSettings(**_locate(FleetSettings, folder, keywords))
+    given = _locate(folder, address_given(FleetSettings, folder, keywords))
+    settings = FleetSettings(**given)
     message, deadline = NewTasks(secrets.token_hex(8), tasks), time.monotonic() + settings.wait
-    found = status(folder, {"redis": settings.redis, "run": settings.run, "keys": settings.keys})[settings.run]
+    address = {name: given[name] for name in ("redis", "keys", "connect_timeout") if name in given}
+    found = read_status(folder, address | {"run": settings.run})[settings.run]
     if "iteration" not in found:
         raise Error("That run's learner is a Sampler, whose program publishes its own tasks.")
     if found["ranks"] > 1:

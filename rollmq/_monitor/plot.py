@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from rollmq._monitor.curves import Curve, Curves
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.settings import TrainSettings
 
+log = logging.getLogger("rollmq")
+
 POINTS = 400
 
 
@@ -28,6 +31,10 @@ def plot(folders: Sequence[Path], metrics: Sequence[str], out: Path) -> Path:
     for metric in metrics:
         if metric not in known:
             raise UsageError(f"These runs have no {metric!r} so far. {suggest(metric, known) if known else ''}".strip())
+        if lacking := [str(folder) for folder, curves in runs.items() if metric not in curves]:
+            log.warning(
+                "The plot of %s leaves out %s, where there is no such metric so far", metric, ", ".join(lacking)
+            )
     # Names are the user's text, not formulas; and an SVG keeps them as text.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
         figure = Figure(figsize=(8, 1 + 3.5 * len(metrics)), layout="constrained")

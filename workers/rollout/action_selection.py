@@ -65,11 +65,12 @@ class ActionSelector:
         return noise.reshape(steps, len(indices), -1)
 
     def _noise(self, meta: np.ndarray, network_of: np.ndarray | None) -> np.ndarray:
-        noise = self._slot_noise(meta["noise_key"], meta["step"], self.order.deterministic)
-        if network_of is not None and self.order.opponents:  # opponents always sample
+        deterministic = self.order.deterministic
+        noise = self._slot_noise(meta["noise_key"], meta["step"], deterministic)
+        if network_of is not None and self.order.opponents:  # they act as the policy does, unless they are random
             for network in np.unique(network_of[network_of >= self._own_count]).tolist():
                 rows = network_of == network
-                noise[rows] = self._slot_noise(meta["noise_key"][rows], meta["step"][rows], False, network)
+                noise[rows] = self._slot_noise(meta["noise_key"][rows], meta["step"][rows], deterministic, network)
         return noise
 
     def _slot_noise(self, keys: np.ndarray, steps: np.ndarray, deterministic: bool, network: int = 0) -> np.ndarray:

@@ -13,6 +13,7 @@ import gymnasium
 
 from rollmq._config.loading import convert, gather
 from rollmq._config.per_command_settings import NOT_DEPLOYED, SET_BY_DEPLOY, DeploySettings
+from rollmq._config.unused_settings import Facts, warn_of_unused
 from rollmq._imports import import_late
 from rollmq._monitor.metric_exporters import prometheus_address
 from rollmq.brokers.security import credentials
@@ -32,7 +33,10 @@ def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
     if not (engine := ENGINES.get(name)):
         raise UsageError(f"Unknown engine {name!r}. {suggest(name, ENGINES)}")
     given = gather(DeploySettings, keywords)
-    settings = _checked(env, given, contained=engine in (compose, kubernetes))
+    contained = engine in (compose, kubernetes)
+    settings = _checked(env, given, contained)
+    whole_episodes = bool(settings.episodes_per_iteration) or settings.algo == "maml"
+    warn_of_unused(settings, given, Facts(whole_episodes=whole_episodes, containers=contained))
     file, keys = Path(settings.out or ".").expanduser() / engine.FILE, Path(settings.keys or "keys").expanduser()
     if keys.is_file():
         raise UsageError(f"`deploy` hands out every role's key. Give --keys their folder, such as {keys.parent}.")

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from rollmq._api.loading import load
-from rollmq._api.saved_policies import restore_run, sampler_for_saved_run
-from rollmq._config.loading import convert, gather
+from rollmq._api.saved_policies import restore_run, sampler_for_saved_run, warn_of_other_env_settings
+from rollmq._config.loading import convert, gather_asked
 from rollmq._config.per_command_settings import EvalSettings
 from rollmq._config.saved import CALLABLE, read_settings, same_code
 from rollmq._config.tasks import resolve_tasks, task_schedule
+from rollmq._config.unused_settings import warn_of_unused
 from rollmq._imports import import_late
 from rollmq.learner.storage.tasks_file import Tasks, read_task_changes
 from rollmq.learner.training.evaluation import evaluate_policy
@@ -23,7 +24,7 @@ _OF_THE_ENV = ("env_args", "max_episode_steps", "envs_per_instance", "env_concur
 
 
 def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[str, Any]:
-    stored, given = read_settings(folder), gather(EvalSettings, keywords)
+    stored, (given, asked) = read_settings(folder), gather_asked(EvalSettings, keywords)
     trained_in = _env_of(stored)
     if env is None and trained_in is None:
         raise UsageError(f"The run does not know its env's name. Add it: rollmq eval {folder} path/to/file.py:factory")
@@ -39,6 +40,9 @@ def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[st
         raise UsageError(f"There are {len(tasks)} tasks, so some would not be played. Raise --episodes.")
     if settings.adapt_steps and not tasks:
         raise UsageError("--adapt-steps needs --tasks to adapt to.")
+    warn_of_unused(dataclasses.replace(settings, episodes=episodes), asked)
+    if not same_env:
+        warn_of_other_env_settings(stored, settings)
     video = _video_file(settings) if settings.video else ""
     opponents = [None if settings.opponent == "random" else load(settings.opponent)] if settings.opponent else None
 

@@ -13,9 +13,9 @@ def export(folder: Path, out: Path | None, policy: str | None, masks: bool = Fal
     folder = folder.expanduser()
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Give the one that was --out in training.")
-    network = network_of(load(folder, policy))
-    if policy and not policy_names(folder):
+    if policy and (folder / policy_file()).exists() and not policy_names(folder):
         raise UsageError(f"{folder} has a single policy. Leave out --policy.")
+    network = network_of(load(folder, policy))
     out = out.expanduser() if out else folder / (f"export-{policy}.onnx" if policy else "export.onnx")
     data = standalone(network.data, network.info, masks)
     try:

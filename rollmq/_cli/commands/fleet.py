@@ -6,9 +6,10 @@ import time
 from typing import Any
 
 from rollmq._config.external import open_listeners
-from rollmq._config.loading import gather
+from rollmq._config.loading import gather, gather_asked
 from rollmq._config.per_command_settings import BrokerSettings, GatewaySettings, WorkerSettings
 from rollmq._config.redis_access import redis_access
+from rollmq._config.unused_settings import warn_of_unused
 from rollmq.brokers.control.redis_connection import reach
 from rollmq.brokers.data import proxy
 from rollmq.brokers.security.listeners import is_loopback
@@ -61,7 +62,9 @@ def _keep_running(supervisor: Supervisor, launch: Launch, count: int) -> None:
 
 
 def run_broker(keywords: dict[str, Any]) -> None:
-    settings = BrokerSettings(**gather(BrokerSettings, keywords))
+    given, asked = gather_asked(BrokerSettings, keywords)
+    settings = BrokerSettings(**given)
+    warn_of_unused(settings, asked)
     (host, port), (url, keys) = proxy.parse_bind(settings.bind), redis_access(settings, "broker")
     if not (keys or settings.insecure or is_loopback(host, "--bind")):
         raise UsageError(

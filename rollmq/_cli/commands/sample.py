@@ -1,6 +1,8 @@
 """`rollmq sample`: collects steps without training, and with --out records them."""
 
 import contextlib
+import dataclasses
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -8,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from rollmq._api import startup
-from rollmq._api.saved_policies import sampler_for_saved_run
-from rollmq._config.loading import gather, with_mode
+from rollmq._api.loading import policy_names
+from rollmq._api.saved_policies import sampler_for_saved_run, warn_of_other_env_settings
+from rollmq._config.loading import gather_asked, with_mode
 from rollmq._config.per_command_settings import SampleSettings
+from rollmq._config.saved import read_settings
 from rollmq._config.tasks import resolve_tasks, task_schedule
+from rollmq._config.unused_settings import warn_of_unused
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean_return, update_statistics
 from rollmq.learner.training.throughput import Throughput
@@ -19,12 +24,14 @@ from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.run_file_names import SETTINGS
 from rollmq.schemas.wire.messages import CREDIT_BYTES
 
+log = logging.getLogger("rollmq")
+
 ORDERS_AHEAD = 8
 FILE_SECONDS = 5.0  # the most that a kill costs a recording
 
 
 def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dict[str, Any]], None]) -> dict[str, Any]:
-    settings = SampleSettings(**with_mode(gather(SampleSettings, keywords)))
+    settings = _settings(keywords)
     schedule = task_schedule(resolve_tasks(settings.tasks), settings.seed)
     size, throughput = settings.steps_per_batch, Throughput()
     statistics: dict[str, EpisodeStatistics] = {}
@@ -32,7 +39,7 @@ def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dic
         # The policy never changes here, so orders given ahead yield the same bytes, and no worker waits.
         batch_bytes = size * sum(layouts.obs.nbytes for layouts in sampler.layouts.values())
         most_ahead = min(ORDERS_AHEAD, CREDIT_BYTES // batch_bytes) if schedule.constant and not settings.streams else 0
-        iteration = steps = 0
+        iteration = steps = rows = rows_of_ended = 0
         while steps < settings.steps:
             iteration += 1
             if tasks := schedule.tasks_for(iteration):
@@ -43,15 +50,33 @@ def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dic
             record(iteration, batches, sampler.progress.last.tasks)
             for name, batch in batches.items():
                 statistics[name], _ = update_statistics(statistics.get(name, EpisodeStatistics()), batch)
+                rows += len(batch)
+                rows_of_ended += int((batch["t"][batch["terminated"] | batch["truncated"]] + 1).sum())
             summary = {
                 "steps": steps,
                 "steps_per_second": throughput.mark(steps, 0),
                 "mean_return": mean_return(statistics.values()),
             }
             show(steps / settings.steps, summary)
+    if 0 < 2 * rows_of_ended < rows:
+        log.warning("Most steps are in episodes that did not end, so mean_return is that of the shortest. See `eval`")
     reasons = sampler.progress.inexact_reasons
     exact = not (reasons or settings.streams)
     return summary | {"bit_exact": exact, "inexact_reasons": reasons, "dropped_rows": sampler.drops.dropped_rows}
+
+
+def _settings(keywords: dict[str, Any]) -> SampleSettings:
+    given, asked = gather_asked(SampleSettings, keywords)
+    settings = SampleSettings(**with_mode(given))
+    warn_of_unused(settings, asked)
+    if not (settings.policy and ((folder := Path(settings.policy).expanduser()) / SETTINGS).is_file()):
+        return settings
+    stored = read_settings(folder)
+    if settings.spaces_from is None:
+        warn_of_other_env_settings(stored, settings)
+    if not settings.agent_policies and policy_names(folder):  # its policies cannot act without their mapping
+        return dataclasses.replace(settings, agent_policies=stored["agent_policies"])
+    return settings
 
 
 @contextlib.contextmanager

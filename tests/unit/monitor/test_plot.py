@@ -39,3 +39,11 @@ def test_plot_joins_seeds_and_names_what_else_differs(run_cli):
     ):
         with pytest.raises(rollmq.UsageError, match=message):
             plot.plot([Path(folder)], [metric], Path(out))
+
+
+def test_a_run_that_lacks_the_metric_is_named(caplog):
+    for name in "ab":
+        shutil.copytree(FIXTURES / "run-1", name)
+    Path("b/metrics.jsonl").write_text("")
+    plot.plot([Path("a"), Path("b")], ["mean_q"], Path("p.svg"))
+    assert "mean_q leaves out b," in caplog.text
