@@ -207,7 +207,7 @@ def dashboard(given: dict[str, Any], folder: LiveFolder = None) -> None:
 
 @command()
 def plot(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The runs' folders.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The runs' folders.")],
     out: Annotated[Path, typer.Option(metavar="FILE.png|.svg", help="The file to write.")] = Path("plot.png"),
     metric: Annotated[
         list[str] | None,

@@ -45,8 +45,8 @@ def preset_notice(env: Any, config: TrainerConfig, not_in_force: Collection[str]
     algo = settings.algo if isinstance(settings.algo, str) else "this algorithm"
     if not (preset := _preset(config.algorithm, env)):
         notice = f"There is no preset for {algo} on {env if isinstance(env, str) else 'this env'}, so defaults apply"
-        advice = f". It has one where ENV is {', '.join(presets)}. A run on that id prints the values, to pass as yours"
-        return notice + advice * bool(presets)
+        advice = f"It has one where ENV is {', '.join(presets)}. To use one here, pass the values that its run prints"
+        return f"{notice}. {advice}" if presets else notice
     # With --policy, only SAC's critics still have the built-in network's shape.
     hidden = {*not_in_force, *(NETWORK_SHAPE if settings.policy and algo != "sac" else ())}
     values = {key: value for key, value in preset.items() if key != "set" and key not in hidden}

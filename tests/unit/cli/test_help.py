@@ -19,7 +19,7 @@ def narrow_terminal(monkeypatch, tag):
 def test_help_fits_80_columns_and_shows_every_flag_whole(name, run_cli):
     text = run_cli(name, "--help").out
     assert max(map(len, text.splitlines())) <= 80
-    assert "{" not in text.partition("\n\n")[0], "a required argument stands bare in the usage line"
+    assert not re.search(r"\{|\.{4}", text.partition("\n\n")[0]), "the usage line has bare names, and one ellipsis"
     shown = dict(re.findall(r"^  (--[\w-]+)(?: (\S+))?", text, re.MULTILINE))
     for option in COMMANDS[name].params:
         if option.param_type_name == "option" and not option.hidden:
