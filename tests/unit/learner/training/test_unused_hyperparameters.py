@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 import rollmq
@@ -31,7 +32,7 @@ CASES = [
         OWN,
         SHAPE | {"recurrent": "gru", "scale_actions": True},
         [(VECTOR, VECTOR)],
-        "activation hidden recurrent scale_actions",
+        "activation hidden recurrent",
     ),
     (OWN, {"recurrent": None, "normalise_obs": True}, [(VECTOR, VECTOR)], ""),
     (OWN | {"algo": "dqn"}, SHAPE, [(VECTOR, CHOICE)], "activation hidden"),
@@ -43,6 +44,9 @@ CASES = [
     ({}, SHAPE, [(IMAGE, CHOICE), (VECTOR, CHOICE)], ""),
     ({}, {"hidden": [], "activation": "relu"}, [(VECTOR, CHOICE)], "activation"),
     ({}, {"bptt": 4, "scale-actions": True}, [(VECTOR, CHOICE)], "bptt scale_actions"),
+    ({"policy": lambda *_: torch.nn.Linear(2, 4)}, {"scale_actions": True}, [(VECTOR, VECTOR)], "scale_actions"),
+    (OWN, {"scale_actions": False}, [(VECTOR, VECTOR)], ""),
+    ({"algo": "sac"}, {"scale_actions": False}, [(VECTOR, VECTOR)], "scale_actions"),
     ({"policy": recurrent}, {"bptt": 4}, [(VECTOR, CHOICE)], ""),
     ({}, {"normalise_obs": "false"}, [(CHOICE, CHOICE)], ""),
 ]
