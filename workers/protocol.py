@@ -110,7 +110,7 @@ class Session:
             return not self.outbox
         if settled := self.source.settle():
             self._cut()
-        return settled and not self.outbox
+        return settled and not (self.outbox or self.source.uncut_steps)  # an env inside a reset may still have some
 
     def _cut(self) -> None:
         for group in self.source.cut():

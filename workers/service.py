@@ -126,6 +126,8 @@ class Service:
         assert self._launch.env and self._factory
         # Now, because once it holds leases it may not be silent for as long as torch and a GPU take to start.
         self._deserialise = self._launch.policy.deserialiser(spec.worker_device) if spec.worker_device else None
+        if self._launch.policy.name and not (spec.worker_device or self._launch.parent):
+            log.warning("Ignoring --policy: the run has no --worker-device, so its policy comes as ONNX")
         pool: Pool
         if spec.concurrency == "processes":
             pool = ProcessPool(self._launch.env, spec, self._watchdog, new_tag("envs"))

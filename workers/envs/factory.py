@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +16,8 @@ from rollmq.schemas.errors import UsageError
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.user_code.fingerprinting import LoadedCode
 from rollmq.workers.user_code.importing import find_callable, import_code, install_hint
+
+log = logging.getLogger("rollmq")
 
 FORMS = "ENV is a Gymnasium id, package.module:factory or path/to/file.py:factory."
 
@@ -47,15 +50,25 @@ class Factory:
         keywords = decode_arguments(self.arguments(spec)) | copy.deepcopy(self.objects)
         if not isinstance(self.source, Registration):
             parameters = inspect.signature(self.source).parameters
-            given = {"slot": slot, "num_envs": spec.instance_size} | rendering
-            return _explained(self.source, keywords | {name: given[name] for name in given.keys() & parameters})
-        keywords |= rendering
+            given: dict[str, Any] = {"slot": slot, "num_envs": spec.instance_size} | rendering
+            given = {name: given[name] for name in given.keys() & parameters}
+            return _explained(self.source, _overridden(keywords, given, slot))
+        given = dict(rendering)
         # Given to Gymnasium, so that it can also raise the registered limit. ale-py's vector env takes none.
         if spec.max_episode_steps and (spec.instance_size == 1 or self.source.namespace != "ALE"):
-            keywords["max_episode_steps"] = spec.max_episode_steps
+            given["max_episode_steps"] = spec.max_episode_steps
+        keywords = _overridden(keywords, given, slot)
         if spec.instance_size == 1:
             return _explained(partial(gymnasium.make, self.source), keywords)
         return _explained(partial(gymnasium.make_vec, self.source, spec.instance_size), keywords)
+
+
+def _overridden(keywords: dict[str, Any], given: dict[str, Any], slot: int) -> dict[str, Any]:
+    """The user's arguments, under those that rollmq gives. Only the first env warns of a clash."""
+    for name in sorted(keywords.keys() & given.keys()) if slot == 0 else ():
+        if name == "slot" or repr(keywords[name]) != repr(given[name]):
+            log.warning("Ignoring --env-arg %s: rollmq passes its own, here %r", name, given[name])
+    return keywords | given
 
 
 def _explained(make: Callable[..., Any], keywords: dict[str, Any]) -> Any:

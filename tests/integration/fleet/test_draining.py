@@ -1,11 +1,14 @@
 """On SIGTERM, workers and gateways deliver the steps that they have made."""
 
+from pathlib import Path
+
 import pytest
 
 import rollmq
 from support.envs.single_agent import notes
 from support.paths import ENVS
 from support.processes import free_port, until
+from support.user_files import env_file
 
 
 @pytest.mark.parametrize("concurrency", ["none", "threads"])
@@ -27,6 +30,20 @@ def test_sigterm_delivers_every_step_that_was_made(cli, redis, concurrency, tmp_
         worker.wait(130)
         until(lambda: not coordinator.membership.workers, 5)  # sooner than its leases would run out
         assert delivered() == len(notes(tmp_path, "steps"))
+
+
+def test_sigterm_waits_for_the_steps_of_an_env_that_is_being_reset(cli, redis, write):
+    reset = "seed is None and (open('resetting', 'w'), time.sleep(1))"
+    cli("broker", "--redis", redis.url)
+    worker = cli("worker", write("env.py", env_file("import time", reset=reset)) + ":make", "--redis", redis.url)
+    with rollmq.Sampler(redis=redis.url, envs=1, env_concurrency="threads") as sampler:
+        assert sampler.observation_space
+        with pytest.raises(rollmq.Timeout):
+            sampler.collect(1000, timeout=0.1)
+        until(Path("resetting").exists)
+        worker.process.terminate()
+        worker.wait(130)
+        assert sampler._sampler.collector.coordinator.order_tracker.histories[0].position.step >= 20
 
 
 def test_a_gateway_delivers_its_rows_on_sigterm(cli, redis):

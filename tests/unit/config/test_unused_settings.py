@@ -26,6 +26,7 @@ from rollmq._monitor.live_run import address_given
 from rollmq.schemas import settings
 from rollmq.schemas.run_file_names import LOCK
 from rollmq.schemas.settings import ConnectionSettings, TrainSettings, flag
+from support.envs.multi_agent import SPECIES, two_species
 from support.envs.single_agent import Counter
 from support.paths import FIXTURES
 
@@ -169,3 +170,19 @@ def test_the_name_of_a_policy_that_is_not_there_is_pointed_out(caplog):
     rollmq.load("policy-thief.onnx", "guard")
     rollmq.read(file, "guard")
     assert caplog.text.count("Ignoring policy=") == 3
+
+
+@pytest.mark.parametrize(
+    ("extra", "unmatched"), [({}, 0), ({"brid_*": "birds"}, 1), ({"a*": "birds"}, 1), ({"a": "walkers"}, 0)]
+)
+def test_a_pattern_that_gives_no_agent_its_policy_is_pointed_out_once(extra, unmatched, caplog):
+    with rollmq.Sampler(two_species, envs=1, agent_policies=SPECIES | extra) as sampler:
+        for _ in range(30):
+            sampler.collect(1)
+    assert caplog.text.count("No agent has got its policy") == unmatched
+
+
+@pytest.mark.parametrize(("limit", "warnings"), [(5, 0), (9, 1)])
+def test_an_env_argument_that_rollmq_replaces_is_pointed_out(limit, warnings, caplog):
+    rollmq.Sampler("CartPole-v1", envs=2, max_episode_steps=5, env_args={"max_episode_steps": limit}).collect(2)
+    assert caplog.text.count("Ignoring --env-arg max_episode_steps") == warnings
