@@ -126,8 +126,8 @@ class CollectorThread:
                 self._connect_to_brokers(receiver)
                 outage = Waiting(link.outage, True) if link.outage else None
                 self.outcome.waiting = outage or waiting(coordinator, self._commands, now)
+            self._show_notices()  # first, as a caller that has its last batch closes at once
             self._hand_over()
-            self._show_notices()
 
     def _accept(self, frames: Frames, receiver: Receiver, now: float) -> None:
         """A tick looks at every worker, so in a large fleet several messages are taken before the next."""

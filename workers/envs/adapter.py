@@ -25,6 +25,7 @@ class EnvSpec(msgspec.Struct, frozen=True):
     replayable: bool = True
     seedable: bool = True  # whether a seeded reset makes a fresh env equal to a used one
     agents: tuple[str, ...] = ()
+    normalisers: str = ""  # the names of any wrappers whose statistics outlive a seeded reset
     fingerprint: Fingerprint = msgspec.field(default_factory=Fingerprint)
 
 

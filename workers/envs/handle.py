@@ -88,8 +88,12 @@ class EnvHandle:
             seconds = time.monotonic() - started
             self._adapter = _adapt(self._env, self._spec)
             self.calls[STEP] = self._adapter.step
-            fingerprint = self._factory.code.fingerprint(env_classes(self._env), self._factory.arguments(self._spec))
-            self._adapter.env_spec = replace(self._adapter.env_spec, fingerprint=fingerprint)
+            classes = env_classes(self._env)
+            self._adapter.env_spec = replace(
+                self._adapter.env_spec,
+                fingerprint=self._factory.code.fingerprint(classes, self._factory.arguments(self._spec)),
+                normalisers=_normalisers(classes, warn=not self.slot),
+            )
             replayable = self._adapter.env_spec.replayable and not self._spec.no_replay
             self._observer.built(self.slot, self._env, self.calls, replayable, seconds)
         return self._adapter.env_spec
@@ -107,6 +111,18 @@ class EnvHandle:
             log.warning("The env of slot %d raised %r in close", self.slot, error)
             return False
         return True
+
+
+def _normalisers(classes: list[type], warn: bool) -> str:
+    ours = (kind.__name__ for kind in classes if kind.__module__.startswith("gymnasium."))
+    names = " and ".join(name for name in ours if name in ("NormalizeObservation", "NormalizeReward"))
+    if names and warn:
+        log.warning(
+            "The env has %s, whose statistics differ from copy to copy, and are in neither a checkpoint nor the saved "
+            "policy. Leave that out: rollmq normalises by itself, and then reports the env's own rewards",
+            names,
+        )
+    return names
 
 
 def _adapt(env: Any, spec: RunSpec) -> Adapter:

@@ -86,6 +86,12 @@ class Instance:
         writer.restart(self.lease.position)
         if self.lease.position.step and not writer.env_spec.seedable:
             self.history.inexact_reason = "its env cannot be seeded again"
+        elif self.lease.position.step and writer.env_spec.normalisers and not self._replays_from_start:
+            self.history.inexact_reason = f"the statistics of its {writer.env_spec.normalisers} were lost"
+
+    @property
+    def _replays_from_start(self) -> bool:
+        return bool(self.lease.log) and not self.lease.position.seeded_at
 
     @property
     def order(self) -> Order | None:

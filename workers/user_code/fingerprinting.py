@@ -29,7 +29,8 @@ def learner_fingerprint(env: Any, arguments: dict[str, Any], objects: dict[str, 
     if env is None:
         return fingerprint
     files = SourceFiles()
-    values = {ARGUMENTS: value_hash(arguments, set()), OBJECTS: _add_value(files, objects)}
+    data = {name: value for name, value in arguments.items() if name not in objects}
+    values = {ARGUMENTS: _arguments_hash(data), OBJECTS: _add_value(files, dict(sorted(objects.items())))}
     fingerprint = fingerprint.merged(add_env(files, env))
     values[CONSTANTS] = value_hash(changed_constants(files), set())
     return fingerprint.merged(Fingerprint(values=values))
@@ -62,7 +63,7 @@ class LoadedCode:
                 found = Fingerprint(
                     files=self.files.hashes,
                     versions={name: version for name in libraries if (version := library_version(name))},
-                    values={ARGUMENTS: value_hash(arguments, set())},
+                    values={ARGUMENTS: _arguments_hash(arguments)},
                 )
                 self._fingerprint = self._fingerprint.merged(found)
             return self._fingerprint
@@ -113,6 +114,10 @@ def _add_code(files: SourceFiles, code: Any) -> tuple[str, str]:
         files.add(code.__module__)
         return short_name(code), ""
     return short_name(code), _add_value(files, code)
+
+
+def _arguments_hash(arguments: Mapping[str, Any]) -> str:
+    return value_hash(sorted(arguments.items()), set())
 
 
 def _add_value(files: SourceFiles, value: Any) -> str:

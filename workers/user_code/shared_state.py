@@ -24,7 +24,13 @@ from rollmq.workers.envs.factory import Factory
 from rollmq.workers.envs.handle import EnvObserver, Verdict
 from rollmq.workers.supervision.watchdog import RESET, STEP
 from rollmq.workers.user_code import file_modules
-from rollmq.workers.user_code.state_snapshot import Place, StateSnapshot, take_snapshot
+from rollmq.workers.user_code.state_snapshot import (
+    Place,
+    StateSnapshot,
+    attribute_name,
+    objects_in_common,
+    take_snapshot,
+)
 
 ONE_COPY_MODULES = ("libsumo",)  # a second copy of these hangs
 MAX_TRIALS = 3
@@ -62,6 +68,7 @@ class StateWatch(EnvObserver):
         self._modules: set[str] = set()  # the user's own
         self._module_count = 0  # of the whole process, when those were listed
         self._classes: list[type] = []
+        self._in_common: dict[str, Any] = {}  # the objects that two of the envs hold
         self._last: StateSnapshot | None = None
         self._phases: defaultdict[str, set[tuple[str, bool]]] = defaultdict(set)  # in which each variable has changed
         self._native = {"outside Python's variables"} if always_try else set()
@@ -84,6 +91,9 @@ class StateWatch(EnvObserver):
             self._envs[slot] = env, calls
             calls[RESET] = self._watched_reset(calls[RESET])
             if len(self._envs) <= 2:
+                first, second = inner.envs[:2] if self._in_one_object else (next(iter(self._envs.values()))[0], env)
+                if self._in_one_object or len(self._envs) == 2:
+                    self._in_common = objects_in_common(first, second)
                 self._classes = env_classes(env)
                 self._look("build")
             self._watch_steps()
@@ -116,7 +126,7 @@ class StateWatch(EnvObserver):
             result, now = self._between_snapshots("step", step, action), take_snapshot({"the env": env}, ())
             with self._lock:
                 used = now.unseeded.intersection(now.generators_used_since(at_start))
-                self._unseeded |= {_attribute_name(place) for place in used}
+                self._unseeded |= {attribute_name(place.path) for place in used}
             return result
 
         calls[STEP] = call
@@ -159,7 +169,7 @@ class StateWatch(EnvObserver):
         roots |= {kind.__name__: kind for kind in sorted(classes, key=repr)}  # one from a script is in no module
         if callable(source := self._factory.source):
             roots["the factory"], modules = source, modules | {getattr(source, "__module__", "")}
-        snapshot = take_snapshot(roots, modules | {"__main__"})
+        snapshot = take_snapshot(roots | self._in_common, modules | {"__main__"})
         if (torch := sys.modules.get("torch")) and not self._spec.worker_device:  # building a policy draws from it
             snapshot.roots.add("torch")
             snapshot.generators[Place("torch", "torch.random")] = torch.get_rng_state().numpy().tobytes()
@@ -243,10 +253,6 @@ def _may_share(module: str) -> bool:
 
 def _module_label(name: str) -> str:
     return f"{path.stem}.py" if (path := file_modules.path_of(name)) else name
-
-
-def _attribute_name(place: Place) -> str:
-    return "its " + ".".join(part.lstrip("_") for part in place.path.split("/") if part not in ("", "env"))
 
 
 def _follows(later: tuple[int, ...], earlier: tuple[int, ...]) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import itertools
 import logging
 import random
@@ -38,6 +39,7 @@ class StateSnapshot:
     generators: dict[Place, Any] = field(default_factory=dict)  # the state of each random number generator
     unseeded: set[Place] = field(default_factory=set)  # those that the system has seeded, and that were drawn from
     native: set[str] = field(default_factory=set)  # the variables that hold compiled code, whose state is hidden
+    objects: dict[int, tuple[Place, Any]] = field(default_factory=dict)  # those that can change, by their id
 
     def changes_since(self, before: "StateSnapshot") -> dict[str, bool]:
         """Each variable that has changed, and whether it has only grown, as a counter, a log or a cache does."""
@@ -58,27 +60,43 @@ _ABSENT = object()
 
 def take_snapshot(roots: Mapping[str, Any], modules: Collection[str]) -> StateSnapshot:
     """It looks into the classes and functions of `modules` only, and into the objects of any class."""
-    snapshot, seen = StateSnapshot(set(roots)), dict[int, Any]()  # which keeps each id from being used again
+    snapshot = StateSnapshot(set(roots))
     queue = deque((Place(name, name), value, 0) for name, value in roots.items())
     for _ in range(MAX_VALUES):
         if not queue:
             break
         place, value, depth = queue.popleft()
         with contextlib.suppress(Exception):  # any object may be here, and another thread may be changing it
-            if not _record(snapshot, place, value) and id(value) not in seen and depth < MAX_DEPTH:
-                seen[id(value)] = value
-                if not depth or _is_watched(value, modules):
+            if value is None or isinstance(value, int | str | bytes | float | np.generic):
+                snapshot.values[place] = value if value == value else "NaN"
+            elif id(value) in snapshot.objects or (depth and not _is_watched(value, modules)):
+                snapshot.values[place] = hex(id(value))
+            else:
+                snapshot.objects[id(value)] = place, value
+                if not _record(snapshot, place, value) and depth < MAX_DEPTH:
                     queue += [(inner, part, depth + 1) for inner, part in _parts(place, value)]
     return snapshot
 
 
+def objects_in_common(first: Any, second: Any) -> dict[str, Any]:
+    """Those that both hold, by the attribute through which the first reaches them."""
+    ours, theirs = (take_snapshot({"": one}, ()).objects for one in (first, second))
+    common: dict[str, Any] = {}
+    for place, value in (ours[key] for key in ours if key in theirs):
+        if not isinstance(value, _CODE) and not any(f"{place.path}/".startswith(f"{path}/") for path in common):
+            common[place.path] = value
+    return {attribute_name(path): value for path, value in common.items()}
+
+
+def attribute_name(path: str) -> str:
+    """For messages about a place within an env, whichever wrappers it has."""
+    names = [part.lstrip("_") for part in path.split("/") if part not in ("", "env")]
+    return f"its {'.'.join(names)}" if names else "the env object itself"
+
+
 def _record(snapshot: StateSnapshot, place: Place, value: Any) -> bool:
     """True for a value that has no parts."""
-    if value is None or isinstance(value, int | str | bytes):
-        snapshot.values[place] = value
-    elif isinstance(value, float | np.generic):
-        snapshot.values[place] = value if value == value else "NaN"
-    elif isinstance(value, np.ndarray | bytearray):
+    if isinstance(value, np.ndarray | bytearray):
         flat = np.asarray(value).flat
         snapshot.values[place] = hex(zlib.crc32(flat[:: len(flat) // MAX_ARRAY_VALUES + 1].tobytes()))
     elif isinstance(value, itertools.count):
@@ -118,7 +136,7 @@ def _has_global_simulation(module: ModuleType) -> bool:
 
 def _is_watched(value: Any, modules: Collection[str]) -> bool:
     if isinstance(value, ModuleType):
-        return False  # it is a root if it is watched
+        return _has_global_simulation(value)  # any other is a root if it is watched
     return not isinstance(value, type | FunctionType) or value.__module__ in modules
 
 
@@ -137,7 +155,7 @@ def _parts(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
             yield Place(root, variable, f"{path}/{key!s:.100}"), part
 
 
-def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+def _attributes(value: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, FunctionType):
         yield "defaults", value.__defaults__
         yield from (value.__kwdefaults__ or {}).items()
@@ -147,6 +165,8 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
         yield from (("func", value.func), ("args", value.args), *value.keywords.items())
     elif isinstance(value, MethodType | classmethod | staticmethod):
         yield from (("func", value.__func__), ("self", getattr(value, "__self__", None)))
+    elif hasattr(type(value), "cache_info"):  # `functools.cache` is a common way to make a singleton
+        yield from enumerate(gc.get_referents(value))
     elif not isinstance(value, _CODE):
         yield from ((name, getattr(value, name, None)) for name in getattr(type(value), "__slots__", ()))
     for name, part in list(getattr(value, "__dict__", {}).items()):

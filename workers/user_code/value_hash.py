@@ -35,13 +35,15 @@ def short_name(code: Any) -> str:
     return f"{stem}:{code.__qualname__}"
 
 
-def value_hash(value: Any, modules: set[str]) -> str:
+def value_hash(value: Any, modules: set[str], whole_paths: bool = False) -> str:
     """It is the same in every process and folder. The modules that the value refers to are added to `modules`."""
     parts_left, enclosing = MAX_PARTS, set[int]()
 
     def visit(value: Any) -> bytes:
         nonlocal parts_left
         parts_left -= 1
+        if isinstance(value, str | Path):
+            value = os.path.basename(value) if os.path.isabs(value) and not whole_paths else str(value)
         if (data := _as_bytes(value, modules)) is not None:
             return hashlib.sha256(data).digest()
         if parts_left < 0 or id(value) in enclosing or len(enclosing) >= MAX_DEPTH:
@@ -57,8 +59,6 @@ def value_hash(value: Any, modules: set[str]) -> str:
 
 def _as_bytes(value: Any, modules: set[str]) -> bytes | None:
     """For a value that has no parts."""
-    if isinstance(value, str | Path):
-        value = os.path.basename(value) if os.path.isabs(value) else str(value)
     if isinstance(value, bytes):
         return value
     if value is None or isinstance(value, str | int | float | complex):

@@ -51,7 +51,8 @@ def test_a_resumed_run_gets_its_arrays_back_and_asks_for_its_functions():
     rollmq.train(make, iterations=1, env_args=arguments, **settings)
     with pytest.raises(rollmq.Error, match=r"env_args\['pay'\].*Pass it there again"):
         rollmq.train(make, iterations=2, resume=True, **settings)
-    rollmq.train(make, iterations=2, resume=True, env_args=arguments, **settings)
+    result = rollmq.train(make, iterations=2, resume=True, env_args=dict(reversed(arguments.items())), **settings)
+    assert not [reason for reason in result.inexact_reasons if "arguments" in reason]
     assert seen == ["array([6., 8.])"] * 2
 
 

@@ -1,5 +1,6 @@
 """Rebuilding an env after a failure, exactly if that is possible."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -95,3 +96,17 @@ def test_the_log_is_dropped_at_each_seeded_reset():
     for _ in range(50):
         sampler.collect(5)
         assert len(sampler._sampler.progress.snapshot.histories[0].log) <= 4
+
+
+def test_a_wrapper_whose_statistics_a_flush_would_hide_is_named(caplog):
+    sampler = MemorySampler(lambda: gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")), envs=2)
+    sampler.collect(20)
+    assert caplog.text.count("The env has NormalizeObservation") == 1
+    sampler.flush()
+    sampler.collect(20)
+    assert not sampler.inexact_reasons
+    sampler.fleet.kill("w0")
+    sampler.fleet.join()
+    sampler.flush()
+    sampler.collect(20)
+    assert "the statistics of its NormalizeObservation were lost" in sampler.inexact_reasons[0]
