@@ -3,6 +3,7 @@
 The public forms give the same bits, but cost a small network's update more time than its arithmetic does.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,11 +33,20 @@ def fused_adam_step(
     torch._fused_adam_(weights, gradients, means, squares, (), steps, amsgrad=False, maximize=False, **options)
 
 
-def count_hooks(module: nn.Module) -> int:
-    """Of the module's own forward and backward hooks."""
-    return sum(
-        map(len, (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
-    )
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The module's own forward and backward hooks."""
+    kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [hook for hooks in kinds if hooks for hook in hooks.values()]
+
+
+def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """`named_parameters(recurse=False)`."""
+    return [(name, value) for name, value in module._parameters.items() if value is not None]
+
+
+def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """`named_buffers(recurse=False)`."""
+    return [(name, value) for name, value in module._buffers.items() if value is not None]
 
 
 def silence_onnx_log() -> None:

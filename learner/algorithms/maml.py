@@ -1,6 +1,7 @@
 """Model-agnostic meta-learning, second order (Finn et al. 2017): a policy gradient inside, TRPO outside."""
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -27,10 +28,12 @@ from rollmq.learner.algorithms import (
 )
 from rollmq.learner.algorithms.common.on_policy import PolicyInputs, policy_inputs
 from rollmq.learner.policies.distribution import Distribution
-from rollmq.learner.policies.networks import ScaledActionPolicy
+from rollmq.learner.policies.networks import CriticFreePolicy
 from rollmq.schemas.batch import rows_of
 from rollmq.schemas.errors import Error
 from rollmq.schemas.rows import Rows
+
+log = logging.getLogger("rollmq")
 
 Weights = dict[str, Tensor]
 LINE_SEARCH_STEPS = 10
@@ -67,10 +70,10 @@ class TaskData:
 Pair = tuple[TaskData, TaskData]  # a task's rows before and after adaptation
 
 
-def network(*spaces: Any, **options: Any) -> ScaledActionPolicy:
+def network(*spaces: Any, **options: Any) -> CriticFreePolicy:
     if options["recurrent"]:
         raise UsageError("MAML adapts policies that are not recurrent. Leave out --set recurrent.")
-    return ScaledActionPolicy(*spaces, **options)
+    return CriticFreePolicy(*spaces, **options)
 
 
 def optimiser(weights: list[Tensor], settings: Settings) -> None:
@@ -78,6 +81,8 @@ def optimiser(weights: list[Tensor], settings: Settings) -> None:
 
 
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
+    if not (settings.scale_actions or context.progress) and isinstance(agent.policy.module, CriticFreePolicy):
+        log.warning("MAML scales actions that have two bounds even with scale_actions=false, as inner_lr relies on it")
     before = _by_task(agent, batch, settings, context.tasks)
     adapted = [_adapted(agent, agent.policy, data, settings.inner_lr) for data in before]
     pairs = list(zip(before, _by_task(agent, context.sample(adapted), settings, context.tasks), strict=True))

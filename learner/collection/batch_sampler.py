@@ -13,10 +13,12 @@ from rollmq.learner.collection.batch_warnings import BatchWarnings
 from rollmq.learner.collection.collector import Collector
 from rollmq.learner.collection.collector_thread import Submission
 from rollmq.learner.collection.snapshot import DropCounters, SamplerProgress
+from rollmq.learner.device_exactness import inexact_cause
 from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.json_checks import as_tasks
+from rollmq.schemas.policy_file import PolicyGraph
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import DEFAULT_MAX_LAG
 from rollmq.schemas.spaces.description import DEFAULT_POLICY, EnvSpaces
@@ -123,6 +125,9 @@ class BatchSampler:
         return progress.version
 
     def serialise(self, name: str, policy: Any) -> bytes:
+        cause = inexact_cause(self.spec.worker_device, "--worker-device")
+        if cause and not isinstance(policy, PolicyGraph):  # a loaded policy is ONNX, which runs on the CPU
+            self.note_inexact(cause)
         return self.serialiser.for_workers(name, self.spaces.policies[name], policy)
 
     def flush(self) -> None:

@@ -1,15 +1,20 @@
 """Checks a torch module before it travels, as ONNX or as tensors, by running copies of it on probe inputs."""
 
+import contextlib
 import copy
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollmq.learner.policies.dtypes import HALVES, as_array, has_half_precision, widened
 from rollmq.learner.policies.interface import call, state_size
+from rollmq.learner.policies.networks import architecture_of, widen_half_precision
 from rollmq.learner.policies.normalisation import Normalised
+from rollmq.learner.torch_internals import own_buffers, own_weights
 from rollmq.schemas import policy_file
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import GraphInfo, Network
@@ -18,6 +23,8 @@ from rollmq.schemas.spaces.layout import Arrays, Layout
 
 PROBE_ROWS = 35
 PAD_ROWS = 16
+CHECK_BYTES = 64 << 10  # of observations in the rows that each publish is checked on
+DRIFT = 1e-4  # a `difference` above this is more than rounding
 TORCH_GLOBALS = threading.RLock()  # the exporter, the default generator and the thread count belong to the process
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
@@ -31,7 +38,7 @@ class Flattened(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         count = len(self._obs.leaves)
-        output = call(self.policy, self._obs.nest(inputs[:count]), *inputs[count:])
+        output = call(self.policy, self._obs.nest([widened(leaf) for leaf in inputs[:count]]), *inputs[count:])
         return (output.params.float(), *([output.state.float()] if inputs[count:] else []))
 
 
@@ -39,15 +46,36 @@ def trial_copy(policy: nn.Module, obs: Layout) -> Flattened:
     # A shallow memo for tensors that are results, such as cached activations, which deepcopy refuses.
     results = (v for m in policy.modules() for v in vars(m).values() if isinstance(v, Tensor) and not v.is_leaf)
     duplicate = copy.deepcopy(policy, {id(value): value.detach() for value in results})
+    widen_half_precision(duplicate)
     return Flattened(duplicate, obs).cpu().eval()
 
 
+def is_built_in(policy: nn.Module) -> bool:
+    return architecture_of(policy.module if isinstance(policy, Normalised) else policy) is not None
+
+
+def safe_to_run(policy: nn.Module, obs: Layout, built_in: bool) -> Flattened:
+    """A user's forward may change its module, so it gets a copy. That takes longer than running a built-in one."""
+    return Flattened(policy, obs) if built_in and next(policy.parameters()).is_cpu else trial_copy(policy, obs)
+
+
 def tensors_of(policy: nn.Module) -> dict[str, Tensor]:
-    return dict((*policy.named_parameters(), *policy.named_buffers()))
+    """The named parameters and then the named buffers, in one walk of the module. A shared one has its first name."""
+    parts = list(policy.named_modules())
+    found: dict[int, tuple[str, Tensor]] = {}
+    for own in (own_weights, own_buffers):
+        for path, part in parts:
+            for name, tensor in own(part):
+                found.setdefault(id(tensor), (f"{path}.{name}" if path else name, tensor))
+    return dict(found.values())
 
 
 def arrays_of(policy: nn.Module) -> dict[str, np.ndarray]:
-    return {name: value.detach().cpu().numpy() for name, value in tensors_of(policy).items()}
+    """In the dtypes that a trial copy has."""
+    tensors = tensors_of(policy)
+    if any(value.dtype in HALVES for value in tensors.values()) and has_half_precision(policy):
+        tensors = {name: value.float() if value.dtype in HALVES else value for name, value in tensors.items()}
+    return {name: as_array(value) for name, value in tensors.items()}
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
@@ -85,10 +113,39 @@ def probe(policy: nn.Module, obs: Layout, rng: np.random.Generator) -> Arrays:
     return inputs + ([rng.standard_normal((PROBE_ROWS, width), np.float32)] if width else [])
 
 
-def outputs(module: Flattened, inputs: Arrays) -> Arrays:
+class CheckRows:
+    """The probe rows for the check at each publish. Large observations get only a few."""
+
+    def __init__(self, obs: Layout) -> None:
+        self._obs, self._by_state_size = obs, dict[int, Arrays]()
+
+    def __call__(self, policy: nn.Module) -> Arrays:
+        if (size := state_size(policy)) not in self._by_state_size:
+            count, rows = max(CHECK_BYTES // self._obs.nbytes, 2), probe(policy, self._obs, np.random.default_rng(1))
+            self._by_state_size[size] = [array[:count].copy() for array in rows]
+        return self._by_state_size[size]
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """After so little work, further threads would only spin on the workers' cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     try:
-        with torch.no_grad(), TORCH_GLOBALS, torch.random.fork_rng([]):
-            return [tensor.numpy() for tensor in module(*map(torch.from_numpy, inputs))]
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def outputs(module: Flattened, inputs: Arrays, weights: dict[str, Tensor] | None = None) -> Arrays:
+    """`weights` stand in for the policy's own."""
+    tensors = tuple(torch.from_numpy(array.copy()) for array in inputs)  # a forward may write to them
+    try:
+        with torch.no_grad(), TORCH_GLOBALS, torch.random.fork_rng([]), _one_thread():
+            if weights is None:
+                return [tensor.numpy(force=True) for tensor in module(*tensors)]
+            named = {f"policy.{name}": value for name, value in weights.items()}
+            return [tensor.numpy(force=True) for tensor in torch.func.functional_call(module, named, tensors)]
     except Error:
         raise
     except Exception as error:
@@ -140,9 +197,23 @@ def agrees(network: Network, module: Flattened, inputs: Arrays) -> bool:
     )
 
 
-def close(got: np.ndarray, wanted: np.ndarray, share: float) -> bool:
+def close(got: np.ndarray, wanted: np.ndarray, share: float, equal_nan: bool = False) -> bool:
     size = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
-    return got.shape == wanted.shape and np.allclose(got, wanted, share, share * size)
+    return got.shape == wanted.shape and np.allclose(got, wanted, share, share * size, equal_nan)
+
+
+def difference(got: Arrays, wanted: Arrays) -> float:
+    """The largest, as a share of its column's size: a wide Box's means must not hide a change in the other columns."""
+    largest = 0.0
+    for ours, theirs in zip(got, wanted, strict=True):
+        finite = np.isfinite(theirs)
+        if ours.shape != theirs.shape or not np.array_equal(finite, np.isfinite(ours)):
+            return np.inf
+        ours, theirs = np.where(finite, ours, 0), np.where(finite, theirs, 0)
+        sizes = np.abs(theirs)
+        sizes = np.maximum(sizes.max(0), np.clip(sizes.max(), 1e-3, 1))
+        largest = max(largest, float((np.abs(ours - theirs) / sizes).max()))
+    return largest
 
 
 def batch_invariant_block(network: Network, inputs: Arrays, blocks: tuple[int, ...]) -> int:

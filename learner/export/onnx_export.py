@@ -1,9 +1,11 @@
-"""From a torch module to an ONNX graph. A module is traced once; after that only its weights are swapped in."""
+"""From a torch module to an ONNX graph. While its function stays the same, only new weights are swapped in."""
 
+import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,29 +13,48 @@ import msgspec
 import numpy as np
 import onnx
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rollmq.learner.export import module_validation
-from rollmq.learner.export.module_validation import PAD_ROWS, TORCH_GLOBALS, Flattened
+from rollmq.learner.export.module_validation import DRIFT, PAD_ROWS, TORCH_GLOBALS, Flattened
+from rollmq.learner.export.trace_key import trace_key
+from rollmq.learner.policies.dtypes import widened
 from rollmq.learner.policies.interface import state_size
-from rollmq.learner.policies.networks import Architecture
 from rollmq.learner.torch_internals import silence_onnx_log
 from rollmq.schemas import policy_file
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.spaces.description import Spaces
-from rollmq.schemas.spaces.layout import Arrays, Layout
+from rollmq.schemas.spaces.layout import Arrays
 
 log = logging.getLogger("rollmq")
+
+SPARE_TEMPLATES = 4  # besides the newest of each module that still exists
+
+
+@dataclass(frozen=True)
+class _Swappable:
+    """A graph without its weights."""
+
+    model: bytes  # bytes, because a protobuf message never frees what is overwritten in it
+    names: list[str]  # of those weights
+    network: Network  # takes them as inputs, so that checking new ones loads nothing
+    leaves: int
+
+    def run(self, inputs: Arrays, weights: dict[str, np.ndarray]) -> Arrays:
+        given = [weights[name] for name in self.names]
+        return self.network.run([*inputs[: self.leaves], *given, *inputs[self.leaves :]])
 
 
 @dataclass(frozen=True)
 class _Template:
-    # Bytes, because a protobuf message never frees what is overwritten in it.
-    model: bytes | None  # None where swapping was seen to fail, so that each publish traces anew
+    graph: _Swappable | None  # None where swapping was seen to fail, so that each publish traces anew
     block: int
-    held: list[Any]  # the objects whose ids are in the fingerprint
+    source: weakref.ref[nn.Module]
+    held: list[Any]  # the objects whose ids are in its key
+    built_in: bool = False
+    tolerance: float = 0.0  # a greater difference from torch means that the module's function has changed
 
 
 class OnnxExporter:
@@ -44,26 +65,57 @@ class OnnxExporter:
         self._layouts, self._optional, self._warned = PolicyLayouts(spaces), optional, False
         self._advice = "" if optional else " Workers can run it in torch instead, with --worker-device cpu."
         self._templates: dict[tuple, _Template] = {}
+        self._check_rows = module_validation.CheckRows(self._layouts.obs)
 
     def __call__(self, policy: Any) -> bytes:
         weights = module_validation.checked_weights(policy)
-        fingerprint, held = _fingerprint(policy, weights)
-        if fingerprint not in self._templates:
-            if len(self._templates) >= 128:
-                del self._templates[next(iter(self._templates))]
-            self._templates[fingerprint] = self._template(policy, held)
-        template, obs = self._templates[fingerprint], self._layouts.obs
-        if template.model is None:
-            model = self._trace(
-                module_validation.trial_copy(policy, obs),
-                module_validation.probe(policy, obs, np.random.default_rng(0)),
-            )
-        else:
-            model = onnx.load_from_string(template.model)
+        key, held = trace_key(policy, weights)
+        with _plain_attention():
+            template = self._templates.get(key)
+            if template is None or not self._still_fits(template, policy, weights):
+                self._keep(key, template := self._template(policy, weights, held))
+            if template.graph is None:
+                return self._traced_as_it_is(policy, template.block)
+        model = onnx.load_from_string(template.graph.model)
         self._describe(model, policy, template.block)
-        return model.SerializeToString() if template.model is None else _with_weights(model, weights)
+        return _with_weights(model, weights)
 
-    def _template(self, policy: nn.Module, held: list[Any]) -> _Template:
+    def _still_fits(self, template: _Template, policy: nn.Module, weights: dict[str, np.ndarray]) -> bool:
+        """No key can show all that a forward depends on, so the graph is compared with torch at every publish."""
+        if template.graph is None:
+            return True
+        rows = self._check_rows(policy)
+        module = module_validation.safe_to_run(policy, self._layouts.obs, template.built_in)
+        wanted = module_validation.outputs(module, rows)
+        return module_validation.difference(template.graph.run(rows, weights), wanted) <= template.tolerance
+
+    def _keep(self, key: tuple, template: _Template) -> None:
+        self._templates.pop(key, None)
+        self._templates[key] = template
+        newest = {
+            id(module): its_key for its_key, one in self._templates.items() if (module := one.source()) is not None
+        }
+        for spare in [one for one in self._templates if one not in newest.values()][:-SPARE_TEMPLATES]:
+            del self._templates[spare]
+
+    def _traced_as_it_is(self, policy: nn.Module, block: int) -> bytes:
+        trial, rng = module_validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
+        model = self._trace(trial, module_validation.probe(policy, self._layouts.obs, rng))
+        self._describe(model, policy, block)
+        network = self._load(data := model.SerializeToString())
+        for _ in range(2):  # rounding can tip an argmax on some row, which must not end a run
+            rows = module_validation.probe(policy, self._layouts.obs, rng)
+            if _close(network.run(rows), module_validation.outputs(trial, rows)):
+                return data
+        raise self._disagreement()
+
+    def _disagreement(self) -> UsageError:
+        return UsageError(
+            "The policy's ONNX export does not compute what torch does. Its forward must treat rows separately "
+            f"and draw no random numbers. Does it branch on values?{self._advice}"
+        )
+
+    def _template(self, policy: nn.Module, weights: dict[str, np.ndarray], held: list[Any]) -> _Template:
         """Exporters merge, fold and rename tensors, and workers would keep old weights unnoticed. So it is tried."""
         trial, rng = module_validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
         inputs = module_validation.probe(policy, self._layouts.obs, rng)
@@ -76,10 +128,7 @@ class OnnxExporter:
         except Error as error:
             raise UsageError(f"The policy's ONNX export does not run: {error!s:.600}.{self._advice}") from None
         if not agrees:
-            raise UsageError(
-                "The policy's ONNX export does not compute what torch does. Its forward must treat rows separately "
-                f"and draw no random numbers. Does it branch on values?{self._advice}"
-            )
+            raise self._disagreement()
         if not self._warned and module_validation.looks_at_values(trial, inputs):
             problem = "The policy's forward turns its inputs into Python values, and ONNX keeps only one branch."
             if self._optional:
@@ -88,10 +137,29 @@ class OnnxExporter:
             log.warning("%s That is harmless for an assertion. Otherwise use torch.where.%s", problem, self._advice)
         block = module_validation.batch_invariant_block(network, inputs, (0, PAD_ROWS))
         module_validation.perturb(trial, rng)
-        swappable = module_validation.agrees(
-            self._load(_with_weights(model, module_validation.arrays_of(trial.policy))), trial, inputs
-        )
-        return _Template(model.SerializeToString() if swappable else None, block, held)
+        swapped = self._load(_with_weights(model, module_validation.arrays_of(trial.policy)))
+        if module_validation.agrees(swapped, trial, inputs):
+            graph, rows = self._without_weights(model, weights), self._check_rows(policy)
+            got = graph.run(rows, weights)
+            wanted = module_validation.outputs(module_validation.trial_copy(policy, self._layouts.obs), rows)
+            if _close(got, wanted):  # some modules round so coarsely that they would be traced at each publish
+                tolerance = min(max(DRIFT, 4 * module_validation.difference(got, wanted)), 100 * DRIFT)
+                return _Template(
+                    graph, block, weakref.ref(policy), held, module_validation.is_built_in(policy), tolerance
+                )
+        return _Template(None, block, weakref.ref(policy), held)
+
+    def _without_weights(self, model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> _Swappable:
+        graph, leaves = model.graph, len(self._layouts.obs.leaves)
+        swapped = [tensor for tensor in graph.initializer if _weight_name(tensor) in weights]
+        for tensor in swapped:
+            tensor.raw_data = b""
+        bare, names = model.SerializeToString(), [_weight_name(tensor) for tensor in swapped]
+        for port, tensor in zip(policy_file.input_names(leaves + len(swapped), 0)[leaves:], swapped, strict=True):
+            graph.input.append(onnx.helper.make_tensor_value_info(port, tensor.data_type, list(tensor.dims)))
+            graph.node.insert(0, onnx.helper.make_node("Identity", [port], [tensor.name]))
+            graph.initializer.remove(tensor)
+        return _Swappable(bare, names, self._load(model.SerializeToString()), leaves)
 
     def _trace(self, module: Flattened, inputs: Arrays) -> onnx.ModelProto:
         state, file = state_size(module.policy), io.BytesIO()
@@ -105,7 +173,7 @@ class OnnxExporter:
                 # The TorchScript exporter, because it is a hundred times faster to start than the dynamo one.
                 torch.onnx.export(
                     module,
-                    tuple(torch.from_numpy(array[:3]) for array in inputs),
+                    tuple(widened(torch.from_numpy(array[:3])) for array in inputs),
                     file,  # type: ignore[arg-type]
                     dynamo=False,
                     opset_version=17,
@@ -120,6 +188,7 @@ class OnnxExporter:
         model = onnx.load_from_string(file.getvalue())
         for node in model.graph.node:
             node.doc_string = ""  # these hold paths of this machine
+        _restore_input_types(model.graph, dict(zip(names, inputs, strict=True)))
         self._describe(model, module.policy, 0)
         return model
 
@@ -128,33 +197,45 @@ class OnnxExporter:
         onnx.helper.set_model_props(model, {policy_file.METADATA_KEY: msgspec.json.encode(info).decode()})
 
 
+@contextlib.contextmanager
+def _plain_attention() -> Iterator[None]:
+    """In eval mode torch's transformer layers take a fused path, which ONNX lacks and training does not use."""
+    with TORCH_GLOBALS:
+        before = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _close(got: Arrays, wanted: Arrays) -> bool:
+    return all(module_validation.close(*pair, 1e-3, equal_nan=True) for pair in zip(got, wanted, strict=True))
+
+
+def _restore_input_types(graph: onnx.GraphProto, given: dict[str, np.ndarray]) -> None:
+    """The exporter knows no unsigned integers but uint8, so it saw them widened. The graph now does that itself."""
+    for port in graph.input:
+        traced, wanted = port.type.tensor_type.elem_type, onnx.helper.np_dtype_to_tensor_dtype(given[port.name].dtype)
+        if traced != wanted:
+            _rename_input(graph, port.name, wide := f"{port.name}_widened")
+            graph.node.insert(0, onnx.helper.make_node("Cast", [port.name], [wide], to=traced))
+            port.type.tensor_type.elem_type = wanted
+
+
+def _rename_input(graph: onnx.GraphProto, old: str, new: str) -> None:
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+        for attribute in node.attribute:
+            _rename_input(attribute.g, old, new)
+
+
+def _weight_name(tensor: onnx.TensorProto) -> str:
+    return tensor.name.removeprefix("policy.")
+
+
 def _with_weights(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> bytes:
     for tensor in model.graph.initializer:
-        if (value := weights.get(tensor.name.removeprefix("policy."))) is not None:
+        if (value := weights.get(_weight_name(tensor))) is not None:
             tensor.raw_data = value.tobytes()
     return model.SerializeToString()
-
-
-def _fingerprint(policy: nn.Module, weights: dict[str, np.ndarray]) -> tuple[tuple, list[Any]]:
-    """All that a trace bakes in: the structure, and attributes such as a temperature that users change as they go."""
-    parts: list[Any] = [(name, value.shape, value.dtype) for name, value in weights.items()]
-    held = []
-
-    def mark(value: Any) -> Any:
-        if value is None or isinstance(value, int | float | str | np.generic | Architecture):
-            return value
-        if isinstance(value, list | tuple | dict):
-            return tuple(map(mark, value.items() if isinstance(value, dict) else value))
-        if isinstance(value, Tensor | np.ndarray):
-            return hash((value.detach().cpu().numpy() if isinstance(value, Tensor) else value).tobytes())
-        if isinstance(value, Layout):
-            return value.space
-        held.append(value)
-        return id(value)
-
-    for module in policy.modules():
-        parts += [
-            type(module),
-            *((name, mark(value)) for name, value in module_validation.attributes_of(module).items()),
-        ]
-    return tuple(parts), held

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -15,8 +16,10 @@ from torch import nn
 from rollmq.learner.devices import Uploader, usable_device
 from rollmq.learner.export import module_validation
 from rollmq.learner.export.module_validation import PAD_ROWS, Flattened
+from rollmq.learner.policies.action_scaling import BUFFER, ScalesActions
+from rollmq.learner.policies.dtypes import has_half_precision
 from rollmq.learner.policies.interface import build_policy
-from rollmq.learner.policies.networks import Architecture, architecture_of
+from rollmq.learner.policies.networks import Architecture, architecture_of, widen_half_precision
 from rollmq.learner.policies.normalisation import Normalised
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import TORCH_PREFIX, GraphInfo, Network
@@ -30,6 +33,7 @@ log = logging.getLogger("rollmq")
 
 MAX_GPU_ROWS = 256
 _LABEL = "rollmq/label"
+_WHAT_TRAVELS = "Only parameters, buffers and attributes that are numbers travel, so register other tensors as buffers."
 _NAME_IT = "Give workers the factory that builds it: --policy FILE.py:FACTORY, or policy= in Python."
 
 
@@ -38,7 +42,7 @@ class _Label(msgspec.Struct, frozen=True, rename={"architecture": "design"}):
     architecture: Architecture | None  # none for a module of the user's
     normalised: bool | None  # none for a module that is not behind a normaliser
     numbers: dict[str, bool | int | float]  # plain attributes, such as a temperature, by their paths
-    proof: bytes = b""  # the params that the user's module gives for `_proof_inputs`
+    proof: bytes = b""  # the params that the module gives for `_proof_inputs`
 
 
 class TorchNetwork(Network):
@@ -58,33 +62,64 @@ class TorchNetwork(Network):
         return outputs
 
 
+@dataclass(frozen=True)
+class _FirstPublish:
+    """What a module of some structure computed when it was first published, given all that can travel."""
+
+    block: int
+    weights: dict[str, torch.Tensor]
+    numbers: dict[str, Any]
+    outputs: Arrays
+
+
 class TorchSerialiser:
     """In the learner."""
 
     def __init__(self, spaces: Spaces, spec: RunSpec) -> None:
         self._layouts, self._spec = PolicyLayouts(spaces), spec
-        self._blocks: dict[tuple, int] = {}
+        self._first: dict[tuple, _FirstPublish] = {}
+        self._check_rows = module_validation.CheckRows(self._layouts.obs)
 
     def __call__(self, policy: Any) -> bytes:
-        weights = module_validation.checked_weights(policy)
-        structure = (*map(type, policy.modules()), *(value.shape for value in weights.values()))
-        if structure not in self._blocks:
-            self._blocks[structure] = self._batch_invariant_block(policy)
+        weights, obs = module_validation.checked_weights(policy), self._layouts.obs
+        if has_half_precision(policy):
+            policy = module_validation.trial_copy(policy, obs).policy
         module, normalised = (policy.module, policy.enabled) if isinstance(policy, Normalised) else (policy, None)
-        info = module_validation.graph_info(policy, self._layouts, self._blocks[structure])
-        architecture, obs = architecture_of(module), self._layouts.obs
-        proof = (
-            b""
-            if architecture
-            else module_validation.outputs(module_validation.trial_copy(policy, obs), _proof_inputs(policy, obs))[
-                0
-            ].tobytes()
-        )
-        label = np.frombuffer(
-            msgspec.msgpack.encode(_Label(info, architecture, normalised, _numbers(module), proof)), np.uint8
-        )
+        architecture, numbers, proof = architecture_of(module), _numbers(module), b""
+        tensors = ((name, value.shape, value.dtype) for name, value in weights.items())
+        structure = (*map(type, policy.modules()), *tensors, *numbers)
+        if structure not in self._first:
+            self._first[structure] = self._first_publish(policy)
+        self._check_unchanged(policy, self._first[structure], bool(architecture))
+        if not architecture or self._spec.worker_device == "cpu":  # a GPU's rounding must not stop a built-in one
+            runnable = module_validation.safe_to_run(policy, obs, bool(architecture))
+            proof = module_validation.outputs(runnable, _proof_inputs(policy, obs))[0].tobytes()
+        info = module_validation.graph_info(policy, self._layouts, self._first[structure].block)
+        label = np.frombuffer(msgspec.msgpack.encode(_Label(info, architecture, normalised, numbers, proof)), np.uint8)
         arrays = {name: np.array(value, order="C") for name, value in weights.items()}
         return TORCH_PREFIX + safetensors.numpy.save(arrays | {_LABEL: label})
+
+    def _first_publish(self, policy: nn.Module) -> _FirstPublish:
+        block, trial = self._batch_invariant_block(policy), module_validation.trial_copy(policy, self._layouts.obs)
+        module_validation.perturb(trial, np.random.default_rng(0))
+        weights = {name: value.detach().clone() for name, value in module_validation.tensors_of(trial.policy).items()}
+        return _FirstPublish(
+            block, weights, _numbers(policy), module_validation.outputs(trial, self._check_rows(policy))
+        )
+
+    def _check_unchanged(self, policy: nn.Module, first: _FirstPublish, built_in: bool) -> None:
+        """With the first weights and numbers it must give the first outputs, or else something else has changed."""
+        if _numbers(policy) == first.numbers:
+            trial = module_validation.safe_to_run(policy, self._layouts.obs, built_in)
+        else:
+            trial = module_validation.trial_copy(policy, self._layouts.obs)
+            _set_numbers(trial.policy, first.numbers)
+        got = module_validation.outputs(trial, self._check_rows(policy), first.weights)
+        if module_validation.difference(got, first.outputs) > module_validation.DRIFT:
+            raise UsageError(
+                "Since its first publish the policy has changed in a way that cannot reach workers that run torch, "
+                f"such as by a hook, a class attribute, a global or a patched method. {_WHAT_TRAVELS}"
+            )
 
     def _batch_invariant_block(self, policy: nn.Module) -> int:
         trial, rng = module_validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
@@ -122,21 +157,22 @@ class TorchDeserialiser:
         label = msgspec.msgpack.decode(arrays.pop(_LABEL).tobytes(), type=_Label)
         layouts = PolicyLayouts(label.info.spaces)
         module = copy.deepcopy(self._template(label.architecture, layouts.spaces))
-        for prefix, part in module.named_modules():
-            for name, value in module_validation.attributes_of(part).items():
-                setattr(part, name, label.numbers.get(f"{prefix}.{name}", value))
+        _set_numbers(module, label.numbers)
         if label.normalised is not None:
             module = Normalised(module, layouts.obs, label.normalised).to(self._device)
             arrays.pop("epsilon", None)  # it is in the label
+        for prefix, part in module.named_modules():
+            if isinstance(part, ScalesActions):  # the run decides whether there is a scale, and not the factory
+                scale = arrays.get(f"{prefix}.{BUFFER}".removeprefix("."))
+                part.env_units = None if scale is None else torch.empty(scale.shape, device=self._device)
         _fill(module, arrays)
         network = TorchNetwork(Flattened(module, layouts.obs).eval(), label.info, self._upload)
         if label.proof:
             params = network.run(_proof_inputs(module, layouts.obs))[0].ravel()
             share = 1e-3 if self._device.type == "cpu" else 1e-2  # a GPU rounds more coarsely
-            if not module_validation.close(params, np.frombuffer(label.proof, np.float32), share):
+            if not module_validation.close(params, np.frombuffer(label.proof, np.float32), share, equal_nan=True):
                 raise UsageError(
-                    "This worker's module does not compute what the run's policy does. Only parameters, buffers and "
-                    f"attributes that are numbers travel, so register other tensors as buffers. {_NAME_IT}"
+                    f"This worker's module does not compute what the run's policy does. {_WHAT_TRAVELS} {_NAME_IT}"
                 )
         return network
 
@@ -145,6 +181,7 @@ class TorchDeserialiser:
             if not (factory := architecture.build if architecture else self._factory):
                 raise UsageError(f"The run's policy is a module of your own. {_NAME_IT}")
             built = build_policy(factory, to_gym(spaces.observation), to_gym(spaces.action))
+            widen_half_precision(built)
             self._templates[architecture, spaces] = built.to(self._device)
         return self._templates[architecture, spaces]
 
@@ -160,6 +197,17 @@ def _numbers(module: nn.Module) -> dict[str, Any]:
         for name, value in module_validation.attributes_of(part).items()
         if isinstance(value, int | float | np.number | np.bool_)
     }
+
+
+def _set_numbers(module: nn.Module, numbers: Mapping[str, Any]) -> None:
+    """Also those that the module has only as attributes of its class."""
+    parts = dict(module.named_modules())
+    for key, value in numbers.items():
+        path, _, name = key.rpartition(".")
+        if path in parts and not name.startswith("__"):
+            own = module_validation.attributes_of(parts[path])
+            if name in own or isinstance(getattr(type(parts[path]), name, None), int | float):
+                setattr(parts[path], name, value)
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rollmq.learner.policies.dtypes import HALVES
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.spaces.gymnasium_spaces import action_layout
 from rollmq.schemas.spaces.heads import BernoulliHead, CategoricalHead, GaussianHead, Head
@@ -25,6 +26,7 @@ class Distribution:
                 f"The action space needs params of shape (rows, {self._layout.params_width}), "
                 f"not {tuple(params.shape)}."
             )
+        params = params.float() if params.dtype in HALVES else params  # or actions would be rounded to 16 bits
         params = params if mask is None else params.masked_fill(~mask, -1e9)
         self._heads = [_DISTRIBUTIONS[type(head)](head, params) for head in self._layout.heads]
 

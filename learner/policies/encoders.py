@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollmq.learner.policies.dtypes import like_weights
 from rollmq.learner.policies.initialisation import orthogonal_init, orthogonal_linear
 from rollmq.schemas.spaces.gymnasium_spaces import observation_layout
 from rollmq.schemas.spaces.leaves import Leaf
@@ -59,7 +60,8 @@ class _ImageEncoder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.colour_last:
             x = x.permute(*range(x.ndim - 3), x.ndim - 1, x.ndim - 3, x.ndim - 2)
-        return self.layers(x.reshape(-1, self.channels, self.rows, self.columns).float() * (1 / 255))
+        x = x.reshape(-1, self.channels, self.rows, self.columns).float() * (1 / 255)
+        return self.layers(like_weights(x, self))
 
 
 class Encoder(nn.Module):

@@ -4,16 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final, Literal
 
 import msgspec
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollmq.learner.policies.action_scaling import BUFFER, ScalesActions, action_scale
 from rollmq.learner.policies.distribution import Distribution
+from rollmq.learner.policies.dtypes import has_half_precision, like_weights, widen_casts, widen_tensors
 from rollmq.learner.policies.encoders import Encoder
 from rollmq.learner.policies.fused_layers import fused
 from rollmq.learner.policies.initialisation import orthogonal_linear
 from rollmq.learner.policies.interface import Output
-from rollmq.learner.torch_internals import count_hooks
+from rollmq.learner.torch_internals import hooks_of, own_weights
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.spaces.gymnasium_spaces import action_layout
 from rollmq.schemas.spaces.heads import GaussianHead
@@ -38,15 +39,29 @@ class Architecture(msgspec.Struct, frozen=True):
 
 
 def architecture_of(module: Any) -> Architecture | None:
-    """None for the user's own module, and for a built-in one whose layers were changed or given hooks."""
+    """None for the user's own module, and for a built-in one whose layers were changed, patched or given hooks."""
     if type(module) not in BUILT_IN.values() or module._as_built != _structure(module):
         return None
     return module._architecture
 
 
 def _structure(module: nn.Module) -> str:
-    layers = [(type(part), count_hooks(part)) for part in module.modules()]
-    return str([*layers, *((weight.shape, weight.dtype) for weight in module.parameters())])
+    parts = list(module.modules())
+    layers = [(type(part), len(hooks_of(part)), "forward" in vars(part)) for part in parts]
+    weights = {id(weight): (weight.shape, weight.dtype) for part in parts for _, weight in own_weights(part)}
+    return str([*layers, *weights.values()])
+
+
+def widen_half_precision(module: nn.Module) -> bool:
+    """Makes a module with 16-bit weights compute in float32, and says whether it had any.
+
+    ONNX Runtime cannot multiply in bfloat16 on a CPU, and an optimiser's small steps vanish in 16 bits.
+    """
+    if found := has_half_precision(module):
+        widen_tensors(module)
+        if architecture_of(module) is None:
+            widen_casts(module)
+    return found
 
 
 class _Tower(nn.Module):
@@ -71,7 +86,9 @@ class _Tower(nn.Module):
                 return fused(x, [*layers, self.head], len(layers)), state
             x = fused(x, layers, len(layers))
         else:
-            x = self.body(x)
+            x = self.body(like_weights(x, self))
+        if self.cell:
+            state = like_weights(state, self.cell)
         if isinstance(self.cell, nn.LSTMCell):
             half = self.state_size // 2
             x, memory = self.cell(x, (state[:, :half], state[:, half:]))
@@ -81,11 +98,11 @@ class _Tower(nn.Module):
         return self.head(x), state
 
 
-class Policy(nn.Module):
+class Policy(ScalesActions):
     """An actor and a critic for any supported spaces. They share only the CNNs, which images of 36 pixels or more get.
 
     `policy(obs)` returns `(params, value)`. With `recurrent="gru"` or `"lstm"`, `policy(obs, state)` returns
-    `(params, value, next_state)`.
+    `(params, value, next_state)`. With `scale_actions`, it starts in the middle of a Box, with a spread to match.
     """
 
     def __init__(
@@ -96,13 +113,15 @@ class Policy(nn.Module):
         hidden: Sequence[int] = DEFAULT_HIDDEN,
         activation: str = DEFAULT_ACTIVATION,
         recurrent: str | None = None,
+        scale_actions: bool = True,
     ) -> None:
-        super().__init__()
+        action = action_layout(action_space)
+        super().__init__(action_scale(action) if scale_actions else None)
         if activation not in ACTIVATIONS or (recurrent is not None and recurrent not in CELLS):
             raise UsageError(f"`activation` is one of {list(ACTIVATIONS)}, and `recurrent` one of {list(CELLS)}.")
         self._architecture = Architecture("actor_critic", tuple(map(int, hidden)), activation, recurrent)
         self.encoder = Encoder(observation_space)
-        self._action = action_layout(action_space)
+        self._action = action
         features, hidden = self.encoder.width, () if self.encoder.deep else hidden
         # The actor gives logits and means. Standard deviations are free parameters, spliced in after each mean.
         self._sizes = [
@@ -129,7 +148,7 @@ class Policy(nn.Module):
             for size, gaussian in self._sizes:
                 pieces.append(params[:, start : (start := start + size)])
                 pieces += [next(log_stds).expand_as(pieces[-1])] if gaussian else []
-            params = torch.cat(pieces, 1)
+            params = self._in_env_units(torch.cat(pieces, 1))
         return (
             (params, value.squeeze(1))
             if state is None
@@ -145,16 +164,16 @@ def forward_fused(policy: Policy, obs: Any, state: Tensor | None) -> Output:
     return Output(*policy._forward(obs, state, fuse=True))
 
 
-class ActorOnlyPolicy(nn.Module):
+class ActorOnlyPolicy(ScalesActions):
     """One MLP that gives all the parameters, standard deviations too, and no value. They may also be Q-values."""
 
     def __init__(
         self, observation_space: Any, action_space: Any, *, hidden: Sequence[int], activation: str, recurrent: None
     ) -> None:
-        super().__init__()
+        action = action_layout(action_space)
+        super().__init__(action_scale(action))
         self._architecture = Architecture("direct", tuple(hidden), activation, recurrent)
         self.encoder = Encoder(observation_space)
-        action = action_layout(action_space)
         hidden, width = () if self.encoder.deep else hidden, Distribution.width(action)
         self.tower = _Tower(self.encoder.width, hidden, activation, recurrent, width, 0.01)
         low, high = torch.full((width,), -torch.inf), torch.full((width,), torch.inf)
@@ -167,7 +186,9 @@ class ActorOnlyPolicy(nn.Module):
 
     def forward(self, obs: Any) -> Tensor:
         params, _ = self.tower(self.encoder(obs), None)
-        return params.clamp(self.get_buffer("low"), self.get_buffer("high")) if self._clamps else params
+        if not self._clamps:
+            return params
+        return self._in_env_units(params.clamp(self.get_buffer("low"), self.get_buffer("high")))
 
 
 class _NoCritic(nn.Module):
@@ -175,30 +196,23 @@ class _NoCritic(nn.Module):
         return features.new_zeros(len(features), 1), state
 
 
-class ScaledActionPolicy(Policy):
-    """MAML's. A fixed inner rate only suits a fixed scale, so a bounded Box is scaled by half of its range."""
+class CriticFreePolicy(Policy):
+    """MAML's, whose baseline is fitted to each task."""
 
     def __init__(self, *spaces: Any, **options: Any) -> None:
         super().__init__(*spaces, **options)
         self._architecture = msgspec.structs.replace(self._architecture, kind="in_units")
-        self.add_module("critic", _NoCritic())  # the baseline is fitted to each task
-        width = Distribution.width(self._action)
-        scale, shift = np.ones(width, np.float32), np.zeros(width, np.float32)
-        for head in self._action.heads:
-            if isinstance(head, GaussianHead):
-                _, middle, half = head.ranges
-                scale[head.means], shift[head.means], shift[head.log_stds] = half, middle, np.log(half)
-        self.register_buffer("scale", torch.from_numpy(scale), persistent=False)
-        self.register_buffer("shift", torch.from_numpy(shift), persistent=False)
+        self.add_module("critic", _NoCritic())
+        self.register_buffer(BUFFER, self.env_units, persistent=False)  # MAML's checkpoints do not hold it
         self._as_built = _structure(self)
 
-    def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
-        params, value = super().forward(obs)
-        return params * self.get_buffer("scale") + self.get_buffer("shift"), value
+    def _stop_scaling(self) -> None:
+        """A fixed inner rate only suits a fixed scale, so entries with two bounds keep theirs."""
+        self.env_units = action_scale(self._action, bounded_only=True)
 
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "actor_critic": Policy,
     "direct": ActorOnlyPolicy,
-    "in_units": ScaledActionPolicy,
+    "in_units": CriticFreePolicy,
 }

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollmq.learner.policies.dtypes import widened
 from rollmq.learner.policies.interface import state_size
 from rollmq.learner.training.process_group import SINGLE_PROCESS, ProcessGroup
 from rollmq.schemas.rows import MASK
@@ -70,7 +71,7 @@ class Normalised(nn.Module):
         )
 
     def normalise(self, leaves: list[Tensor]) -> list[Tensor]:
-        return [moments(leaf) for moments, leaf in zip(self.moments, leaves, strict=True)]
+        return [moments(widened(leaf)) for moments, leaf in zip(self.moments, leaves, strict=True)]
 
     def update_statistics(self, leaves: Arrays, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
         for moments, leaf in zip(self.moments, leaves, strict=True):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.export.module_validation import TORCH_GLOBALS
+from rollmq.learner.policies.dtypes import as_array
 from rollmq.learner.policies.interface import build_policy
 from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig
@@ -68,7 +69,7 @@ def agent_tensors(agents: Mapping[str, Agent]) -> dict[str, np.ndarray]:
         for index, weight in enumerate(agent.weights if agent.optimiser else ()):
             state = agent.optimiser.state.get(weight, {})
             found |= {f"{name}/optimiser/{index}/{key}": value for key, value in state.items()}
-    return {key: value.cpu().numpy().copy() for key, value in found.items()}
+    return {key: as_array(value).copy() for key, value in found.items()}
 
 
 def load_agents(agents: Mapping[str, Agent], tensors: Mapping[str, np.ndarray]) -> None:

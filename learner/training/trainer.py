@@ -1,6 +1,7 @@
 """One iteration of training: publish the policy, collect a batch, and update."""
 
 import importlib
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from rollmq.learner.algorithms.common.interface import Context
 from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
 from rollmq.learner.collection.batch_sampler import BatchRequest, BatchSampler
 from rollmq.learner.collection.snapshot import SamplerProgress
+from rollmq.learner.device_exactness import inexact_cause
 from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState
 from rollmq.learner.storage.tasks_file import Tasks
 from rollmq.learner.training.agent_state import agent_tensors, build_agents, load_agents, seeded_torch
@@ -26,8 +28,11 @@ from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.policy_file import PolicyGraph
 
+log = logging.getLogger("rollmq")
+
 RUN_METRICS = ("iteration", "steps", "version", "max_lag", "mean_lag", "dropped_rows", "steps_per_second")
 MAX_OPPONENTS = 7  # and one that plays at random
+LARGE_POLICY_MB = 32  # the usual CNN on 84x84 frames has 7
 
 
 class Trainer:
@@ -43,6 +48,10 @@ class Trainer:
         self.agents = build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
         if not config.settings.rank:
             warn_of_unused_hyperparameters(config, list(self.agents.values()))
+        for name, agent in self.agents.items():
+            _log_size("The policy" if len(self.agents) == 1 else f"The policy {name!r}", agent.policy.module)
+        if cause := inexact_cause(config.settings.device, "--device"):
+            sampler.note_inexact(cause)
         self.checkpoint = checkpoint or Checkpoint(TrainingState(spaces, sampler.progress), agent_tensors(self.agents))
         self.batches: dict[str, Batch] = {}  # of the last iteration, without any that its update sampled
 
@@ -184,6 +193,20 @@ class Trainer:
             progress = _without_newest_tasks(state.progress, iterations_ago, self._settings.flush_every_iteration)
             self.checkpoint = replace(self.checkpoint, state=msgspec.structs.replace(state, progress=progress))
         self.roll_back()
+
+
+def _log_size(subject: str, module: nn.Module) -> None:
+    weights = list(module.parameters())
+    count, megabytes = sum(weight.numel() for weight in weights), sum(weight.nbytes for weight in weights) / 1e6
+    size = f"{subject} has {count:,} parameters ({megabytes:,.{2 if megabytes < 10 else 0}f} MB)"
+    if megabytes < LARGE_POLICY_MB:
+        log.info("%s", size)
+    else:
+        log.warning(
+            "%s, which makes updates slow, and every worker gets a copy at each iteration. Shrink large images, as "
+            "with gymnasium.wrappers.ResizeObservation(env, (84, 84)), or choose a smaller network",
+            size,
+        )
 
 
 def _without_newest_tasks(progress: SamplerProgress, count: int, flushes: bool) -> SamplerProgress:

@@ -9,6 +9,8 @@ import numpy as np
 if TYPE_CHECKING:
     from rollmq.schemas.spaces.leaves import Leaf
 
+_DTYPE_ENDS = 65504, 2**31 - 1, 2**31, 2**32 - 1  # of float16, int32 and uint32
+
 
 @dataclass(frozen=True)
 class Head:
@@ -42,9 +44,34 @@ class GaussianHead(Head):
         return slice(self.means.stop, self.columns.stop)
 
     @cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.leaf.low, np.float64).ravel(), np.array(self.leaf.high, np.float64).ravel()
+
+    @cached_property
+    def locked(self) -> np.ndarray:
+        """Which entries can take only one value."""
+        low, high = self.bounds
+        return (low == high) & (np.abs(low) < 1e30)
+
+    @cached_property
+    def initial(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the standard deviation with which to begin the search for each entry's best value."""
+        # Envs write "no bound" as a huge number, or as the last one of their dtype.
+        has_low, has_high = ((np.abs(bound) < 1e18) & ~np.isin(np.abs(bound), _DTYPE_ENDS) for bound in self.bounds)
+        low, high = np.where(has_low, self.bounds[0], -np.inf), np.where(has_high, self.bounds[1], np.inf)
+        # A single bound that keeps an entry from 0 ± 1 is the only hint of its scale.
+        above, below = ~has_high & (low > -1), ~has_low & (high < 1)
+        high = np.where(above, np.where(above, low, 0) + np.maximum(low, 2), high)
+        low = np.where(below, np.where(below, high, 0) - np.maximum(-high, 2), low)
+        known = np.isfinite(low) & np.isfinite(high)
+        low, high = np.where(known, low, -1), np.where(known, high, 1)
+        # The usual spread of 1, if that is from a quarter to half of the range. A wider one learns more slowly.
+        return (low + high) / 2, np.where(low < high, np.clip(1, (high - low) / 4, (high - low) / 2), 1)
+
+    @cached_property
     def ranges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which entries have finite bounds, the middle of each range, and half its length. The others get 0 and 1."""
-        low, high = (np.array(bound, np.float64).ravel() for bound in (self.leaf.low, self.leaf.high))
+        low, high = self.bounds
         bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30) & (low < high)
         low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
         return bounded, (low + high) / 2, (high - low) / 2

@@ -87,14 +87,21 @@ class _HeadSampler(Protocol):
 class _Gaussian:
     def __init__(self, head: GaussianHead) -> None:
         self.leaf, self._head = head.leaf, head
+        (low, high), (bounded, middle, half) = head.bounds, head.ranges
+        # Random and squashed actions are spread over these ranges, which for a locked entry are one point.
+        self._in_range = bounded | head.locked
+        self._middle, self._half = np.where(head.locked, low, middle), np.where(head.locked, 0, half)
+        # Other random actions are standard normal, unless a bound would clip most of those.
+        away = (low > 0) | (high < 0)
+        self._random_mean, self._random_std = np.where(away, head.initial[0], 0), np.where(away, head.initial[1], 1)
 
     def fill_noise(self, noise: np.ndarray, uniforms: np.ndarray, random: bool) -> None:
         head = self._head
         first, second = _float64(uniforms[..., head.means]), _float64(uniforms[..., head.log_stds])
         values = np.sqrt(-2 * np.log(first)) * np.cos(math.tau * second)  # Box and Muller's transform
         if random:
-            bounded, middle, half = head.ranges
-            values = np.where(bounded, middle + (2 * first - 1) * half, values)
+            uniform = self._middle + (2 * first - 1) * self._half
+            values = np.where(self._in_range, uniform, self._random_mean + self._random_std * values)
         noise[..., head.means] = values
 
     def sample(self, params: np.ndarray, noise: np.ndarray, squash: Squash) -> np.ndarray:
@@ -103,14 +110,15 @@ class _Gaussian:
         if not abs(np.add.reduce(values, None)) < 3e38:  # finite parameters can still give more than a float32 holds
             raise Error(NOT_FINITE)
         if squash is not False:
-            _, middle, half = head.ranges
-            values = np.where(squash, middle + half * np.tanh(values), values)
+            values = np.where(squash, self._middle + self._half * np.tanh(values), values)
         return values
 
     def logp_terms(self, params: np.ndarray, action: np.ndarray, random: bool, squash: Squash) -> Arrays:
         mean, log_std = params[:, self._head.means], _float64(params[:, self._head.log_stds])
         bounded, middle, half = self._head.ranges
         log_jacobian = np.zeros(())
+        if random:
+            mean, log_std = self._random_mean, np.log(self._random_std)
         if squash is not False:
             unit = np.clip((action - middle) / half, -_ALMOST_ONE, _ALMOST_ONE)
             action = np.where(squash, np.arctanh(unit), action)
@@ -118,6 +126,8 @@ class _Gaussian:
         terms = -0.5 * np.square((action - mean) * np.exp(-log_std)) - log_std - _HALF_LOG_TAU - log_jacobian
         if random:
             terms = np.where(bounded, -np.log(2 * half), terms)
+        if random or squash is not False:
+            terms = np.where(self._head.locked & (random | squash), 0, terms)  # its one value is certain
         return [terms.sum(1)]
 
     def are_valid(self, params: np.ndarray) -> bool:

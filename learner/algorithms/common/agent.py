@@ -1,5 +1,6 @@
 """One policy in training, with its optimiser and all else that its algorithm keeps."""
 
+import logging
 import math
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
 from rollmq.learner.devices import Uploader
-from rollmq.learner.policies.networks import Policy, architecture_of
+from rollmq.learner.policies.action_scaling import stop_scaling
+from rollmq.learner.policies.networks import Policy, architecture_of, widen_half_precision
 from rollmq.learner.policies.normalisation import Moments, Normalised
 from rollmq.learner.torch_internals import multiply_in_place, total_norm
 from rollmq.learner.training.process_group import SINGLE_PROCESS, ProcessGroup
@@ -20,6 +22,8 @@ from rollmq.schemas.spaces.layout import Arrays
 
 if TYPE_CHECKING:
     from rollmq.learner.algorithms.common.interface import Algorithm
+
+log = logging.getLogger("rollmq")
 
 
 class Agent(nn.Module):
@@ -41,13 +45,17 @@ class Agent(nn.Module):
         self.observation_space, self.action_space = to_gym(layouts.spaces.observation), to_gym(layouts.spaces.action)
         self.device = torch.device(device)
         self.to_tensor = Uploader(self.device)
+        if widen_half_precision(module):
+            log.warning("The policy has 16-bit weights. It is trained, saved and run in float32")
         self.policy = Normalised(module, layouts.obs, settings.normalise_obs)
-        self.can_fuse = type(module) is Policy and architecture_of(module) is not None
         self.helpers = nn.ModuleDict()
         self.return_moments = Moments()
         self.discounted_returns: dict[str, float] = {}  # of the running episodes, for scaling the rewards
         if algorithm.prepare:
             algorithm.prepare(self, settings)
+        if self.policy.squash or not settings.scale_actions:  # a squashed sample is scaled after its tanh
+            stop_scaling(self)
+        self.check_fusing()
         self.replay_buffer = self._new_replay_buffer(policies_in_run) if algorithm.sampling.replay_buffer else None
         self.to(self.device)
         self.weights: list[Any] = [weight for weight in self.parameters() if weight.requires_grad]
@@ -58,6 +66,10 @@ class Agent(nn.Module):
         averaging = process_group.averaging(self.weights)
         # Only its method is kept, because a submodule would be in the checkpoint.
         self._averaged_over_ranks = averaging.__call__ if averaging else lambda loss: loss
+
+    def check_fusing(self) -> None:
+        """The fused layers would pass over a hook, which may be added at any time."""
+        self.can_fuse = type(self.policy.module) is Policy and architecture_of(self.policy.module) is not None
 
     def _new_replay_buffer(self, policies_in_run: int) -> ReplayBuffer:
         if self.policy.state_size:

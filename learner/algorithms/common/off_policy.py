@@ -1,7 +1,7 @@
 """The steps that algorithms with a replay buffer share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,30 +82,37 @@ def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
 
 
 class ContinuousActions:
-    """An action space of Boxes with finite bounds, nested in any way, seen as one vector of `size` numbers."""
+    """An action space of Boxes with finite bounds, nested in any way, seen as one vector of `size` numbers.
+
+    The vector leaves out locked entries, whose two bounds are equal.
+    """
 
     def __init__(self, action_space: Any, device: torch.device | str = "cpu") -> None:
         if not self.supports(action_space):
             raise UsageError(f"ContinuousActions needs Boxes with finite bounds, not {action_space}.")
         self._layout = action_layout(action_space)
         ranges = [head.ranges for head in self._layout.heads if isinstance(head, GaussianHead)]
-        _, self._middle, self._half = (
-            torch.from_numpy(np.concatenate(parts)).to(device).float() for parts in zip(*ranges, strict=True)
-        )
+        free, middle, half = (torch.from_numpy(np.concatenate(parts)).to(device) for parts in zip(*ranges, strict=True))
+        self._free = None if free.all() else free.nonzero()[:, 0]
+        self._middle, self._half = middle[free].float(), half[free].float()
         self.size = len(self._half)
         self._widths = [leaf.size for leaf in self._layout.leaves for _ in ("mean", "log_std")]
 
     @staticmethod
     def supports(action_space: Any) -> bool:
         heads = action_layout(action_space).heads
-        return all(isinstance(head, GaussianHead) and head.ranges[0].all() for head in heads)
+        return all(isinstance(head, GaussianHead) and (head.ranges[0] | head.locked).all() for head in heads)
 
     def split(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """The means and the log standard deviations in a policy's parameters."""
         parts = params.split(self._widths, 1)
-        return torch.cat(parts[::2], 1), torch.cat(parts[1::2], 1)
+        return self._joined(parts[::2]), self._joined(parts[1::2])
 
     def to_unit(self, action: Any) -> Tensor:
         """A batch of actions as vectors, scaled from their bounds to [-1, 1]."""
-        vectors = torch.cat([leaf.reshape(len(leaf), -1) for leaf in self._layout.pick(action)], 1)
+        vectors = self._joined([leaf.reshape(len(leaf), -1) for leaf in self._layout.pick(action)])
         return (vectors.float() - self._middle) / self._half
+
+    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
+        whole = torch.cat(list(parts), 1)
+        return whole if self._free is None else whole.index_select(1, self._free)

@@ -64,6 +64,7 @@ def estimate_advantages(agent: Agent, batch: Batch, lagged: bool = False) -> Exp
     """By GAE. If the batch is `lagged`, by V-trace, which corrects for the older weights that chose its actions."""
     rows, settings, action_layout = rows_of(batch), agent.settings, agent.layouts.action
     inputs = policy_inputs(agent, rows)
+    agent.check_fusing()
     params, value, state = _forward_without_gradients(agent, inputs.obs, inputs.state)
     next_value = np.roll(value, -1)
     last_state = None if state is None else state[rows.next_at]

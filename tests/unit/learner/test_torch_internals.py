@@ -4,7 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from rollmq.learner.torch_internals import count_hooks, lerp_in_place, multiply_in_place, total_norm
+from rollmq.learner.torch_internals import (
+    hooks_of,
+    lerp_in_place,
+    multiply_in_place,
+    own_buffers,
+    own_weights,
+    total_norm,
+)
 
 
 def tensors(seed):
@@ -24,9 +31,15 @@ def test_the_operations_on_lists_equal_those_on_single_tensors():
     assert all(map(torch.equal, moved, map(torch.lerp, tensors(0), tensors(1), [0.3] * 3)))
 
 
+@pytest.mark.parametrize("module", [nn.BatchNorm1d(2), nn.BatchNorm1d(2, affine=False, track_running_stats=False)])
+def test_a_modules_own_tensors_are_torchs(module):
+    assert own_weights(module) == list(module.named_parameters(recurse=False))
+    assert own_buffers(module) == list(module.named_buffers(recurse=False))
+
+
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-def test_each_kind_of_hook_is_counted(kind):
+def test_each_kind_of_hook_is_found(kind):
     module = nn.Linear(1, 1)
     with getattr(module, f"register_{kind}_hook")(lambda *_: None):
-        assert count_hooks(module) == 1
-    assert count_hooks(module) == 0
+        assert len(hooks_of(module)) == 1
+    assert not hooks_of(module)

@@ -15,7 +15,7 @@ from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.export import module_validation
 from rollmq.learner.export.onnx_export import OnnxExporter
 from rollmq.learner.export.torch_serialisation import TorchDeserialiser, TorchSerialiser
-from rollmq.learner.policies.networks import ActorOnlyPolicy, ScaledActionPolicy
+from rollmq.learner.policies.networks import ActorOnlyPolicy, CriticFreePolicy
 from rollmq.learner.policies.normalisation import Normalised
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import SamplingSettings
@@ -47,7 +47,7 @@ def serialiser(obs=BOX, action=CHOICE, device="cpu", slots=4):
         (rollmq.Policy, spaces.Box(0, 255, (4, 40, 40), np.uint8), CHOICE),
         (functools.partial(rollmq.Policy, hidden=[5], activation="relu", recurrent="lstm"), BOX, BOX),
         (functools.partial(ActorOnlyPolicy, hidden=(9, 9), activation="relu", recurrent=None), BOX, CHOICE),
-        (ScaledActionPolicy, BOX, BOX),
+        (CriticFreePolicy, BOX, BOX),
     ],
 )
 def test_a_built_in_policy_computes_in_torch_what_its_onnx_does(build, obs, action, device, staged):
