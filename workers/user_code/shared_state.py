@@ -169,7 +169,8 @@ class StateWatch(EnvObserver):
         roots |= {kind.__name__: kind for kind in sorted(classes, key=repr)}  # one from a script is in no module
         if callable(source := self._factory.source):
             roots["the factory"], modules = source, modules | {getattr(source, "__module__", "")}
-        snapshot = take_snapshot(roots | self._in_common, modules | {"__main__"})
+        snapshot = take_snapshot(roots, modules | {"__main__"})
+        snapshot.add(self._in_common, ())
         if (torch := sys.modules.get("torch")) and not self._spec.worker_device:  # building a policy draws from it
             snapshot.roots.add("torch")
             snapshot.generators[Place("torch", "torch.random")] = torch.get_rng_state().numpy().tobytes()

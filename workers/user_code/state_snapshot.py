@@ -34,12 +34,30 @@ class Place(NamedTuple):
 
 @dataclass
 class StateSnapshot:
-    roots: set[str]
+    roots: set[str] = field(default_factory=set)
     values: dict[Place, Any] = field(default_factory=dict)  # a container's is its length
     generators: dict[Place, Any] = field(default_factory=dict)  # the state of each random number generator
     unseeded: set[Place] = field(default_factory=set)  # those that the system has seeded, and that were drawn from
     native: set[str] = field(default_factory=set)  # the variables that hold compiled code, whose state is hidden
     objects: dict[int, tuple[Place, Any]] = field(default_factory=dict)  # those that can change, by their id
+
+    def add(self, roots: Mapping[str, Any], modules: Collection[str]) -> None:
+        """It looks into the classes and functions of `modules` only, and into the objects of any class."""
+        self.roots.update(roots)
+        queue = deque((Place(name, name), value, 0) for name, value in roots.items())
+        for _ in range(MAX_VALUES):
+            if not queue:
+                break
+            place, value, depth = queue.popleft()
+            with contextlib.suppress(Exception):  # any object may be here, and another thread may be changing it
+                if value is None or isinstance(value, int | str | bytes | float | np.generic):
+                    self.values[place] = value if value == value else "NaN"
+                elif id(value) in self.objects or (depth and not _is_watched(value, modules)):
+                    self.values[place] = hex(id(value))
+                else:
+                    self.objects[id(value)] = place, value
+                    if not _record(self, place, value) and depth < MAX_DEPTH:
+                        queue += [(inner, part, depth + 1) for inner, part in _parts(place, value)]
 
     def changes_since(self, before: "StateSnapshot") -> dict[str, bool]:
         """Each variable that has changed, and whether it has only grown, as a counter, a log or a cache does."""
@@ -59,22 +77,8 @@ _ABSENT = object()
 
 
 def take_snapshot(roots: Mapping[str, Any], modules: Collection[str]) -> StateSnapshot:
-    """It looks into the classes and functions of `modules` only, and into the objects of any class."""
-    snapshot = StateSnapshot(set(roots))
-    queue = deque((Place(name, name), value, 0) for name, value in roots.items())
-    for _ in range(MAX_VALUES):
-        if not queue:
-            break
-        place, value, depth = queue.popleft()
-        with contextlib.suppress(Exception):  # any object may be here, and another thread may be changing it
-            if value is None or isinstance(value, int | str | bytes | float | np.generic):
-                snapshot.values[place] = value if value == value else "NaN"
-            elif id(value) in snapshot.objects or (depth and not _is_watched(value, modules)):
-                snapshot.values[place] = hex(id(value))
-            else:
-                snapshot.objects[id(value)] = place, value
-                if not _record(snapshot, place, value) and depth < MAX_DEPTH:
-                    queue += [(inner, part, depth + 1) for inner, part in _parts(place, value)]
+    snapshot = StateSnapshot()
+    snapshot.add(roots, modules)
     return snapshot
 
 

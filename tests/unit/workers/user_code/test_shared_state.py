@@ -137,7 +137,8 @@ SEEDED = "np.random.seed(seed) if seed is not None else None"
 def test_generators_that_spoil_a_repeat_are_named(write, parts, envs, reason):
     drawing = sampler(write, parts, envs=envs)
     drawing.collect(160)
-    assert [reason in found for found in drawing.inexact_reasons] == [True] if reason else not drawing.inexact_reasons
+    found = "; ".join(drawing.inexact_reasons)
+    assert reason in found and len(drawing.inexact_reasons) == 1 if reason else not found, found
 
 
 def test_a_simulator_that_is_known_to_allow_one_copy_is_stopped_before_it_hangs(write, monkeypatch):
