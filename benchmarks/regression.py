@@ -20,6 +20,7 @@ from rollmq.brokers.control.redis_server import binary
 ROOT = Path(__file__).resolve().parent.parent
 LAYERS = ("schemas", "brokers", "workers", "learner", "deploy")
 TOLERANCE = 0.97  # two runs of one tree differ by more than this on a shared machine
+START_TOLERANCE = 1 / 1.1
 
 
 def export(revision, folder):
@@ -41,6 +42,10 @@ def train_cartpole():
 
 def sample_cartpole():
     return summary("sample", "CartPole-v1", *CHEAP, "--steps", 600_000)
+
+
+def start_cartpole():
+    return summary("sample", "CartPole-v1", "--steps", 1)
 
 
 def train_halfcheetah_on_a_fleet():
@@ -88,9 +93,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("revision")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only-start", action="store_true", help="compare nothing but the time that a start takes")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as old_tree:
         export(options.revision, Path(old_tree))
+        start = race(start_cartpole, old_tree, 5 * options.rounds)["speed from the launch"]
+        starts_in_time = {"start: at most 10% slower": start["median"] >= START_TOLERANCE}
+        if options.only_start:
+            finish("start", {"revision": options.revision, "speed of the start": start}, starts_in_time)
         old_hashes, new_hashes = in_tree(old_tree, all_hashes), in_tree(ROOT, all_hashes)
         workloads = train_cartpole, sample_cartpole, train_halfcheetah_on_a_fleet
         races = {workload.__name__: race(workload, old_tree, options.rounds) for workload in workloads}
@@ -99,7 +109,11 @@ def main():
         targets[f"{name}: no slower"] = result["speed"]["median"] >= TOLERANCE
         if result["weights_sha256"]:
             targets[f"{name}: the same weights"] = len(result["weights_sha256"]) == 1
-    finish("regression", {"revision": options.revision, "hashes": old_hashes, **races}, targets)
+    finish(
+        "regression",
+        {"revision": options.revision, "hashes": old_hashes, "speed of the start": start, **races},
+        targets | starts_in_time,
+    )
 
 
 if __name__ == "__main__":

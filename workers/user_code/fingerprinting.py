@@ -17,6 +17,11 @@ from rollmq.workers.user_code.value_hash import is_importable, short_name, value
 # The keys of `Fingerprint.values`, as messages show them.
 ARGUMENTS, OBJECTS = "the env's arguments", "the objects among the env's arguments"
 REGISTRATION, FACTORY, CONSTANTS = "the id's registration", "the script's factory", "the constants that the script set"
+# Simulators import these for windows, plots, videos and their own plumbing, so their versions cannot change a step.
+_NO_EFFECT = {
+    *("_cffi_backend", "absl", "cffi", "cycler", "dateutil", "glfw", "imageio", "kiwisolver", "matplotlib"),
+    *("packaging", "pkg_resources", "pycparser", "pyparsing", "setuptools", "six", "tqdm", "typing_extensions"),
+}
 
 
 def learner_fingerprint(env: Any, arguments: dict[str, Any], objects: dict[str, Any], own_code: list) -> Fingerprint:
@@ -59,7 +64,7 @@ class LoadedCode:
                 for module in dict.fromkeys(base.__module__ for kind in classes for base in kind.__mro__):
                     self.files.add_module(module)
                 self._add_new_modules()
-                libraries = sorted({"gymnasium", "numpy", *self.files.libraries}.intersection(sys.modules))
+                libraries = sorted({"gymnasium", "numpy", *self.files.libraries}.intersection(sys.modules) - _NO_EFFECT)
                 found = Fingerprint(
                     files=self.files.hashes,
                     versions={name: version for name in libraries if (version := library_version(name))},
