@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rollmq.learner.policies.dtypes import HALVES, as_array, has_half_precision, widened
 from rollmq.learner.policies.interface import call, state_size
 from rollmq.learner.policies.networks import architecture_of, widen_half_precision
 from rollmq.learner.policies.normalisation import Normalised
-from rollmq.learner.torch_internals import own_buffers, own_weights
+from rollmq.learner.torch_internals import hooks_of, own_buffers, own_weights
 from rollmq.schemas import policy_file
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import GraphInfo, Network
@@ -42,10 +43,32 @@ class Flattened(nn.Module):
         return (output.params.float(), *([output.state.float()] if inputs[count:] else []))
 
 
+class _CopyResults(TorchFunctionMode):
+    """deepcopy refuses tensors that are results, such as cached activations or a distribution's."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
+
+
+def copy_of(policy: nn.Module) -> nn.Module:
+    """It shares what cannot be copied, such as a logger with an open file."""
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(policy)
+    parts = list(policy.modules())
+    shared = {}
+    with _CopyResults():
+        for value in (value for part in parts for value in (*attributes_of(part).values(), *hooks_of(part))):
+            try:
+                copy.deepcopy(value, {id(part): part for part in parts})
+            except Exception:  # each type fails in its own way
+                shared[id(value)] = value
+        return copy.deepcopy(policy, shared)
+
+
 def trial_copy(policy: nn.Module, obs: Layout) -> Flattened:
-    # A shallow memo for tensors that are results, such as cached activations, which deepcopy refuses.
-    results = (v for m in policy.modules() for v in vars(m).values() if isinstance(v, Tensor) and not v.is_leaf)
-    duplicate = copy.deepcopy(policy, {id(value): value.detach() for value in results})
+    duplicate = copy_of(policy)
     widen_half_precision(duplicate)
     return Flattened(duplicate, obs).cpu().eval()
 

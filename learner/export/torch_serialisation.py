@@ -1,6 +1,5 @@
 """Serialises policies for workers that run torch (--worker-device). Only tensors and numbers travel, never code."""
 
-import copy
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -156,7 +155,7 @@ class TorchDeserialiser:
         arrays = safetensors.numpy.load(data.removeprefix(TORCH_PREFIX))
         label = msgspec.msgpack.decode(arrays.pop(_LABEL).tobytes(), type=_Label)
         layouts = PolicyLayouts(label.info.spaces)
-        module = copy.deepcopy(self._template(label.architecture, layouts.spaces))
+        module = module_validation.copy_of(self._template(label.architecture, layouts.spaces))
         _set_numbers(module, label.numbers)
         if label.normalised is not None:
             module = Normalised(module, layouts.obs, label.normalised).to(self._device)

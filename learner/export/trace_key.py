@@ -1,7 +1,8 @@
 """What a trace of a module is seen to depend on. Modules with equal keys are likely to share a graph."""
 
+import dis
 import functools
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def trace_key(policy: nn.Module, weights: dict[str, np.ndarray]) -> tuple[tuple,
         attributes = attributes_of(module)
         parts += [type(module), *attributes, *map(mark, attributes.values()), *map(mark, hooks_of(module))]
     for kind in kinds:
-        parts.append(kind.forward)
+        parts.append(vars(kind).get("forward"))
         for base in kind.__mro__[:-2]:
             if not base.__module__.startswith(("torch.", "rollmq.")):
                 parts += [(name, mark(value)) for name, value in vars(base).items() if not name.startswith("__")]
@@ -58,10 +59,15 @@ def trace_key(policy: nn.Module, weights: dict[str, np.ndarray]) -> tuple[tuple,
 
 def _read_by(function: FunctionType) -> list[Any]:
     """Its defaults, and the globals and the enclosed variables that it names."""
-    values = [*(function.__defaults__ or ()), *map(function.__globals__.get, function.__code__.co_names)]
+    values = [*(function.__defaults__ or ()), *map(function.__globals__.get, _global_names(function.__code__))]
     for cell in function.__closure__ or ():
         try:
             values.append(cell.cell_contents)
         except ValueError:  # it has no value yet
             values.append(None)
     return values
+
+
+@functools.lru_cache(256)
+def _global_names(code: CodeType) -> list[str]:
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]

@@ -1,6 +1,8 @@
 """A module that changes between two publishes: workers run its new function, or it is refused."""
 
 import sys
+import threading
+import types
 import weakref
 
 import numpy as np
@@ -144,3 +146,11 @@ def test_a_module_for_each_task_is_traced_once(monkeypatch):
     graphs = list(map(export, modules))
     monkeypatch.setattr(torch.onnx, "export", None)
     assert list(map(export, modules)) == graphs
+
+
+def test_a_module_may_come_to_hold_what_cannot_be_copied():
+    module, export = Own(), exporter()
+    module.notes, module.logger = types.SimpleNamespace(), types.SimpleNamespace()
+    before = export(module)
+    module.notes.last_output, module.logger.lock = module(OBS), threading.Lock()
+    assert export(module) == before
