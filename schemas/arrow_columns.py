@@ -62,4 +62,8 @@ def from_arrow(array: pa.Array) -> Arrays:
 
 @cache
 def _dtype(kind: pa.DataType) -> np.dtype:
-    return np.dtype(kind.to_pandas_dtype())
+    # Not `to_pandas_dtype`, which needs pandas before pyarrow 26.
+    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        raise TypeError(f"a column holds {kind}, and not numbers")
+    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{letter}{kind.bit_width // 8}")
