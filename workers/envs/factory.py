@@ -1,9 +1,12 @@
 """From the user's ENV to a function that builds one."""
 
+import contextlib
 import copy
+import importlib
 import inspect
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,6 +22,16 @@ from rollmq.workers.user_code.importing import find_callable, import_code, insta
 
 log = logging.getLogger("rollmq")
 
+# By module. Their older vector envs crash or hang. pyproject.toml has the same bounds.
+OLDEST_VECTOR_ENVS = {"ale_py": "0.12.1", "envpool": "1.2.2"}
+# What ale-py's vector env does, under these arguments, that its plain env does not.
+_ATARI_DIFFERENCES = {
+    "reward_clipping": "clips rewards to -1 and 1, so a return is not the game's score",
+    "grayscale": "turns frames grey",
+    "maxpool": "takes the maximum of two frames",
+    "noop_max": "starts each episode with a random number of no-ops",
+    "use_fire_reset": "presses FIRE at each reset",
+}
 FORMS = "ENV is a Gymnasium id, package.module:factory or path/to/file.py:factory."
 
 
@@ -42,17 +55,31 @@ class Factory:
         if self.video and not slot:
             from rollmq.workers.envs.video_recorder import record_video  # imageio_ffmpeg is optional
 
-            record_video(env := self._build(slot, spec, {"render_mode": "rgb_array"}), self.video)
-            return env
+            record_video(env := self._build_to_render(slot, spec), self.video)
+        else:
+            env = self._build(slot, spec, {})
+        if not slot and self.env_id and type(env.unwrapped).__name__ == "AtariVectorEnv":
+            log.warning("%s", _atari_notice(env.unwrapped))
+        return env
+
+    def _build_to_render(self, slot: int, spec: RunSpec) -> Any:
+        """Whether `**kwargs` takes a render mode shows only by trying. An error with another cause comes again."""
+        with contextlib.suppress(Exception):
+            return self._build(slot, spec, {"render_mode": "rgb_array"})
         return self._build(slot, spec, {})
 
     def _build(self, slot: int, spec: RunSpec, rendering: dict[str, str]) -> Any:
         keywords = decode_arguments(self.arguments(spec)) | copy.deepcopy(self.objects)
         if not isinstance(self.source, Registration):
             parameters = inspect.signature(self.source).parameters
-            given: dict[str, Any] = {"slot": slot, "num_envs": spec.instance_size} | rendering
-            given = {name: given[name] for name in given.keys() & parameters}
-            return _explained(self.source, _overridden(keywords, given, slot))
+            own = {"slot": slot, "num_envs": spec.instance_size}
+            given: dict[str, Any] = {name: own[name] for name in own.keys() & parameters}
+            if "render_mode" in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+                given |= rendering
+            env = _explained(self.source, _overridden(keywords, given, slot))
+            if hasattr(base := getattr(env, "unwrapped", env), "send"):  # as both libraries' vector envs have
+                _refuse_old_libraries(kind.__module__ for kind in type(base).__mro__)
+            return env
         given = dict(rendering)
         # Given to Gymnasium, so that it can also raise the registered limit. ale-py's vector env takes none.
         if spec.max_episode_steps and (spec.instance_size == 1 or self.source.namespace != "ALE"):
@@ -60,6 +87,7 @@ class Factory:
         keywords = _overridden(keywords, given, slot)
         if spec.instance_size == 1:
             return _explained(partial(gymnasium.make, self.source), keywords)
+        _refuse_old_libraries([str(self.source.vector_entry_point)])
         return _explained(partial(gymnasium.make_vec, self.source, spec.instance_size), keywords)
 
 
@@ -69,6 +97,29 @@ def _overridden(keywords: dict[str, Any], given: dict[str, Any], slot: int) -> d
         if name == "slot" or repr(keywords[name]) != repr(given[name]):
             log.warning("Ignoring --env-arg %s: rollmq passes its own, here %r", name, given[name])
     return keywords | given
+
+
+def _refuse_old_libraries(modules: Iterable[str]) -> None:
+    for name in OLDEST_VECTOR_ENVS.keys() & {module.partition(".")[0] for module in modules}:
+        found, oldest = importlib.import_module(name).__version__, OLDEST_VECTOR_ENVS[name]
+        if _release(found) < _release(oldest):
+            raise UsageError(
+                f"the vector env of {name} {found} does not work with rollmq. Run: pip install '{name}>={oldest}'"
+            )
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def _atari_notice(env: Any) -> str:
+    values = {name: one.default for name, one in inspect.signature(type(env)).parameters.items()} | env.spec.kwargs
+    found = [f"shows a stack of {values['stack_num']} frames of {values['img_height']}x{values['img_width']}"]
+    for name, text in _ATARI_DIFFERENCES.items():
+        if values[name]:
+            found.append(f"{text} (off with --env-arg {name}={'false' if values[name] is True else 0})")
+    listed = "".join(f"\n  - {text}" for text in found)
+    return f"With --envs-per-instance, {env.spec.id} is ale-py's vector env. Unlike the plain env, it:{listed}"
 
 
 def _explained(make: Callable[..., Any], keywords: dict[str, Any]) -> Any:

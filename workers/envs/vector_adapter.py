@@ -14,6 +14,7 @@ from rollmq.schemas.spaces.layout import layout
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import find_attribute, give_task, info_numbers
+from rollmq.workers.envs.autoreset import Autoreset
 from rollmq.workers.inference.masks import flat_mask
 
 
@@ -34,11 +35,10 @@ class VectorEnvAdapter:
             raise SpaceError("a `batch_size` below `num_envs` makes the rows depend on timing. Leave it out")
         if self._wraps_envs and any(self._base.call("has_wrapper_attr", "replayable")):
             self.replayable = self.replayable and all(self._base.get_attr("replayable"))
-        # The attribute comes first: `metadata` is often one dict that all instances of a class share.
-        mode = getattr(self._base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self._partial_resets = self._wraps_envs or self._ale or self._envpool or self._mode is AutoresetMode.DISABLED
         self._obs = layout(describe(env.single_observation_space, "observation_space"), "obs")
+        self._autoreset = Autoreset(env, self._obs, self.replayable)
+        self._never_resets = self._autoreset.mode is AutoresetMode.DISABLED
+        self._partial_resets = self._wraps_envs or self._ale or self._envpool or self._never_resets
         self._action = layout(describe(env.single_action_space, "action_space"), "action")
         self._all, self._mask_width = np.arange(self.num_envs), self._action.mask_width
         # A sub-env that is about to reset itself is given some valid action, which it ignores.
@@ -55,9 +55,10 @@ class VectorEnvAdapter:
             self._partial_resets
             and self._env is self._base
             and not self._envpool
-            and self._mode is AutoresetMode.NEXT_STEP
+            and self._autoreset.mode is AutoresetMode.NEXT_STEP
+            and not self._autoreset.outlives_reset
         )
-        self.resets_itself = not (tasks or reset_by_us or self._mode is AutoresetMode.DISABLED)
+        self.resets_itself = not (tasks or reset_by_us or self._never_resets)
         if not tasks:
             return [self._reset(ids, seeds, {})]
         if len(ids) == self.num_envs and any(task != tasks[0] for task in tasks):
@@ -86,6 +87,7 @@ class VectorEnvAdapter:
             seed = list(map(dict(zip(ids.tolist(), seeds, strict=True)).get, range(self.num_envs)))
         elif seeds and not self._envpool:
             seed = np.array(seeds) if self._ale else seeds[0]
+        self._autoreset.before_reset(ids)
         obs, info = self._env.reset(seed=seed, options=options or None)
         if self._envpool:  # it answers for the envs that were asked, not for all
             return Steps(info["env_id"], obs, info=self._info(info, slice(None)))
@@ -97,17 +99,27 @@ class VectorEnvAdapter:
             array[ids] = given
         obs, reward, terminated, truncated, info = self._env.step(self._action.nest(full))
         steps = Steps(self._all, obs, reward, terminated, truncated, self._info(info, slice(None)))
-        if self._mode is not AutoresetMode.SAME_STEP or not len(ended := np.flatnonzero(terminated | truncated)):
+        ended = np.flatnonzero(np.logical_or(terminated, truncated))
+        if (final_obs := self._autoreset.after_step(obs, reward, ended, info)) is None:
             return [steps]
         last, last_info = [np.array(part) for part in self._obs.pick(obs)], self._info(info, self._all)
-        for sub_env in ended:
-            for array, part in zip(last, self._obs.pick(info["final_obs"][sub_env]), strict=True):
-                array[sub_env] = part
-        final_info = self._info(info.get("final_info", info), ended)
+        for array, part in zip(last, final_obs, strict=True):
+            array[ended] = part
+        final_info = self._info(self._batched(info.get("final_info", info)), ended)
         for key in self._keys:
             last_info.setdefault(key, np.full(self.num_envs, np.nan))[ended] = final_info.get(key, np.nan)
         final = Steps(self._all, self._obs.nest(last), reward, terminated, truncated, last_info)
         return [final, Steps(ended, self._pick(obs, ended), info=self._info(info, ended))][: 1 + self.resets_itself]
+
+    def _batched(self, infos: Any) -> dict[str, Any]:
+        """Gymnasium 0.29 has a dict or None for each sub-env."""
+        if isinstance(infos, dict):
+            return infos
+        result = {}
+        for key in self._keys:
+            result[key] = np.fromiter((one and one.get(key) for one in infos), object)
+            result[f"_{key}"] = np.array([key in (one or ()) for one in infos])
+        return result
 
     def _pick(self, obs: Any, ids: np.ndarray) -> Any:
         return self._obs.nest([np.asarray(part)[ids] for part in self._obs.pick(obs)])

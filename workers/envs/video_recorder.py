@@ -1,13 +1,16 @@
 """Records a video of an env for `rollmq eval --video`, in the process where it lives."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
 
 import imageio_ffmpeg
 import numpy as np
+from gymnasium.vector import SyncVectorEnv
 
 from rollmq.schemas.errors import UsageError
+from rollmq.workers.envs.adapter import layers
 
 # A palette for each frame, so that ffmpeg writes as it goes and closing the env stays quick.
 _PALETTES = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
@@ -43,7 +46,18 @@ def record_video(env: Any, path: str) -> None:
 
     if not all(hasattr(env, name) for name in ("reset", "step", "render")):
         raise UsageError("--video needs an env with `reset`, `step` and `render`")
+    _set_render_mode(env)
     env.reset, env.step, env.close = recorded(env.reset), recorded(env.step), finish
+
+
+def _set_render_mode(env: Any) -> None:
+    """For a factory that takes none. Most envs look at the mode only when they render."""
+    for layer in layers(env):
+        for sub_env in layer.envs if isinstance(layer, SyncVectorEnv) else ():
+            _set_render_mode(sub_env)
+        if getattr(layer, "render_mode", None) in (None, "human", "ansi"):
+            with contextlib.suppress(AttributeError):  # a wrapper's is that of its env
+                layer.render_mode = "rgb_array"
 
 
 def _render(env: Any) -> np.ndarray:

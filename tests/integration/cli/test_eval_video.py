@@ -1,14 +1,19 @@
 """`rollmq eval --video`."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium
 import imageio.v2 as imageio
 import numpy as np
 import pytest
+from mpe2 import simple_spread_v4
 
 import rollmq
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.video_recorder import record_video
 from support.paths import ENVS, FIXTURES
 from support.processes import until
@@ -26,6 +31,29 @@ def test_a_video_has_a_frame_for_each_step(cli, name):
     frames = np.array(imageio.mimread(name), int)
     assert summary["mean_length"] == 7 and frames.shape[1:3] == (400, 600) and np.abs(frames[0] - frames[-1]).max() > 50
     assert len(frames) == 8
+
+
+def test_a_stock_pettingzoo_env_is_recorded(cli):
+    rollmq.train("mpe2.simple_spread_v4:parallel_env", out="run", iterations=1, **SMALL)
+    cli("eval", "run", "--episodes", 1, "--max-episode-steps", 3, "--video", "a.gif").wait()
+    assert len(imageio.mimread("a.gif")) == 4
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        simple_spread_v4.env,
+        lambda: simple_spread_v4.env(),
+        lambda: simple_spread_v4.parallel_env(),
+        lambda **options: simple_spread_v4.parallel_env(render_mode=None, **options),
+        lambda: gymnasium.make("CartPole-v1"),
+        lambda: gymnasium.make_vec("CartPole-v1", 2, "sync"),
+    ],
+)
+def test_a_factory_needs_no_parameter_for_the_render_mode(factory):
+    with contextlib.closing(replace(resolve(factory, {}), video="a.gif").build(0, RunSpec(slots=1))) as env:
+        env.reset(seed=0)
+    assert np.ptp(imageio.mimread("a.gif")[0]) > 50
 
 
 def test_a_gif_is_written_as_it_goes_and_not_under_the_deadline_of_close():

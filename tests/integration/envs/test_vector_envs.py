@@ -1,5 +1,6 @@
 """Vector envs with threads or processes of their own: ale-py's, envpool's and Gymnasium's."""
 
+import sys
 from functools import partial
 
 import numpy as np
@@ -26,6 +27,31 @@ def test_ale_is_replayed_exactly(mode):
     assert fingerprint(sampler.collect(60)) == fingerprint(batch) and not sampler.drops.inexact_restarts
     assert len(batch) == 60 and batch["truncated"].sum() >= 2 and batch["obs"].dtype == np.uint8
     assert (batch["obs"][:, 1:] == batch["next_obs"][:, :-1]).all()  # a final frame stack, not the next episode's
+
+
+def test_a_notice_lists_how_vector_atari_differs_from_the_plain_env(caplog):
+    pytest.importorskip("ale_py")
+    settings = {"envs": 2, "envs_per_instance": 2}
+    MemorySampler("ale_py:ALE/SpaceInvaders-v5", **settings).collect(2)
+    assert "not the game's score (off with --env-arg reward_clipping=false" in caplog.text and "84x84" in caplog.text
+    caplog.clear()
+    batch = MemorySampler("ale_py:ALE/SpaceInvaders-v5", env_args={"reward_clipping": False}, **settings).collect(400)
+    assert batch["reward"].max() >= 5 and "score" not in caplog.text and "presses FIRE" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize(
+    ("name", "version", "env"),
+    [
+        ("ale_py", "0.12.0", "ale_py:ALE/Pong-v5"),
+        ("ale_py", "0.9.1", lambda num_envs: sys.modules["ale_py"].AtariVectorEnv("pong", num_envs)),
+        ("envpool", "1.2.0", lambda num_envs: sys.modules["envpool"].make_gymnasium("CartPole-v1", num_envs=num_envs)),
+    ],
+)
+def test_a_library_that_is_too_old_is_named(name, version, env, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip(name), "__version__", version)
+    with pytest.raises(rollmq.Error, match=f"{name} {version} does not work .* pip install '{name}>="):
+        MemorySampler(env, envs=2, envs_per_instance=2).collect(2)
 
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")

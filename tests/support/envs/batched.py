@@ -59,9 +59,51 @@ class Masked(Counter):
         return {"action_mask": self.mask()} if self.t in self.when and not self.in_obs else {}
 
 
+class Reusing(Counter):
+    """It has one array for all its observations."""
+
+    def show(self, action):
+        self.array = getattr(self, "array", np.zeros(4, np.float32))
+        self.array[:] = super().show(action)
+        return self.array
+
+
+class Homemade(gymnasium.vector.VectorEnv):
+    """Counters that reset in the same step, and give their last observations under `key`, as older libraries do."""
+
+    single_observation_space, single_action_space = Counter.observation_space, Counter.action_space
+
+    def __init__(self, num_envs, key="final_observation", batched=False, mode=None, env=Counter):
+        self.num_envs, self.key, self.batched, self.envs = num_envs, key, batched, [env(0) for _ in range(num_envs)]
+        self.metadata = {"autoreset_mode": mode} if mode else {}
+
+    def reset(self, *, seed=None, options=None):
+        return np.array([env.reset(seed=seed + index)[0] for index, env in enumerate(self.envs)]), {}
+
+    def step(self, actions):
+        last, reward, terminated, truncated, infos = zip(*map(Counter.step, self.envs, actions), strict=True)
+        obs = [env.reset()[0] if end else one for env, one, end in zip(self.envs, last, terminated, strict=True)]
+        info = {"step": np.array([env.t for env in self.envs])}
+        if any(terminated) and self.key:
+            for key, values in {self.key: last, "final_info": infos}.items():
+                info[key] = np.fromiter((v if end else None for v, end in zip(values, terminated, strict=True)), object)
+            info[self.key] = np.array(last) if self.batched else info[self.key]
+        return np.array(obs), np.array(reward), np.array(terminated), np.array(truncated), info
+
+
+VECTOR_KINDS = {
+    "sync": SyncVectorEnv,
+    "sync, no copy": partial(SyncVectorEnv, copy=False),
+    "async": AsyncVectorEnv,
+    "async, no copy": partial(AsyncVectorEnv, copy=False),
+    "pipes": partial(AsyncVectorEnv, shared_memory=False),
+    "pipes, no copy": partial(AsyncVectorEnv, shared_memory=False, copy=False),
+}
+
+
 def vector(mode="NextStep", kind="sync", env=Counter, wrap=False, **options):
     def make(num_envs):
-        made = {"sync": SyncVectorEnv, "async": AsyncVectorEnv}[kind](
+        made = VECTOR_KINDS[kind](
             [lambda: env(**options)] * num_envs, autoreset_mode=gymnasium.vector.AutoresetMode(mode)
         )
         return gymnasium.vector.VectorWrapper(made) if wrap else made

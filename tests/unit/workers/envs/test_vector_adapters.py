@@ -1,13 +1,27 @@
 """Vector envs and entangled simulators."""
 
+import contextlib
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 import rollmq
-from support.envs.batched import GOALS, MODES, RESETS_ITSELF, SIMULATORS, Counter, Entangled, check_counter_rows, vector
+from support.envs.batched import (
+    GOALS,
+    MODES,
+    RESETS_ITSELF,
+    SIMULATORS,
+    VECTOR_KINDS,
+    Counter,
+    Entangled,
+    Homemade,
+    Reusing,
+    check_counter_rows,
+    vector,
+)
 from support.memory_fleet import MemorySampler, fingerprint
 
 
@@ -32,6 +46,85 @@ def test_sub_envs_give_the_bytes_of_plain_envs(name):
     batched = MemorySampler(SIMULATORS[name], envs=4, envs_per_instance=2)
     for _ in range(2):
         assert fingerprint(batched.collect(80)) == fingerprint(plain.collect(80))
+
+
+@contextlib.contextmanager
+def two_sub_envs(env, **settings):
+    sampler = MemorySampler(env, envs=2, envs_per_instance=2, **settings)
+    try:
+        yield sampler
+    finally:
+        sampler.fleet.workers["w0"].end()
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+@pytest.mark.parametrize("kind", VECTOR_KINDS)
+@pytest.mark.parametrize("mode", MODES)
+def test_every_vector_env_plays_the_episodes_of_plain_envs(mode, kind, wrap):
+    env = Counter if mode == "SameStep" and not kind.startswith("sync") else Reusing
+    plain = MemorySampler(partial(Counter, 0), envs=2).collect(episodes=8)
+    with two_sub_envs(vector(mode, kind, env, wrap, length=0)) as sampler:
+        check_counter_rows(batch := sampler.collect(episodes=8))
+    for name in ("slot", "episode", "t", "reward", "terminated"):
+        np.testing.assert_array_equal(batch[name], plain[name])
+    for name in ("obs", "next_obs"):  # actions depend on the step's number, which a reset may advance
+        np.testing.assert_array_equal(batch[name][:, [0, 1, 3]], plain[name][:, [0, 1, 3]])
+
+
+@pytest.mark.parametrize("tasks", [None, GOALS[:2]])
+@pytest.mark.parametrize("limit", [None, 3])
+def test_without_shared_memory_a_reset_right_after_an_end_leaves_no_false_row(tasks, limit):
+    with two_sub_envs(vector(kind="pipes"), max_episode_steps=limit) as sampler:
+        sampler.collect(2 * 4)
+        sampler.publish(tasks=tasks)
+        sampler.flush()
+        check_counter_rows(batch := sampler.collect(2 * 12))
+    assert (batch["obs"][:, 1] == (5 + batch["slot"] if tasks else 0)).all()
+
+
+def test_a_final_observation_that_is_lost_in_a_subprocess_is_refused_but_a_chance_likeness_is_not():
+    class Still(Counter):
+        def show(self, action):
+            return zeros
+
+    zeros = np.zeros(4, np.float32)
+    with two_sub_envs(vector("SameStep", "async", Still)) as sampler:
+        assert len(sampler.collect(24)) == 24
+    with two_sub_envs(vector("SameStep", "async", Reusing)) as sampler, pytest.raises(rollmq.EnvError, match="a copy"):
+        sampler.collect(24)
+
+
+@pytest.mark.parametrize("mode", [None, "SameStep"])
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("key", ["final_obs", "final_observation", "terminal_observation"])
+def test_a_final_observation_shows_that_the_env_resets_in_the_same_step(key, batched, mode):
+    with two_sub_envs(partial(Homemade, key=key, batched=batched, mode=mode), info_keys=("step", "score")) as sampler:
+        check_counter_rows(batch := sampler.collect(60))
+    assert len(batch) == 60 and batch["step"].tolist() == (batch["t"] + 1).tolist()
+    np.testing.assert_array_equal(batch["score"], np.where(batch["terminated"], 10.5 * batch["step"], np.nan))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"key": None}, "took a real step where a next-step autoreset was due"),
+        ({"key": None, "mode": "SameStep"}, r"must give info\['final_obs'\]"),
+        ({"mode": "NextStep"}, "does not say that it has then reset"),
+        ({"env": Reusing}, "does not say that it has then reset"),
+    ],
+)
+def test_an_env_that_does_not_follow_its_mode_is_refused(options, message):
+    with two_sub_envs(partial(Homemade, **options)) as sampler, pytest.raises(rollmq.EnvError, match=message):
+        sampler.collect(60)
+
+
+def test_a_next_step_env_that_names_no_mode_runs_with_a_warning(caplog):
+    class Nameless(CartPoleVectorEnv):
+        metadata = {}  # noqa: RUF012
+
+    with two_sub_envs(Nameless) as sampler:
+        assert (sampler.collect(200)["reward"] == 1).all()
+    assert caplog.text.count("Nameless names no autoreset mode") == 1
 
 
 def test_a_step_spent_on_a_reset_is_no_row():
