@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import replace
+
 from rollmq.learner.collection.fleet.membership import Membership
 from rollmq.learner.collection.fleet.profiler import Profiler
 from rollmq.learner.collection.fleet.worker_state import WorkerState
@@ -11,6 +13,7 @@ from rollmq.schemas.rows import Rows
 from rollmq.schemas.wire import data_messages
 from rollmq.schemas.wire.data_messages import Frames
 from rollmq.schemas.wire.messages import CREDIT_BYTES, DataMessage
+from rollmq.schemas.wire.orders import NOT_DETERMINISTIC
 from rollmq.schemas.wire.run_spec import RunSpec
 
 
@@ -58,6 +61,9 @@ class Ingest:
         for fragment in message.fragments:
             stops = [start + count for start, count in zip(starts, fragment.rows, strict=True)]
             if worker.holds(fragment.slot, fragment.token):
+                if fragment.inexact_reason and self._membership.exactness.code_differs:
+                    reworded = fragment.inexact_reason.replace(NOT_DETERMINISTIC, "its env's code is not what it was")
+                    fragment = replace(fragment, inexact_reason=reworded)
                 self._order_tracker.add(fragment, RowRange(fragment.slot, rows, starts, stops))
                 worker.steps += self._spec.steps_in(fragment)
                 worker.build_seconds.setdefault(fragment.token, math.inf)  # until a report says how long it took

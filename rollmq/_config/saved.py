@@ -7,12 +7,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import msgspec
+
 from rollmq._config.loading import convert
 from rollmq.learner.storage.file_io import read_bytes
 from rollmq.schemas.env_arguments import encode_arguments
 from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.fingerprint import Fingerprint, differing
 from rollmq.schemas.json_checks import as_json
-from rollmq.schemas.run_file_names import SETTINGS, SETTINGS_FORMAT, policy_file
+from rollmq.schemas.run_file_names import FINGERPRINT, SETTINGS, SETTINGS_FORMAT, policy_file
 from rollmq.schemas.settings import TrainSettings, flag
 
 # They belong to one start on one machine, and the URL may hold a password.
@@ -53,6 +56,19 @@ def read_settings(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Error(f"{folder / SETTINGS} is damaged: {error!r}") from None
     return stored
+
+
+def files_changed_since(folder: Path, env: Any) -> list[str]:
+    """Those of the env's source files that differ from the run's, as far as its folder tells."""
+    from rollmq.workers.user_code.fingerprinting import learner_fingerprint  # other commands need no Gymnasium
+
+    if not (folder / FINGERPRINT).is_file():
+        return []
+    try:
+        stored = msgspec.json.decode(read_bytes(folder / FINGERPRINT, 64 << 20), type=Fingerprint)
+    except msgspec.DecodeError as error:
+        raise Error(f"{folder / FINGERPRINT} is damaged: {error}. Remove it.") from None
+    return differing(stored.files, learner_fingerprint(env, {}, {}, []).files)
 
 
 def lacks_onnx(folder: Path) -> bool:

@@ -11,6 +11,7 @@ Task = dict[str, Any]
 Whole = Annotated[int, Meta(ge=0)]
 
 BEYOND_QUOTA = -1  # in place of a task, for an episode that a vector env plays on though the order does not want it
+NOT_DETERMINISTIC = "its env is not deterministic"  # begins a fragment's `inexact_reason` when a replay has differed
 
 
 class Position(Struct, frozen=True, array_like=True, gc=False):

@@ -19,6 +19,7 @@ from rollmq.workers.envs.gymnasium_adapter import GymnasiumAdapter
 from rollmq.workers.envs.pettingzoo_adapter import PettingZooAdapter
 from rollmq.workers.envs.vector_adapter import VectorEnvAdapter
 from rollmq.workers.supervision.watchdog import STEP
+from rollmq.workers.user_code import file_modules
 
 log = logging.getLogger("rollmq")
 
@@ -37,10 +38,14 @@ def failure_of(error: BaseException, call: str) -> EnvFailure:
     if isinstance(error, Error):
         return EnvFailure("invalid", f"failed in {call}: {error}")
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("rollmq."):
+    while frames and frames.tb_next and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     return EnvFailure("raised", f"raised {type(error).__name__} in {call}: {error!s:.500}", text[-20_000:])
+
+
+def _is_ours(module: str) -> bool:
+    return module.startswith("rollmq.") and not file_modules.path_of(module)
 
 
 class Verdict(NamedTuple):

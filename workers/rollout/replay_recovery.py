@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rollmq.schemas.spaces.layout import Arrays
+from rollmq.schemas.wire.orders import NOT_DETERMINISTIC
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.rollout.instance import Instance
 from rollmq.workers.rollout.instance_set import InstanceSet
@@ -40,7 +41,7 @@ def finish_replay(instances: InstanceSet, instance: Instance, difference: str = 
     assert instance.replay
     if difference := difference or _difference(instances, instance):
         instances.discard_timesteps([instance])
-        instance.abandon_episodes(f"its env is not deterministic (on replay, {difference})")
+        instance.abandon_episodes(f"{NOT_DETERMINISTIC} (on replay, {difference})")
     else:
         for view, carry in zip(instances.views([instance]), instance.replay.last_segment.carry, strict=True):
             restore_carry(view, carry)

@@ -4,6 +4,7 @@ A few of the calls get a snapshot before and after them, so an ordinary env make
 outside the env has changed are fresh copies tried side by side, because most such variables are harmless counters.
 """
 
+import inspect
 import itertools
 import random
 import sys
@@ -74,6 +75,8 @@ class StateWatch(EnvObserver):
         self._native = {"outside Python's variables"} if always_try else set()
         self._used_generators: set[str] = set()
         self._unseeded: set[str] = set()
+        self._first_copy = StateSnapshot()  # the watched env as it was built
+        self._born_different: set[Place] = set()  # its Mersenne Twisters that began otherwise in a second copy
         self._seeded_in_reset: set[Place] = set()
         self._tried: list[set[str]] = []  # the suspects at each trial
         self._trial = Trial(None)
@@ -94,6 +97,10 @@ class StateWatch(EnvObserver):
                 first, second = inner.envs[:2] if self._in_one_object else (next(iter(self._envs.values()))[0], env)
                 if self._in_one_object or len(self._envs) == 2:
                     self._in_common = objects_in_common(first, second)
+                if len(self._envs) == 2 and not _takes_slot(self._factory.source):
+                    ours, theirs = self._first_copy.generators, _env_snapshot(env).generators
+                    differing = (place for place in ours.keys() & theirs if ours[place] != theirs[place])
+                    self._born_different = {place for place in differing if isinstance(ours[place], tuple)}
                 self._classes = env_classes(env)
                 self._look("build")
             self._watch_steps()
@@ -117,19 +124,32 @@ class StateWatch(EnvObserver):
         if self._watched_slot in self._envs or not self._envs:
             return
         self._watched_slot, (env, calls) = next(iter(self._envs.items()))
-        step, steps, at_start = calls[STEP], itertools.count(1), take_snapshot({"the env": env}, ())
+        step, steps, at_start = calls[STEP], itertools.count(1), _env_snapshot(env)
         self._native |= at_start.native
+        self._first_copy = at_start
 
         def call(action: Any) -> Any:
             if not _is_due(next(steps)):
                 return step(action)
-            result, now = self._between_snapshots("step", step, action), take_snapshot({"the env": env}, ())
-            with self._lock:
-                used = now.unseeded.intersection(now.generators_used_since(at_start))
-                self._unseeded |= {attribute_name(place.path) for place in used}
+            before = _env_snapshot(env)
+            result = self._between_snapshots("step", step, action)
+            self._check_own_generators(at_start, before, _env_snapshot(env))
             return result
 
         calls[STEP] = call
+
+    def _check_own_generators(self, at_start: StateSnapshot, before_step: StateSnapshot, now: StateSnapshot) -> None:
+        in_step = now.generators_used_since(before_step)
+        with self._lock:
+            for place in now.generators_used_since(at_start):
+                if "/action_space" in place.path and place not in in_step:
+                    continue  # `reset` may sample an action only to fill its `info`, as highway-env's does
+                if place in self._born_different:
+                    self._born_different.remove(place)
+                    if _follows(now.generators[place], at_start.generators[place]):
+                        self._unseeded.add(attribute_name(place.path))
+                elif place in now.unseeded:
+                    self._unseeded.add(attribute_name(place.path))
 
     def _between_snapshots(self, phase: str, call: Callable[[Any], Any], argument: Any) -> Any:
         self._look("other calls")
@@ -244,8 +264,16 @@ class StateWatch(EnvObserver):
         return f"Give each env a process of its own, with {self._flags}"
 
 
+def _env_snapshot(env: Any) -> StateSnapshot:
+    return take_snapshot({"the env": env}, ())
+
+
 def _is_due(count: int) -> bool:
     return count < 4 or not count & (count - 1)
+
+
+def _takes_slot(source: Any) -> bool:
+    return callable(source) and "slot" in inspect.signature(source).parameters
 
 
 def _may_share(module: str) -> bool:

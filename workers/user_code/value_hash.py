@@ -4,8 +4,10 @@ import contextlib
 import dis
 import functools
 import hashlib
+import itertools
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -80,7 +82,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, CodeType):  # without its file and its line numbers
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, FunctionType):
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, dict(outer_variables(value))]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, _used_values(value)]
     if isinstance(value, type):
         return [value.__bases__, {name: part for name, part in vars(value).items() if name not in _CLASS_PLUMBING}]
     if isinstance(value, property):
@@ -94,6 +96,29 @@ def _parts(value: Any) -> list[Any]:
         return [recipe] if isinstance(recipe, str) else [list(x) if isinstance(x, Iterator) else x for x in recipe]
     except Exception:  # a lock or a socket, which holds nothing to compare
         return []
+
+
+def _used_values(function: FunctionType) -> dict[str, Any]:
+    """Of a variable that is used only as in `args.size`, its other attributes, such as `args.steps`, do not count."""
+    used, attributes = {}, _attributes_read(function.__code__)
+    for name, value in outer_variables(function):
+        if isinstance(value, ModuleType | type) or None in attributes.get(name, {None}):
+            used[name] = value
+        else:
+            used |= {f"{name}.{key}": getattr(value, key, None) for key in sorted(map(str, attributes[name]))}
+    return used
+
+
+def _attributes_read(code: CodeType) -> dict[str, set[str | None]]:
+    """For each outer variable. None stands for any other use."""
+    found: dict[str, set[str | None]] = defaultdict(set)
+    for step, following in itertools.pairwise(dis.get_instructions(code)):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"):
+            found[step.argval].add(following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None)
+    for inner in code.co_consts:
+        for name, keys in (_attributes_read(inner) if isinstance(inner, CodeType) else {}).items():
+            found[name] |= keys
+    return found
 
 
 def outer_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,7 @@ class Exactness:
         self._allow_other_code, self._notices = allow_other_code, notices
         self._current, self._before_resume = Fingerprint(), resumed.fingerprint or Fingerprint()
         self.causes = resumed.inexact_causes
+        self.code_differs = False  # between workers, or from before the resume
         self._adopt(own)
 
     @property
@@ -27,14 +28,18 @@ class Exactness:
         if theirs is None:
             self.note(f"{worker} has an older rollmq, which cannot tell what code its env runs. Upgrade it")
         elif ours.name and theirs.name and ours.name != theirs.name:
-            self.note(f"{worker} runs the env {theirs.name:.200}, and the run's is {ours.name}")
+            self._note_difference(f"{worker} runs the env {theirs.name:.200}, and the run's is {ours.name}")
         elif (files := differing(ours.files | ours.script, theirs.files)) and not self._allow_other_code:
             return _refusal(listed(files), local)
         elif differences := files + _other_differences(ours, theirs):
-            self.note(f"{worker} differs from the run in {listed(differences)}")
+            self._note_difference(f"{worker} differs from the run in {listed(differences)}")
         else:
             self._adopt(theirs)
         return ""
+
+    def _note_difference(self, cause: str) -> None:
+        self.code_differs = True
+        self.note(cause)
 
     def _adopt(self, more: Fingerprint) -> None:
         now, before = self._current.merged(more), self._before_resume
@@ -43,7 +48,7 @@ class Exactness:
         if before.name and now.name and before.name != now.name:
             changes = [f"the env ({now.name:.200} in place of {before.name})"]
         if changes:
-            self.note(f"it was resumed after a change in {listed(changes)}")
+            self._note_difference(f"it was resumed after a change in {listed(changes)}")
         self._current, self._before_resume = now, before.merged(now)
 
 

@@ -80,6 +80,8 @@ def test_a_scripts_function_counts_by_its_code_and_the_values_that_it_uses():
     )
     assert hashed(text) == hashed(f"STEPS = 5\n\n{text}".replace("/a/", "/b/"), "b.py")
     assert len({hashed(text), hashed(text.replace("2", "3")), hashed(text.replace("PAY,", "-PAY,"))}) == 3
+    text = "import argparse\nargs = argparse.Namespace(size=3, steps=100)\nmake = lambda: [args.size for _ in 'a']"
+    assert hashed(text) == hashed(text.replace("100", "200")) != hashed(text.replace("3", "4"))
 
 
 RUN = Fingerprint("env:make", {"env.py": "1", "rewards.py": "2"}, versions={"mujoco": "3.1"}, values={"its args": "a"})
@@ -117,6 +119,15 @@ def test_a_resume_after_an_edit_says_so_and_is_never_exact_again(write, edited):
         assert (result.iterations, result.bit_exact, result.inexact_reasons) == (iterations, not edited, reasons)
     record = json.loads(Path("run/fingerprint.json").read_text())
     assert (record["name"], record["inexact_reasons"]) == ("env:make", list(reasons))
+
+
+def test_an_edit_is_blamed_for_a_replay_that_differs_and_eval_tells_of_it(write, run_cli):
+    rollmq.train(write("env.py", env_file(reward=1)) + ":make", iterations=1, **SMALL)
+    assert "has changed" not in run_cli("eval", "run", "--episodes", 1).err
+    write("env.py", env_file(reward=2))
+    assert "has changed since the run was trained, in env.py" in run_cli("eval", "run", "--episodes", 1).err
+    reasons = rollmq.train(resume=True, out="run", iterations=2).inexact_reasons
+    assert reasons[1] == "slot 0 at step 8: its env's code is not what it was (on replay, the rewards differed)"
 
 
 def test_a_file_that_was_edited_is_imported_again(write):

@@ -131,6 +131,11 @@ SEEDED = "np.random.seed(seed) if seed is not None else None"
         ({"init": "self.rng = np.random.default_rng()", "reward": "self.rng.random()"}, 4, "its rng, which"),
         ({"init": "self.rng = np.random.default_rng(); self.rng.random()"}, 4, None),
         ({"init": "self.space = gym.spaces.Discrete(9)", "reward": "self.space.sample()"}, 4, "its space.np_random"),
+        ({"init": "self.rng = np.random.RandomState()", "reward": "self.rng.rand()"}, 4, "its rng, which"),
+        ({"init": "self.rng = np.random.RandomState(3)", "reward": "self.rng.rand()"}, 4, None),
+        ({"init": "self.rng = np.random.RandomState()", "reset": "seed and self.rng.seed(seed)"}, 4, None),
+        ({"reset": "self.action_space = gym.spaces.Discrete(2); self.action_space.sample()"}, 4, None),
+        ({"init": "self.action_space = gym.spaces.Discrete(2)", "step": "self.action_space.sample()"}, 4, "its action"),
         ({"reset": "self.np_random = np.random.default_rng(); self.np_random.random()"}, 4, "its np_random"),
     ],
 )
