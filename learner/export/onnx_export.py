@@ -170,6 +170,7 @@ class OnnxExporter:
         try:
             with TORCH_GLOBALS, quiet, torch.random.fork_rng([]), warnings.catch_warnings(), torch.no_grad():
                 warnings.simplefilter("ignore")
+                _make_buffers_persistent(module)
                 # The TorchScript exporter, because it is a hundred times faster to start than the dynamo one.
                 torch.onnx.export(
                     module,
@@ -211,6 +212,15 @@ def _plain_attention() -> Iterator[None]:
 
 def _close(got: Arrays, wanted: Arrays) -> bool:
     return all(module_validation.close(*pair, 1e-3, equal_nan=True) for pair in zip(got, wanted, strict=True))
+
+
+def _make_buffers_persistent(trial: nn.Module) -> None:
+    """The exporter takes any other buffer for a constant, which would keep the trial's perturbed value for ever."""
+    saved = trial.state_dict()
+    for name, buffer in list(trial.named_buffers(remove_duplicate=False)):
+        if name not in saved and buffer.is_floating_point():
+            path, _, own_name = name.rpartition(".")
+            trial.get_submodule(path).register_buffer(own_name, buffer)
 
 
 def _restore_input_types(graph: onnx.GraphProto, given: dict[str, np.ndarray]) -> None:

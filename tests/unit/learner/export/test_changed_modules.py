@@ -154,3 +154,16 @@ def test_a_module_may_come_to_hold_what_cannot_be_copied():
     before = export(module)
     module.notes.last_output, module.logger.lock = module(OBS), threading.Lock()
     assert export(module) == before
+
+
+def test_a_buffer_outside_the_state_dict_travels_as_it_is(monkeypatch):
+    class Limited(Own):
+        def forward(self, obs):
+            return obs.clamp(max=self.limit)
+
+    module, export = Limited(), exporter()
+    module.register_buffer("limit", torch.tensor(20.0), persistent=False)
+    assert OnnxNetwork(export(module))([OBS.numpy()])[0].max() == 20
+    monkeypatch.setattr(torch.onnx, "export", None)
+    module.limit.fill_(30)
+    assert OnnxNetwork(export(module))([OBS.numpy()])[0].max() == 30
