@@ -6,14 +6,12 @@ outside the env has changed are fresh copies tried side by side, because most su
 
 import inspect
 import itertools
-import random
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 from rollmq.schemas.errors import UsageError
@@ -25,10 +23,10 @@ from rollmq.workers.envs.factory import Factory
 from rollmq.workers.envs.handle import EnvObserver, Verdict
 from rollmq.workers.supervision.watchdog import RESET, STEP
 from rollmq.workers.user_code import file_modules
+from rollmq.workers.user_code.generator_use import GLOBAL_GENERATORS, GeneratorUse
 from rollmq.workers.user_code.state_snapshot import (
     Place,
     StateSnapshot,
-    attribute_name,
     objects_in_common,
     take_snapshot,
 )
@@ -36,11 +34,6 @@ from rollmq.workers.user_code.state_snapshot import (
 ONE_COPY_MODULES = ("libsumo",)  # a second copy of these hangs
 MAX_TRIALS = 3
 MAX_BUILD_SECONDS = 2.0  # of an env that is built four more times for a trial
-# The functions of these modules are the methods of one hidden generator.
-_GLOBAL_GENERATORS: dict[str, Any] = {
-    "np.random": vars(np.random)["random"].__self__,
-    "random": vars(random)["random"].__self__,
-}
 _WELL_BEHAVED = {"gymnasium", "pettingzoo", "rollmq", *sys.stdlib_module_names} - {"__main__"}
 
 
@@ -73,11 +66,7 @@ class StateWatch(EnvObserver):
         self._last: StateSnapshot | None = None
         self._phases: defaultdict[str, set[tuple[str, bool]]] = defaultdict(set)  # in which each variable has changed
         self._native = {"outside Python's variables"} if always_try else set()
-        self._used_generators: set[str] = set()
-        self._unseeded: set[str] = set()
-        self._first_copy = StateSnapshot()  # the watched env as it was built
-        self._born_different: set[Place] = set()  # its Mersenne Twisters that began otherwise in a second copy
-        self._seeded_in_reset: set[Place] = set()
+        self._generators = GeneratorUse()
         self._tried: list[set[str]] = []  # the suspects at each trial
         self._trial = Trial(None)
 
@@ -98,9 +87,7 @@ class StateWatch(EnvObserver):
                 if self._in_one_object or len(self._envs) == 2:
                     self._in_common = objects_in_common(first, second)
                 if len(self._envs) == 2 and not _takes_slot(self._factory.source):
-                    ours, theirs = self._first_copy.generators, _env_snapshot(env).generators
-                    differing = (place for place in ours.keys() & theirs if ours[place] != theirs[place])
-                    self._born_different = {place for place in differing if isinstance(ours[place], tuple)}
+                    self._generators.see_second_copy(_env_snapshot(env))
                 self._classes = env_classes(env)
                 self._look("build")
             self._watch_steps()
@@ -108,6 +95,7 @@ class StateWatch(EnvObserver):
     def closed(self, slot: int) -> None:
         with self._lock:
             self._envs.pop(slot, None)
+            self._watched_slot = None if slot == self._watched_slot else self._watched_slot
             self._watch_steps()
 
     def _watched_reset(self, reset: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -124,32 +112,20 @@ class StateWatch(EnvObserver):
         if self._watched_slot in self._envs or not self._envs:
             return
         self._watched_slot, (env, calls) = next(iter(self._envs.items()))
-        step, steps, at_start = calls[STEP], itertools.count(1), _env_snapshot(env)
-        self._native |= at_start.native
-        self._first_copy = at_start
+        step, steps = calls[STEP], itertools.count(1)
+        self._generators.env_as_built = _env_snapshot(env)
+        self._native |= self._generators.env_as_built.native
 
         def call(action: Any) -> Any:
             if not _is_due(next(steps)):
                 return step(action)
             before = _env_snapshot(env)
             result = self._between_snapshots("step", step, action)
-            self._check_own_generators(at_start, before, _env_snapshot(env))
+            with self._lock:
+                self._generators.see_env(before, _env_snapshot(env))
             return result
 
         calls[STEP] = call
-
-    def _check_own_generators(self, at_start: StateSnapshot, before_step: StateSnapshot, now: StateSnapshot) -> None:
-        in_step = now.generators_used_since(before_step)
-        with self._lock:
-            for place in now.generators_used_since(at_start):
-                if "/action_space" in place.path and place not in in_step:
-                    continue  # `reset` may sample an action only to fill its `info`, as highway-env's does
-                if place in self._born_different:
-                    self._born_different.remove(place)
-                    if _follows(now.generators[place], at_start.generators[place]):
-                        self._unseeded.add(attribute_name(place.path))
-                elif place in now.unseeded:
-                    self._unseeded.add(attribute_name(place.path))
 
     def _between_snapshots(self, phase: str, call: Callable[[Any], Any], argument: Any) -> Any:
         self._look("other calls")
@@ -166,15 +142,7 @@ class StateWatch(EnvObserver):
                 return
             for variable, only_grew in now.changes_since(before).items():
                 self._phases[variable].add((phase, only_grew))
-            for place in now.generators_used_since(before):
-                self._used_generators.add(place.variable)
-                if place in now.unseeded:
-                    self._unseeded.add(place.variable)
-                elif place.root in _GLOBAL_GENERATORS and phase != "build" and place not in self._seeded_in_reset:
-                    if _follows(now.generators[place], before.generators[place]):
-                        self._unseeded.add(place.variable)
-                    else:
-                        self._seeded_in_reset.add(place)
+            self._generators.see_process(before, now, building=phase == "build")
 
     def _snapshot(self) -> StateSnapshot:
         if len(sys.modules) != self._module_count:
@@ -182,7 +150,7 @@ class StateWatch(EnvObserver):
             self._modules |= self._factory.code.files.loaded_modules().keys()
         classes = {base for kind in self._classes for base in kind.__mro__ if _may_share(base.__module__)}
         modules = self._modules | {kind.__module__ for kind in classes}
-        roots = dict(_GLOBAL_GENERATORS)
+        roots = dict(GLOBAL_GENERATORS)
         roots |= {
             _module_label(name): sys.modules[name] for name in sorted(modules - {"__main__"}) if name in sys.modules
         }
@@ -215,21 +183,8 @@ class StateWatch(EnvObserver):
     def verdict(self) -> Verdict:
         with self._lock:
             sharing = self._sharing() if self._shared and self._suspects and not self.trial_due else Verdict()
-            return sharing._replace(inexact_causes=self.generator_causes + sharing.inexact_causes)
-
-    @property
-    def generator_causes(self) -> tuple[str, ...]:
-        if self._unseeded:
-            return (
-                f"the env draws from {listed(sorted(self._unseeded))}, which `reset` does not seed. Call "
-                "`super().reset(seed=seed)`, and draw only from `self.np_random`",
-            )
-        if self._shared and self._used_generators:
-            return (
-                f"the envs of a worker share the generator {listed(sorted(self._used_generators))}, so their rows "
-                f"depend on the number of workers. Draw only from `self.np_random`, or pass {self._flags}",
-            )
-        return ()
+            of_generators = self._generators.inexact_causes(self._shared, self._flags)
+            return Verdict(of_generators + sharing.inexact_causes, sharing.refusal)
 
     @property
     def _suspects(self) -> set[str]:
@@ -248,12 +203,13 @@ class StateWatch(EnvObserver):
         if interfered or (interfered is None and of_episodes):
             names = listed(sorted(of_episodes or self._phases or self._native))
             return Verdict(refusal=f"shares state with the other envs of its process ({names}). {self._advice}")
-        if doubtful := changing if interfered is None else [] if episodes_ended else of_episodes:
-            cause = (
-                f"the envs of a worker share {listed(sorted(doubtful))}, and if that affects them their rows are wrong"
-            )
-            return Verdict((f"{cause}. {self._advice}",))
-        return Verdict()
+        if interfered is None:
+            return self._doubt(changing)
+        return self._doubt([] if episodes_ended else of_episodes)  # a trial may be too short to reach a time limit
+
+    def _doubt(self, variables: list[str]) -> Verdict:
+        cause = f"the envs of a worker share {listed(sorted(variables))}, and if that affects them their rows are wrong"
+        return Verdict((f"{cause}. {self._advice}",) if variables else ())
 
     @property
     def _flags(self) -> str:
@@ -282,14 +238,3 @@ def _may_share(module: str) -> bool:
 
 def _module_label(name: str) -> str:
     return f"{path.stem}.py" if (path := file_modules.path_of(name)) else name
-
-
-def _follows(later: tuple[int, ...], earlier: tuple[int, ...]) -> bool:
-    """Whether a Mersenne Twister has come to this state by drawing, and so was not seeded on the way."""
-    twister = random.Random(0)
-    twister.setstate((3, earlier, None))
-    for _ in range(200):
-        if twister.getstate()[1][:-1] == later[:-1]:
-            return True
-        twister.getrandbits(32 * (len(later) - 1))
-    return False

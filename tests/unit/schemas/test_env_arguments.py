@@ -60,4 +60,15 @@ def test_a_run_of_settings_format_2_resumes():
     shutil.copytree(FIXTURES / "run-2", "run")
     stored = json.loads(Path("run/settings.json").read_text())
     assert repr(decode_arguments(stored["env_args"])) == "{'g': np.float32(9.5)}"
+    values = json.loads(Path("run/fingerprint.json").read_text())["values"]
     assert rollmq.train(resume=True, out="run", iterations=2).iterations == 2
+    assert json.loads(Path("run/fingerprint.json").read_text())["values"] == values  # stored hashes keep their meaning
+
+
+def test_a_run_that_began_with_a_list_for_a_tuple_resumes_with_it():
+    def make(size):
+        return Counter(size[0] if type(size) is list else pytest.fail("The run began with a list."))
+
+    settings = {"envs": 1, "horizon": 4, "out": "run"}
+    rollmq.train(make, iterations=1, env_args={"size": [3]}, **settings)
+    assert rollmq.train(make, iterations=2, resume=True, env_args={"size": (3,)}, **settings).bit_exact

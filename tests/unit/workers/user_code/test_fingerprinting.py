@@ -134,3 +134,10 @@ def test_a_file_that_was_edited_is_imported_again(write):
     for pay in (1, 2):
         batch = MemorySampler(f"{write('env.py', env_file(reward=pay))}:make", envs=1).collect(1)
         assert batch["reward"].tolist() == [pay]
+
+
+def test_a_files_hash_is_the_one_that_stored_runs_have(write):
+    text = (
+        "import a\n\n\nclass B(a.C):\n    def d(self, e=1.5, *f):\n        return f'{e:.2f}', [g for g in f if not g]\n"
+    )
+    assert fingerprint(write("env.py", text) + ":B").files == {"env.py": "a60a5addee0ca3b06be72877f003e7d0"}

@@ -1,0 +1,78 @@
+"""Judges, from snapshots around an env's calls, whether its random numbers follow from the seed of its resets."""
+
+import random
+from typing import Any
+
+import numpy as np
+
+from rollmq.schemas.fingerprint import listed
+from rollmq.workers.user_code.state_snapshot import Place, StateSnapshot, attribute_name
+
+# The functions of these modules are the methods of one hidden generator.
+GLOBAL_GENERATORS: dict[str, Any] = {
+    "np.random": vars(np.random)["random"].__self__,
+    "random": vars(random)["random"].__self__,
+}
+
+
+class GeneratorUse:
+    def __init__(self) -> None:
+        self.env_as_built = StateSnapshot()  # the one whose steps are watched
+        self._used_outside: set[str] = set()  # the generators that belong to no one env
+        self._unseeded: set[str] = set()
+        self._seeded_in_reset: set[Place] = set()
+        self._differ_between_copies: set[Place] = set()
+
+    def see_process(self, before: StateSnapshot, now: StateSnapshot, building: bool) -> None:
+        for place in now.generators_used_since(before):
+            self._used_outside.add(place.variable)
+            if place in now.unseeded:
+                self._unseeded.add(place.variable)
+            elif place.root in GLOBAL_GENERATORS and not building and place not in self._seeded_in_reset:
+                if _follows(now.generators[place], before.generators[place]):
+                    self._unseeded.add(place.variable)
+                else:
+                    self._seeded_in_reset.add(place)
+
+    def see_second_copy(self, as_built: StateSnapshot) -> None:
+        """A Mersenne Twister does not tell what seeded it. If two equal envs differ in one, the system has."""
+        ours, theirs = self.env_as_built.generators, as_built.generators
+        twisters = (place for place in ours.keys() & theirs if isinstance(ours[place], tuple))
+        self._differ_between_copies = {place for place in twisters if ours[place] != theirs[place]}
+
+    def see_env(self, before_step: StateSnapshot, now: StateSnapshot) -> None:
+        in_step = now.generators_used_since(before_step)
+        for place in now.generators_used_since(self.env_as_built):
+            if "/action_space" in place.path and place not in in_step:
+                continue  # `reset` may sample an action only to fill its `info`, as highway-env's does
+            if place in self._differ_between_copies:
+                self._differ_between_copies.remove(place)
+                if _follows(now.generators[place], self.env_as_built.generators[place]):
+                    self._unseeded.add(attribute_name(place.path))
+            elif place in now.unseeded:
+                self._unseeded.add(attribute_name(place.path))
+
+    def inexact_causes(self, shared_process: bool, flags: str) -> tuple[str, ...]:
+        """`flags` are those that would give each env a process of its own."""
+        if self._unseeded:
+            return (
+                f"the env draws from {listed(sorted(self._unseeded))}, which `reset` does not seed. Call "
+                "`super().reset(seed=seed)`, and draw only from `self.np_random`",
+            )
+        if shared_process and self._used_outside:
+            return (
+                f"the envs of a worker share the generator {listed(sorted(self._used_outside))}, so their rows "
+                f"depend on the number of workers. Draw only from `self.np_random`, or pass {flags}",
+            )
+        return ()
+
+
+def _follows(later: tuple[int, ...], earlier: tuple[int, ...]) -> bool:
+    """Whether a Mersenne Twister has come to this state by drawing, and so was not seeded on the way."""
+    twister = random.Random(0)
+    twister.setstate((3, earlier, None))
+    for _ in range(200):
+        if twister.getstate()[1][:-1] == later[:-1]:
+            return True
+        twister.getrandbits(32 * (len(later) - 1))
+    return False
