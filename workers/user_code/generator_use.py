@@ -1,6 +1,10 @@
 """Judges, from snapshots around an env's calls, whether its random numbers follow from the seed of its resets."""
 
+import contextlib
+import functools
 import random
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +18,16 @@ GLOBAL_GENERATORS: dict[str, Any] = {
     "random": vars(random)["random"].__self__,
 }
 
+_numpys_default_rng = np.random.default_rng
+_watching = threading.local()
+
+
+@functools.wraps(_numpys_default_rng)
+def _default_rng(seed: Any = None) -> np.random.Generator:
+    if seed is None and (unseeded := getattr(_watching, "unseeded", None)) is not None:
+        unseeded.add("a new np.random.default_rng()")
+    return _numpys_default_rng(seed)
+
 
 class GeneratorUse:
     def __init__(self) -> None:
@@ -23,9 +37,19 @@ class GeneratorUse:
         self._seeded_in_reset: set[Place] = set()
         self._differ_between_copies: set[Place] = set()
 
+    @contextlib.contextmanager
+    def watching_new_ones(self) -> Iterator[None]:
+        """A generator that is made and dropped within a call is in no snapshot."""
+        np.random.default_rng, _watching.unseeded = _default_rng, self._unseeded
+        try:
+            yield
+        finally:
+            _watching.unseeded = None
+
     def see_process(self, before: StateSnapshot, now: StateSnapshot, building: bool) -> None:
         for place in now.generators_used_since(before):
-            self._used_outside.add(place.variable)
+            if not _just_seeded(now.generators[place]):
+                self._used_outside.add(place.variable)
             if place in now.unseeded:
                 self._unseeded.add(place.variable)
             elif place.root in GLOBAL_GENERATORS and not building and place not in self._seeded_in_reset:
@@ -65,6 +89,11 @@ class GeneratorUse:
                 f"depend on the number of workers. Draw only from `self.np_random`, or pass {flags}",
             )
         return ()
+
+
+def _just_seeded(state: Any) -> bool:
+    """A Mersenne Twister's position is then at the end of its words."""
+    return isinstance(state, tuple) and state[-1] == len(state) - 1
 
 
 def _follows(later: tuple[int, ...], earlier: tuple[int, ...]) -> bool:

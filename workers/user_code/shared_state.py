@@ -65,7 +65,7 @@ class StateWatch(EnvObserver):
         self._in_common: dict[str, Any] = {}  # the objects that two of the envs hold
         self._last: StateSnapshot | None = None
         self._phases: defaultdict[str, set[tuple[str, bool]]] = defaultdict(set)  # in which each variable has changed
-        self._native = {"outside Python's variables"} if always_try else set()
+        self._hidden = {"in a library or a file"} if always_try else set()  # state that no snapshot shows
         self._generators = GeneratorUse()
         self._tried: list[set[str]] = []  # the suspects at each trial
         self._trial = Trial(None)
@@ -114,7 +114,7 @@ class StateWatch(EnvObserver):
         self._watched_slot, (env, calls) = next(iter(self._envs.items()))
         step, steps = calls[STEP], itertools.count(1)
         self._generators.env_as_built = _env_snapshot(env)
-        self._native |= self._generators.env_as_built.native
+        self._hidden |= self._generators.env_as_built.native
 
         def call(action: Any) -> Any:
             if not _is_due(next(steps)):
@@ -130,14 +130,15 @@ class StateWatch(EnvObserver):
     def _between_snapshots(self, phase: str, call: Callable[[Any], Any], argument: Any) -> Any:
         self._look("other calls")
         try:
-            return call(argument)
+            with self._generators.watching_new_ones():
+                return call(argument)
         finally:
             self._look(phase)
 
     def _look(self, phase: str) -> None:
         with self._lock:
             before, self._last = self._last, (now := self._snapshot())
-            self._native |= now.native
+            self._hidden |= now.native | now.iterators
             if not before:
                 return
             for variable, only_grew in now.changes_since(before).items():
@@ -161,7 +162,9 @@ class StateWatch(EnvObserver):
         snapshot.add(self._in_common, ())
         if (torch := sys.modules.get("torch")) and not self._spec.worker_device:  # building a policy draws from it
             snapshot.roots.add("torch")
-            snapshot.generators[Place("torch", "torch.random")] = torch.get_rng_state().numpy().tobytes()
+            state, as_seeded = torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed()).get_state()
+            if not state.equal(as_seeded):
+                snapshot.generators[Place("torch", "torch.random")] = state.numpy().tobytes()
         return snapshot
 
     # From the pool.
@@ -188,12 +191,13 @@ class StateWatch(EnvObserver):
 
     @property
     def _suspects(self) -> set[str]:
-        return {*self._phases, *self._native}
+        return {*self._phases, *self._hidden}
 
     def _sharing(self) -> Verdict:
         """An episode's state is what steps change and a reset sets back."""
         # Simulators often count their copies, which is no ground for doubt unless a trial has found them to differ.
-        changing = [name for name, phases in self._phases.items() if self._tried or phases != {("build", True)}]
+        changing = [name for name, phases in self._phases.items() if phases != {("build", True)}]
+        changing = list(self._suspects) if self._tried else changing
         of_episodes = [
             name
             for name, phases in self._phases.items()
@@ -201,7 +205,7 @@ class StateWatch(EnvObserver):
         ]
         interfered, episodes_ended = self._trial
         if interfered or (interfered is None and of_episodes):
-            names = listed(sorted(of_episodes or self._phases or self._native))
+            names = listed(sorted(of_episodes or self._phases or self._hidden))
             return Verdict(refusal=f"shares state with the other envs of its process ({names}). {self._advice}")
         if interfered is None:
             return self._doubt(changing)

@@ -20,8 +20,11 @@ from rollmq.workers.user_code.value_hash import is_importable, outer_variables
 
 MAX_VALUES = 4000
 MAX_DEPTH = 10
-MAX_ITEMS = 100  # of one container
-MAX_ARRAY_VALUES = 1 << 14
+MAX_ITEMS = 1000  # of a container that holds more than plain values
+MAX_PLAIN_ITEMS = 100_000
+MAX_HASHED_BYTES = 4 << 20  # a larger array is only summed, which is ten times quicker
+MAX_SUMMED_BYTES = 64 << 20
+_PLAIN = {type(None), bool, int, float, str, bytes}
 _CODE = (ModuleType, type, FunctionType, MethodType, classmethod, staticmethod, functools.partial)
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 
@@ -32,13 +35,19 @@ class Place(NamedTuple):
     path: str = ""  # within the variable
 
 
+class _Contents(NamedTuple):
+    length: int
+    hash: int
+
+
 @dataclass
 class StateSnapshot:
     roots: set[str] = field(default_factory=set)
-    values: dict[Place, Any] = field(default_factory=dict)  # a container's is its length
+    values: dict[Place, Any] = field(default_factory=dict)
     generators: dict[Place, Any] = field(default_factory=dict)  # the state of each random number generator
     unseeded: set[Place] = field(default_factory=set)  # those that the system has seeded, and that were drawn from
     native: set[str] = field(default_factory=set)  # the variables that hold compiled code, whose state is hidden
+    iterators: set[str] = field(default_factory=set)  # those that hold an iterator, whose place is hidden too
     objects: dict[int, tuple[Place, Any]] = field(default_factory=dict)  # those that can change, by their id
 
     def add(self, roots: Mapping[str, Any], modules: Collection[str]) -> None:
@@ -56,7 +65,7 @@ class StateSnapshot:
                     self.values[place] = hex(id(value))
                 else:
                     self.objects[id(value)] = place, value
-                    if not _record(self, place, value) and depth < MAX_DEPTH:
+                    if not _record(self, place, value) and depth < MAX_DEPTH and len(queue) < MAX_VALUES:
                         queue += [(inner, part, depth + 1) for inner, part in _parts(place, value)]
 
     def changes_since(self, before: "StateSnapshot") -> dict[str, bool]:
@@ -64,8 +73,7 @@ class StateSnapshot:
         grown: dict[str, bool] = {}
         for place, value in self.values.items():
             if place.root in before.roots and (old := before.values.get(place, _ABSENT)) != value:
-                grew = old is _ABSENT or (type(old) is type(value) and type(old) in (int, float) and value > old)
-                grown[place.variable] = grown.get(place.variable, True) and grew
+                grown[place.variable] = grown.get(place.variable, True) and _has_grown(old, value)
         return grown
 
     def generators_used_since(self, before: "StateSnapshot") -> list[Place]:
@@ -74,6 +82,12 @@ class StateSnapshot:
 
 
 _ABSENT = object()
+
+
+def _has_grown(old: Any, new: Any) -> bool:
+    if type(old) is type(new) is _Contents:
+        return new.length > old.length
+    return old is _ABSENT or (type(old) is type(new) and type(old) in (int, float) and new > old)
 
 
 def take_snapshot(roots: Mapping[str, Any], modules: Collection[str]) -> StateSnapshot:
@@ -101,8 +115,12 @@ def attribute_name(path: str) -> str:
 def _record(snapshot: StateSnapshot, place: Place, value: Any) -> bool:
     """True for a value that has no parts."""
     if isinstance(value, np.ndarray | bytearray):
-        flat = np.asarray(value).flat
-        snapshot.values[place] = hex(zlib.crc32(flat[:: len(flat) // MAX_ARRAY_VALUES + 1].tobytes()))
+        snapshot.values[place] = _array_hash(np.asarray(value))
+    elif isinstance(value, (dict, *_SEQUENCES)):
+        items = list(itertools.islice(value.values() if isinstance(value, dict) else value, MAX_PLAIN_ITEMS))
+        plain = _PLAIN.issuperset(map(type, items))
+        snapshot.values[place] = _Contents(len(value), hash(tuple(items)) if plain else 0)
+        return plain
     elif isinstance(value, itertools.count):
         snapshot.values[place] = repr(value)
     elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
@@ -111,9 +129,20 @@ def _record(snapshot: StateSnapshot, place: Place, value: Any) -> bool:
         snapshot.native.add(place.variable)
     else:
         if not isinstance(value, _CODE):
-            snapshot.values[place] = len(value) if isinstance(value, (dict, *_SEQUENCES)) else hex(id(value))
+            snapshot.values[place] = hex(id(value))
+        if isinstance(value, Iterator) and not hasattr(value, "write"):  # and so is not a log file
+            snapshot.iterators.add(place.variable)
         return isinstance(value, logging.Logger)
     return True
+
+
+def _array_hash(array: np.ndarray) -> str:
+    if array.nbytes <= MAX_HASHED_BYTES:
+        return hex(zlib.crc32(array.tobytes()))
+    if not array.flags.forc or array.dtype.hasobject:
+        return _array_hash(array.flat[:: array.size // 10_000 + 1])
+    data = array.ravel("K").view(np.uint8)[: min(array.nbytes // 8 * 8, MAX_SUMMED_BYTES)]
+    return hex(data.view(np.uint64).sum())
 
 
 def _record_generator(snapshot: StateSnapshot, place: Place, generator: Any) -> None:

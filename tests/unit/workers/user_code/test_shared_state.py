@@ -16,6 +16,9 @@ SHARING = {
     "a class attribute": ({"body": "t = 0", "t": "Env.t"}, "Env.t"),
     "a dict": ({"top": "STATE = {}", "t": "STATE['t']"}, "env.STATE"),
     "an array": ({"top": "STATE = np.zeros(3)", "t": "STATE[1]"}, "env.STATE"),
+    "a large array": ({"top": "STATE = np.zeros((300, 300))", "t": "STATE[7, 8]"}, "env.STATE"),
+    "a huge array": ({"top": "STATE = np.zeros((1000, 1000))", "t": "STATE[7, 8]"}, "env.STATE"),
+    "nested lists": ({"top": "STATE = [[0] * 300 for _ in range(300)]", "t": "STATE[200][200]"}, "env.STATE"),
     "another module": ({"top": "import simulator", "t": "simulator.world.t"}, "simulator.world"),
     "a cached function": ({"top": "import functools\nstate = functools.cache(dict)", "t": "state()['t']"}, "env.state"),
     "a library's singleton": (
@@ -137,6 +140,14 @@ SEEDED = "np.random.seed(seed) if seed is not None else None"
         ({"reset": "self.action_space = gym.spaces.Discrete(2); self.action_space.sample()"}, 4, None),
         ({"init": "self.action_space = gym.spaces.Discrete(2)", "step": "self.action_space.sample()"}, 4, "its action"),
         ({"reset": "self.np_random = np.random.default_rng(); self.np_random.random()"}, 4, "its np_random"),
+        ({"reward": "np.random.default_rng().random()"}, 1, "a new np.random.default_rng()"),
+        ({"reset": "self.goal = np.random.default_rng(seed).random()"}, 1, "a new np.random.default_rng()"),
+        (
+            {"top": "import random, torch", "reset": f"{SEEDED}; random.seed(seed or 0); torch.manual_seed(seed or 0)"},
+            4,
+            None,
+        ),
+        ({"top": "import itertools\nLEVELS = itertools.cycle(range(7))", "reward": "next(LEVELS)"}, 4, "env.LEVELS"),
     ],
 )
 def test_generators_that_spoil_a_repeat_are_named(write, parts, envs, reason):
