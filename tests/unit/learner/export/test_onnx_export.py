@@ -101,7 +101,7 @@ def module_of(forward):
     ("module", "message"),
     [
         (nn.Linear(4, 3), r"shape \(3, 3\), not \(3, 4\)"),
-        (nn.Linear(5, 4), "forward raised RuntimeError: mat1"),
+        (nn.Linear(5, 4), "forward raised RuntimeError: .*mat1"),
         (module_of(lambda self, obs: torch.special.bessel_j0(obs)), "cannot be exported"),
         (module_of(lambda self, obs: obs + torch.rand_like(obs)), "does not compute what torch does"),
         (module_of(lambda self, obs: obs - obs.mean(0)), "treat rows separately"),
