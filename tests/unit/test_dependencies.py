@@ -6,6 +6,7 @@ import tomllib
 
 import pytest
 
+from rollmq.workers.envs.factory import OLDEST_VECTOR_ENVS
 from support.paths import ROOT
 
 MAY_IMPORT = {
@@ -26,6 +27,14 @@ def test_packages_import_only_what_they_may(package):
                 for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
                     assert not name.startswith("rollmq") or ".".join(name.split(".")[:2]) in allowed, f"{path}: {name}"
                     assert package not in ("brokers", "workers") or not name.startswith("torch"), f"{path}: {name}"
+
+
+def test_the_extras_have_the_bounds_that_a_worker_checks():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for name, oldest in OLDEST_VECTOR_ENVS.items():
+        package = name.replace("_", "-")
+        found = {line.partition(";")[0] for lines in extras.values() for line in lines if line.startswith(package)}
+        assert found == {f"{package}>={oldest}"}
 
 
 def test_the_slim_requirements_are_the_packages_own():
