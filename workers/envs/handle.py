@@ -94,6 +94,11 @@ class EnvHandle:
             self._adapter = _adapt(self._env, self._spec)
             self.calls[STEP] = self._adapter.step
             classes = env_classes(self._env)
+            if not self.slot and any(hasattr(kind, "action_masks") for kind in classes):
+                log.warning(
+                    "rollmq does not call the env's `action_masks`. Unless the env does so already, return that mask "
+                    'as info["action_mask"], or forbidden actions will be chosen'
+                )
             self._adapter.env_spec = replace(
                 self._adapter.env_spec,
                 fingerprint=self._factory.code.fingerprint(classes, self._factory.arguments(self._spec)),

@@ -10,8 +10,10 @@ import gymnasium
 from msgspec.structs import replace
 
 from rollmq.schemas.fingerprint import Fingerprint
+from rollmq.workers.user_code.generator_use import GLOBAL_GENERATORS
 from rollmq.workers.user_code.script_constants import changed_constants
 from rollmq.workers.user_code.source_files import SourceFiles, library_version, read
+from rollmq.workers.user_code.state_snapshot import take_snapshot
 from rollmq.workers.user_code.value_hash import is_importable, short_name, value_hash
 
 # The keys of `Fingerprint.values`, as messages show them.
@@ -46,6 +48,7 @@ class LoadedCode:
 
     def __init__(self) -> None:
         self.files = SourceFiles()
+        self.at_start = take_snapshot(GLOBAL_GENERATORS, ())  # to tell what importing and building the env draw
         self._known_modules, self._lock = set(sys.modules), threading.Lock()
         self._fingerprint, self._described = Fingerprint(), set[type]()
 

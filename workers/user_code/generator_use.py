@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rollmq.schemas.fingerprint import listed
+from rollmq.workers.user_code.source_files import SourceFiles
 from rollmq.workers.user_code.state_snapshot import Place, StateSnapshot, attribute_name
 
 # The functions of these modules are the methods of one hidden generator.
@@ -18,6 +20,7 @@ GLOBAL_GENERATORS: dict[str, Any] = {
     "random": vars(random)["random"].__self__,
 }
 
+_TORCH = Place("torch", "torch.random")
 _numpys_default_rng = np.random.default_rng
 _watching = threading.local()
 
@@ -47,16 +50,27 @@ class GeneratorUse:
             _watching.unseeded = None
 
     def see_process(self, before: StateSnapshot, now: StateSnapshot, building: bool) -> None:
+        if not building and before.torch_seed not in (None, now.torch_seed):
+            self._seeded_in_reset.add(_TORCH)
         for place in now.generators_used_since(before):
+            if place == _TORCH and building:
+                continue  # a network's initial weights, which loaded ones then replace
             if not _just_seeded(now.generators[place]):
                 self._used_outside.add(place.variable)
-            if place in now.unseeded:
+            if place in now.unseeded or (place == _TORCH and place not in self._seeded_in_reset):
                 self._unseeded.add(place.variable)
             elif place.root in GLOBAL_GENERATORS and not building and place not in self._seeded_in_reset:
                 if _follows(now.generators[place], before.generators[place]):
                     self._unseeded.add(place.variable)
                 else:
                     self._seeded_in_reset.add(place)
+
+    def see_first_build(self, at_start: StateSnapshot, now: StateSnapshot, files: SourceFiles) -> None:
+        """Libraries draw names and ports from `random`, so that counts only if the user's own files import it."""
+        for place in now.generators_used_since(at_start):
+            counts = place.root == "np.random" or files.imports("random")
+            if counts and _follows(now.generators[place], at_start.generators[place]):
+                self._unseeded.add(place.variable)
 
     def see_second_copy(self, as_built: StateSnapshot) -> None:
         """A Mersenne Twister does not tell what seeded it. If two equal envs differ in one, the system has."""
@@ -81,7 +95,8 @@ class GeneratorUse:
         if self._unseeded:
             return (
                 f"the env draws from {listed(sorted(self._unseeded))}, which `reset` does not seed. Call "
-                "`super().reset(seed=seed)`, and draw only from `self.np_random`",
+                "`super().reset(seed=seed)`, and draw only from `self.np_random`. If `reset` seeds it only when it is "
+                "given a seed, pass --reseed-steps 0",
             )
         if shared_process and self._used_outside:
             return (
@@ -89,6 +104,15 @@ class GeneratorUse:
                 f"depend on the number of workers. Draw only from `self.np_random`, or pass {flags}",
             )
         return ()
+
+
+def add_torchs_generator(snapshot: StateSnapshot) -> None:
+    if torch := sys.modules.get("torch"):
+        state, seed = torch.get_rng_state(), torch.initial_seed()
+        snapshot.roots.add(_TORCH.root)
+        snapshot.torch_seed = seed
+        if not state.equal(torch.Generator().manual_seed(seed).get_state()):
+            snapshot.generators[_TORCH] = state.numpy().tobytes()
 
 
 def _just_seeded(state: Any) -> bool:

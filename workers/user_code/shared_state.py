@@ -23,9 +23,8 @@ from rollmq.workers.envs.factory import Factory
 from rollmq.workers.envs.handle import EnvObserver, Verdict
 from rollmq.workers.supervision.watchdog import RESET, STEP
 from rollmq.workers.user_code import file_modules
-from rollmq.workers.user_code.generator_use import GLOBAL_GENERATORS, GeneratorUse
+from rollmq.workers.user_code.generator_use import GLOBAL_GENERATORS, GeneratorUse, add_torchs_generator
 from rollmq.workers.user_code.state_snapshot import (
-    Place,
     StateSnapshot,
     objects_in_common,
     take_snapshot,
@@ -33,7 +32,9 @@ from rollmq.workers.user_code.state_snapshot import (
 
 ONE_COPY_MODULES = ("libsumo",)  # a second copy of these hangs
 MAX_TRIALS = 3
+_DUE = {int(1.5**power) for power in range(60)}  # the calls that get snapshots, at gaps that fit no episode's length
 MAX_BUILD_SECONDS = 2.0  # of an env that is built four more times for a trial
+_FACTORY = "the factory"
 _WELL_BEHAVED = {"gymnasium", "pettingzoo", "rollmq", *sys.stdlib_module_names} - {"__main__"}
 
 
@@ -57,7 +58,7 @@ class StateWatch(EnvObserver):
         self._lock = threading.RLock()
         self._envs: dict[int, tuple[Any, list[Any]]] = {}  # by slot, each with its calls
         self._watched_slot: int | None = None  # whose steps get snapshots
-        self._shared = self._in_one_object = self._may_try = False
+        self._shared = self._in_one_object = self._may_try = self._built_since_look = False
         self._resets = itertools.count(1)
         self._modules: set[str] = set()  # the user's own
         self._module_count = 0  # of the whole process, when those were listed
@@ -90,6 +91,8 @@ class StateWatch(EnvObserver):
                     self._generators.see_second_copy(_env_snapshot(env))
                 self._classes = env_classes(env)
                 self._look("build")
+            else:
+                self._built_since_look = True  # thousands of builds must not each cost a snapshot
             self._watch_steps()
 
     def closed(self, slot: int) -> None:
@@ -102,7 +105,7 @@ class StateWatch(EnvObserver):
         own_resets, early = itertools.count(), len(self._envs) <= 2
 
         def call(argument: Any) -> Any:
-            due = _is_due(next(self._resets)) if next(own_resets) else early
+            due = next(self._resets) in _DUE if next(own_resets) else early
             return self._between_snapshots("reset", reset, argument) if due else reset(argument)
 
         return call
@@ -117,7 +120,7 @@ class StateWatch(EnvObserver):
         self._hidden |= self._generators.env_as_built.native
 
         def call(action: Any) -> Any:
-            if not _is_due(next(steps)):
+            if next(steps) not in _DUE:
                 return step(action)
             before = _env_snapshot(env)
             result = self._between_snapshots("step", step, action)
@@ -137,9 +140,14 @@ class StateWatch(EnvObserver):
 
     def _look(self, phase: str) -> None:
         with self._lock:
+            phase, self._built_since_look = "build" if self._built_since_look else phase, False
             before, self._last = self._last, (now := self._snapshot())
-            self._hidden |= now.native | now.iterators
+            # Libraries hold many opaque objects that never change.
+            suspicious = {*map(_module_label, self._modules), *self._in_common, _FACTORY}
+            self._hidden |= now.native | {place.variable for place in now.opaque if place.root in suspicious}
             if not before:
+                if phase == "build":
+                    self._generators.see_first_build(self._factory.code.at_start, now, self._factory.code.files)
                 return
             for variable, only_grew in now.changes_since(before).items():
                 self._phases[variable].add((phase, only_grew))
@@ -157,14 +165,11 @@ class StateWatch(EnvObserver):
         }
         roots |= {kind.__name__: kind for kind in sorted(classes, key=repr)}  # one from a script is in no module
         if callable(source := self._factory.source):
-            roots["the factory"], modules = source, modules | {getattr(source, "__module__", "")}
+            roots[_FACTORY], modules = source, modules | {getattr(source, "__module__", "")}
         snapshot = take_snapshot(roots, modules | {"__main__"})
         snapshot.add(self._in_common, ())
-        if (torch := sys.modules.get("torch")) and not self._spec.worker_device:  # building a policy draws from it
-            snapshot.roots.add("torch")
-            state, as_seeded = torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed()).get_state()
-            if not state.equal(as_seeded):
-                snapshot.generators[Place("torch", "torch.random")] = state.numpy().tobytes()
+        if not self._spec.worker_device:  # where building a policy draws from torch's generator
+            add_torchs_generator(snapshot)
         return snapshot
 
     # From the pool.
@@ -226,10 +231,6 @@ class StateWatch(EnvObserver):
 
 def _env_snapshot(env: Any) -> StateSnapshot:
     return take_snapshot({"the env": env}, ())
-
-
-def _is_due(count: int) -> bool:
-    return count < 4 or not count & (count - 1)
 
 
 def _takes_slot(source: Any) -> bool:

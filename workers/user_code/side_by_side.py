@@ -20,7 +20,7 @@ from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.supervision.watchdog import RESET, STEP, Watchdog
 from rollmq.workers.user_code.shared_state import Trial
 
-STEPS = (2, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)  # of each order in turn
+STEPS = (1, 3, 4, 8, 16, 32, 64, 128, 256, 512, 1024)  # of each order in turn
 
 
 def try_copies(
@@ -45,9 +45,9 @@ def try_copies(
 
 
 def within(seconds: float) -> Iterator[int]:
-    yield STEPS[0]
+    yield from STEPS[:2]
     deadline = time.monotonic() + seconds / 2  # the last order takes as long as all before it
-    yield from itertools.takewhile(lambda _: time.monotonic() < deadline, STEPS[1:])
+    yield from itertools.takewhile(lambda _: time.monotonic() < deadline, STEPS[2:])
 
 
 def play(pool: InlinePool, spec: RunSpec, tasks: Sequence[Task], copies: int, orders: Iterable[int]) -> list[tuple]:
@@ -56,8 +56,9 @@ def play(pool: InlinePool, spec: RunSpec, tasks: Sequence[Task], copies: int, or
     trace = []
     with contextlib.closing(Rollout(spec, pool)) as rollout:
         leases = rollout.leases
-        leases.open([Lease(slot, slot, Position()) for slot in spec.instances[:copies]])
         for number, steps in enumerate(orders):
+            if number < copies:  # the second comes a step late, as copies in lockstep may write the same values
+                leases.open([Lease(spec.instances[number], number, Position())])
             order, fragments = Order(number, tasks=tuple(tasks), steps=steps), []
             while leases.building or rollout.owes(order):
                 if not leases.building:

@@ -51,6 +51,9 @@ class SourceFiles:
         else:
             self._follow([name])
 
+    def imports(self, module: str) -> bool:
+        return any(module in read(path).imports for path in self.paths)
+
     def loaded_modules(self) -> dict[str, Path]:
         """Those of the files that this process has imported."""
         stems = {path.parent.name if path.stem == "__init__" else path.stem for path in self.paths}

@@ -7,6 +7,7 @@ import gc
 import itertools
 import logging
 import random
+import sys
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -46,8 +47,9 @@ class StateSnapshot:
     values: dict[Place, Any] = field(default_factory=dict)
     generators: dict[Place, Any] = field(default_factory=dict)  # the state of each random number generator
     unseeded: set[Place] = field(default_factory=set)  # those that the system has seeded, and that were drawn from
+    torch_seed: int | None = None
     native: set[str] = field(default_factory=set)  # the variables that hold compiled code, whose state is hidden
-    iterators: set[str] = field(default_factory=set)  # those that hold an iterator, whose place is hidden too
+    opaque: set[Place] = field(default_factory=set)  # iterators and compiled objects, which change unseen
     objects: dict[int, tuple[Place, Any]] = field(default_factory=dict)  # those that can change, by their id
 
     def add(self, roots: Mapping[str, Any], modules: Collection[str]) -> None:
@@ -130,8 +132,8 @@ def _record(snapshot: StateSnapshot, place: Place, value: Any) -> bool:
     else:
         if not isinstance(value, _CODE):
             snapshot.values[place] = hex(id(value))
-        if isinstance(value, Iterator) and not hasattr(value, "write"):  # and so is not a log file
-            snapshot.iterators.add(place.variable)
+        if _is_compiled(type(value)) or (isinstance(value, Iterator) and not hasattr(value, "write")):  # no log file
+            snapshot.opaque.add(place)
         return isinstance(value, logging.Logger)
     return True
 
@@ -158,6 +160,21 @@ def _record_generator(snapshot: StateSnapshot, place: Place, generator: Any) -> 
         snapshot.generators[place] = (*words["key"].tolist(), words["pos"])
     elif not isinstance(generator, random.SystemRandom):
         snapshot.generators[place] = generator.getstate()[1]
+
+
+def _has_slots_or_fields(kind: type) -> bool:
+    """Those of a compiled class too, such as the one in which pandas keeps its arrays."""
+    package = kind.__module__.partition(".")[0]
+    has_more_than_a_dict = not kind.__dictoffset__ or kind.__basicsize__ > StateSnapshot.__basicsize__
+    return has_more_than_a_dict and package not in sys.stdlib_module_names and package != "numpy"
+
+
+def _is_compiled(kind: type) -> bool:
+    """Whether its objects keep state that Python cannot see, as MuJoCo's data and a database's connection do."""
+    package = kind.__module__.partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("numpy", "pandas", "torch") or hasattr(kind, "__members__"):
+        return package in ("mmap", "sqlite3")
+    return type(kind).__name__ == "pybind11_type" or not (kind.__dictoffset__ or hasattr(kind, "__slots__"))
 
 
 def _has_global_simulation(module: ModuleType) -> bool:
@@ -198,10 +215,9 @@ def _attributes(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from (("func", value.func), ("args", value.args), *value.keywords.items())
     elif isinstance(value, MethodType | classmethod | staticmethod):
         yield from (("func", value.__func__), ("self", getattr(value, "__self__", None)))
-    elif hasattr(type(value), "cache_info"):  # `functools.cache` is a common way to make a singleton
-        yield from enumerate(gc.get_referents(value))
-    elif not isinstance(value, _CODE):
-        yield from ((name, getattr(value, name, None)) for name in getattr(type(value), "__slots__", ()))
+    elif hasattr(type(value), "cache_info") or _has_slots_or_fields(type(value)):  # a cache may hold a singleton
+        own_dict = getattr(value, "__dict__", None)
+        yield from enumerate(part for part in gc.get_referents(value) if part is not own_dict)
     for name, part in list(getattr(value, "__dict__", {}).items()):
         if not name.startswith(("__", "_abc_")) or isinstance(part, FunctionType):
             yield name, part

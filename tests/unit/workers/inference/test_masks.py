@@ -82,3 +82,12 @@ def test_a_loaded_policy_obeys_masks(tmp_path):
     for action, mask in enumerate(np.eye(3, dtype=np.int8)):
         assert policy.act({"seen": np.zeros(4), "action_mask": mask}) == action
         assert policy.act({"seen": np.zeros(4), "action_mask": np.ones(3)}, mask=mask) == action
+
+
+def test_a_method_for_masks_is_not_passed_over_in_silence(caplog):
+    class Masked(Counter):
+        def action_masks(self):
+            return [True, False]
+
+    MemorySampler(Masked, envs=2).collect(2)
+    assert caplog.text.count("does not call the env's `action_masks`") == 1

@@ -19,6 +19,8 @@ SHARING = {
     "a large array": ({"top": "STATE = np.zeros((300, 300))", "t": "STATE[7, 8]"}, "env.STATE"),
     "a huge array": ({"top": "STATE = np.zeros((1000, 1000))", "t": "STATE[7, 8]"}, "env.STATE"),
     "nested lists": ({"top": "STATE = [[0] * 300 for _ in range(300)]", "t": "STATE[200][200]"}, "env.STATE"),
+    "a table": ({"top": "import pandas\nDF = pandas.DataFrame({'t': [0] * 9})", "t": "DF.loc[5, 't']"}, "env.DF"),
+    "slots": ({"top": "class Sim: __slots__ = ['t']\nSIM = Sim()", "t": "SIM.t"}, "env.SIM"),
     "another module": ({"top": "import simulator", "t": "simulator.world.t"}, "simulator.world"),
     "a cached function": ({"top": "import functools\nstate = functools.cache(dict)", "t": "state()['t']"}, "env.state"),
     "a library's singleton": (
@@ -55,9 +57,29 @@ def test_shared_episodes_stop_the_run_before_its_first_batch(write, monkeypatch,
             "reset": "Now.map = MAPS[self.np_random.integers(4)]",
             "reward": "Now.map[0]",
         },
+        {"top": "SEEN = set()", "reset": "SEEN.clear()", "step": "SEEN.add(self.t)", "reward": "len(SEEN)"},
         {"top": "import ctypes\nC = ctypes.CDLL(None)", "reset": "C.srand(1)", "reward": "C.rand()"},
+        {
+            "top": "import sqlite3\nDB = sqlite3.connect(':memory:')\nDB.execute('create table steps (t)')",
+            "step": "DB.execute('insert into steps values (1)')",
+            "reward": "DB.execute('select count(*) from steps').fetchone()[0]",
+            "reset": "DB.execute('delete from steps')",
+        },
+        {
+            "top": "import mujoco\nM = mujoco.MjModel.from_xml_string('<mujoco/>')\nD = mujoco.MjData(M)",
+            "step": "mujoco.mj_step(M, D)",
+            "reward": "D.time",
+            "reset": "mujoco.mj_resetData(M, D)",
+        },
     ],
-    ids=["set by reset alone", "chosen from a list", "in compiled code"],
+    ids=[
+        "set by reset alone",
+        "chosen from a list",
+        "equal in lockstep",
+        "in compiled code",
+        "in a database",
+        "in MuJoCo",
+    ],
 )
 def test_a_trial_finds_what_snapshots_cannot_judge(write, parts):
     with pytest.raises(rollmq.EnvError, match="shares state"):
@@ -119,6 +141,7 @@ def test_copies_that_number_themselves_are_not_exact(write):
 
 
 SEEDED = "np.random.seed(seed) if seed is not None else None"
+TORCH_SEEDED = "seed is None or torch.manual_seed(seed)"
 
 
 @pytest.mark.parametrize(
@@ -128,7 +151,13 @@ SEEDED = "np.random.seed(seed) if seed is not None else None"
         ({"reset": SEEDED, "reward": "np.random.rand()"}, 1, None),
         ({"reward": "np.random.rand(2000)[0]"}, 1, "np.random, which `reset` does not seed"),
         ({"top": "import random", "reward": "random.random()"}, 1, "random, which `reset` does not seed"),
-        ({"top": "import torch", "reward": "torch.rand(1)"}, 4, "share the generator torch.random"),
+        ({"top": "import torch", "reward": "torch.rand(1)"}, 1, "torch.random, which `reset` does not seed"),
+        ({"top": "import torch", "reset": TORCH_SEEDED, "reward": "torch.rand(1)"}, 4, "share the generator torch"),
+        ({"top": "import torch", "reset": TORCH_SEEDED, "reward": "torch.rand(1)"}, 1, None),
+        ({"top": "import torch", "init": "self.model = torch.nn.Linear(1, 1)"}, 4, None),
+        ({"init": "self.goal = np.random.rand()"}, 1, "np.random, which `reset` does not seed"),
+        ({"top": "import random\nMAZE = random.random()"}, 1, "random, which `reset` does not seed"),
+        ({"top": "np.random.seed(7)\nMAZE = np.random.rand()"}, 4, None),
         ({"top": "RNG = np.random.default_rng(0)", "reward": "RNG.random()"}, 4, "share the generator env.RNG"),
         ({"top": "RNG = np.random.default_rng()", "reward": "RNG.random()"}, 1, "env.RNG, which `reset` does not"),
         ({"init": "self.rng = np.random.default_rng()", "reward": "self.rng.random()"}, 4, "its rng, which"),
