@@ -52,6 +52,9 @@ _SECTIONS = {
     "Recovery": ("checkpoint_seconds", "step_timeout", "worker_timeout", "no_replay", "reseed_steps"),
     "External simulators": EXTERNAL_SETTINGS,
 }
+_NEARLY_JSON = re.compile(
+    r"true|false|none|null|[-+]?(inf|nan|\d*\.\d+|\d+\.|\d+(_\d+)+)|[(\[{].*[)\]}]", re.IGNORECASE
+)
 _LONG_HELP = 12  # options
 
 
@@ -133,11 +136,13 @@ def _parse(field: dataclasses.Field, value: Any) -> Any:
         key, equals, text = pair.partition("=")
         if not key or not equals:
             raise UsageError(f"{flag(field)} takes {field.metadata['metavar']}, not {pair!r}.")
-        result[key] = text if field.name == "agent_policies" else _json_or_text(text)
+        result[key] = text if field.name == "agent_policies" else _json_or_text(text, f"{flag(field)} {key}")
     return result
 
 
-def _json_or_text(text: str) -> Any:
+def _json_or_text(text: str, name: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    if name.startswith("--env-arg") and _NEARLY_JSON.fullmatch(text):
+        print(f"Warning: {name} is not JSON, so the env gets the text {text!r}.", file=sys.stderr)
     return text

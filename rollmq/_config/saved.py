@@ -58,9 +58,9 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return stored
 
 
-def files_changed_since(folder: Path, env: Any) -> list[str]:
-    """Those of the env's source files that differ from the run's, as far as its folder tells."""
-    from rollmq.workers.user_code.fingerprinting import learner_fingerprint  # other commands need no Gymnasium
+def changes_since(folder: Path, env: Any) -> list[str]:
+    """The env's source files, and the set-up of a script, that differ from the run's, as far as its folder tells."""
+    from rollmq.workers.user_code import fingerprinting  # other commands need no Gymnasium
 
     if not (folder / FINGERPRINT).is_file():
         return []
@@ -68,7 +68,13 @@ def files_changed_since(folder: Path, env: Any) -> list[str]:
         stored = msgspec.json.decode(read_bytes(folder / FINGERPRINT, 64 << 20), type=Fingerprint)
     except msgspec.DecodeError as error:
         raise Error(f"{folder / FINGERPRINT} is damaged: {error}. Remove it.") from None
-    return differing(stored.files, learner_fingerprint(env, {}, {}, []).files)
+    now, of_script = (
+        fingerprinting.learner_fingerprint(env, {}, {}, []),
+        (fingerprinting.CONSTANTS, fingerprinting.REGISTRATION),
+    )
+    return differing(stored.files, now.files) + [
+        key for key in differing(stored.values, now.values) if key in of_script
+    ]
 
 
 def lacks_onnx(folder: Path) -> bool:

@@ -113,7 +113,7 @@ class Leaf:
         with np.errstate(all="ignore"):
             result = array.astype(self.dtype)
         if self.dtype.kind != "f" and not np.array_equal(result, array):
-            raise SpaceError(f"{self.name} holds {array[result != array].flat[0]}, which is not a {self.dtype} value")
+            raise SpaceError(f"{self.name} holds {array[result != array].flat[0]}, which {self.dtype} cannot hold")
         return result
 
 

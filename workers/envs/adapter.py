@@ -25,7 +25,9 @@ class EnvSpec(msgspec.Struct, frozen=True):
     replayable: bool = True
     seedable: bool = True  # whether a seeded reset makes a fresh env equal to a used one
     agents: tuple[str, ...] = ()
-    normalisers: str = ""  # the names of any wrappers whose statistics outlive a seeded reset
+    # The names of any wrappers, and attributes, whose state outlives a seeded reset.
+    normalisers: tuple[str, ...] = ()
+    counters: tuple[str, ...] = ()
     fingerprint: Fingerprint = msgspec.field(default_factory=Fingerprint)
 
 

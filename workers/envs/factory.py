@@ -155,4 +155,5 @@ def _import_source(env: str) -> Registration | Callable[..., Any]:
         return gymnasium.spec(name)
     except gymnasium.error.Error as error:
         hint = f"For Atari, write ale_py:{name}." if name.startswith("ALE/") and not source else FORMS
+        hint += f" If a package registers the id, write package:{name}." * (hint is FORMS and not source)
         raise UsageError(f"Unknown env {env!r}: {error} {hint}") from None

@@ -20,6 +20,7 @@ from rollmq.workers.envs.pettingzoo_adapter import PettingZooAdapter
 from rollmq.workers.envs.vector_adapter import VectorEnvAdapter
 from rollmq.workers.supervision.watchdog import STEP
 from rollmq.workers.user_code import file_modules
+from rollmq.workers.user_code.lasting_state import normalisers
 
 log = logging.getLogger("rollmq")
 
@@ -93,20 +94,17 @@ class EnvHandle:
             seconds = time.monotonic() - started
             self._adapter = _adapt(self._env, self._spec)
             self.calls[STEP] = self._adapter.step
-            classes = env_classes(self._env)
-            if not self.slot and any(hasattr(kind, "action_masks") for kind in classes):
-                log.warning(
-                    "rollmq does not call the env's `action_masks`. Unless the env does so already, return that mask "
-                    'as info["action_mask"], or forbidden actions will be chosen'
-                )
-            self._adapter.env_spec = replace(
-                self._adapter.env_spec,
-                fingerprint=self._factory.code.fingerprint(classes, self._factory.arguments(self._spec)),
-                normalisers=_normalisers(classes, warn=not self.slot),
-            )
+            self._adapter.env_spec = self._with_code(self._adapter.env_spec, env_classes(self._env))
             replayable = self._adapter.env_spec.replayable and not self._spec.no_replay
             self._observer.built(self.slot, self._env, self.calls, replayable, seconds)
         return self._adapter.env_spec
+
+    def _with_code(self, env_spec: EnvSpec, classes: list[type]) -> EnvSpec:
+        if not self.slot:
+            _warn_of_habits(classes)
+        code = self._factory.code
+        fingerprint = code.fingerprint(classes, self._factory.arguments(self._spec))
+        return replace(env_spec, fingerprint=fingerprint, normalisers=normalisers(classes), counters=code.counters)
 
     def _reset(self, arguments: Any) -> Any:
         return self._adapter.reset(*arguments)
@@ -123,19 +121,24 @@ class EnvHandle:
         return True
 
 
-def _normalisers(classes: list[type], warn: bool) -> str:
-    ours = (kind.__name__ for kind in classes if kind.__module__.startswith("gymnasium."))
-    names = " and ".join(name for name in ours if name in ("NormalizeObservation", "NormalizeReward"))
-    if names and warn:
+def _warn_of_habits(classes: list[type]) -> None:
+    """Those from other libraries, which here would go wrong unnoticed."""
+    if names := normalisers(classes):
         log.warning(
             "The env has %s, whose statistics differ from copy to copy, and are in neither a checkpoint nor the saved "
             "policy. Leave that out: rollmq normalises by itself, and then reports the env's own rewards",
-            names,
+            " and ".join(names),
         )
-    return names
+    if any(hasattr(kind, "action_masks") for kind in classes):
+        log.warning(
+            "rollmq does not call the env's `action_masks`. Unless the env does so already, return that mask as "
+            'info["action_mask"], or forbidden actions will be chosen'
+        )
 
 
 def _adapt(env: Any, spec: RunSpec) -> Adapter:
+    if type(getattr(env, "observation_space", None)).__module__.startswith("gym."):
+        raise SpaceError("it is an env of the old `gym` package. Port it to Gymnasium, or wrap it with Shimmy")
     many_agents = callable(getattr(env, "action_space", None))
     if spec.agent_policies and not many_agents:
         raise SpaceError("--agent-policy needs a PettingZoo env")

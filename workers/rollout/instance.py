@@ -86,12 +86,14 @@ class Instance:
         writer.restart(self.lease.position)
         if self.lease.position.step and not writer.env_spec.seedable:
             self.history.inexact_reason = "its env cannot be seeded again"
-        elif self.lease.position.step and writer.env_spec.normalisers and not self._replays_from_start:
-            self.history.inexact_reason = f"the statistics of its {writer.env_spec.normalisers} were lost"
+        elif writer.env_spec.normalisers and self.skips_steps:
+            self.history.inexact_reason = f"the statistics of its {' and '.join(writer.env_spec.normalisers)} were lost"
 
     @property
-    def _replays_from_start(self) -> bool:
-        return bool(self.lease.log) and not self.lease.position.seeded_at
+    def skips_steps(self) -> bool:
+        """Whether the slot has made steps that a fresh env will not repeat."""
+        position = self.lease.position
+        return bool(position.step and (position.seeded_at or not self.lease.log))
 
     @property
     def order(self) -> Order | None:

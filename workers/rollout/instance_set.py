@@ -1,5 +1,6 @@
 """The instances that a worker has leased, from the building of their envs to their release or their failure."""
 
+import logging
 import time
 from collections.abc import Sequence
 
@@ -21,6 +22,8 @@ from rollmq.workers.rollout.instance import RESTING, WORKING, Instance, State
 from rollmq.workers.rollout.timestep_writers import WRITERS
 from rollmq.workers.supervision.watchdog import BUILD
 
+log = logging.getLogger("rollmq")
+
 
 class InstanceSet:
     def __init__(self, spec: RunSpec, pool: Pool) -> None:
@@ -33,7 +36,7 @@ class InstanceSet:
         self.by_slot: dict[int, Instance] = {}
         self._by_state: list[dict[Instance, None]] = [{} for _ in State]  # each in the order of entering the state
         self._new_failures: list[tuple[Instance, EnvFailure]] = []
-        self._building_since = 0.0
+        self._building_since, self._warned_of_counters = 0.0, False
 
     @property
     def spaces(self) -> EnvSpaces | None:
@@ -87,6 +90,13 @@ class InstanceSet:
         if env_spec.fingerprint != self.fingerprint:
             self._add_fingerprint(env_spec.fingerprint)
         instance.attach(WRITERS[env_spec.kind](instance.slot, self._spec, env_spec, self.buffers))
+        if env_spec.counters and instance.skips_steps and not self._warned_of_counters:
+            self._warned_of_counters = True
+            log.warning(
+                "The env counts %s across its episodes, and restoring it has set that back. If its steps depend on "
+                "that, the run is not what an unbroken one would be. Drive a curriculum by tasks instead",
+                listed([f"self.{name}" for name in env_spec.counters]),
+            )
         self.move(instance, State.BUILT)
         now = time.monotonic()
         self.build_seconds[instance.lease.token], self._building_since = now - self._building_since, now

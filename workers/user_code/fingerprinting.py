@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.workers.user_code.generator_use import GLOBAL_GENERATORS
+from rollmq.workers.user_code.lasting_state import lasting_counters
 from rollmq.workers.user_code.script_constants import changed_constants
 from rollmq.workers.user_code.source_files import SourceFiles, library_version, read
 from rollmq.workers.user_code.state_snapshot import take_snapshot
@@ -49,6 +50,7 @@ class LoadedCode:
     def __init__(self) -> None:
         self.files = SourceFiles()
         self.at_start = take_snapshot(GLOBAL_GENERATORS, ())  # to tell what importing and building the env draw
+        self.counters: tuple[str, ...] = ()  # that the env keeps across its episodes
         self._known_modules, self._lock = set(sys.modules), threading.Lock()
         self._fingerprint, self._described = Fingerprint(), set[type]()
 
@@ -73,7 +75,10 @@ class LoadedCode:
                     versions={name: version for name in libraries if (version := library_version(name))},
                     values={ARGUMENTS: _arguments_hash(arguments)},
                 )
-                self._fingerprint = self._fingerprint.merged(found)
+                self._fingerprint, self.counters = (
+                    self._fingerprint.merged(found),
+                    lasting_counters(classes, self.files),
+                )
             return self._fingerprint
 
     def _add_new_modules(self) -> None:

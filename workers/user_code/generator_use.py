@@ -94,9 +94,9 @@ class GeneratorUse:
         """`flags` are those that would give each env a process of its own."""
         if self._unseeded:
             return (
-                f"the env draws from {listed(sorted(self._unseeded))}, which `reset` does not seed. Call "
-                "`super().reset(seed=seed)`, and draw only from `self.np_random`. If `reset` seeds it only when it is "
-                "given a seed, pass --reseed-steps 0",
+                f"the env draws from {listed(sorted(self._unseeded))}, which `reset` does not seed. Draw only from "
+                "`self.np_random`, which `super().reset(seed=seed)` seeds. If the env makes a new generator at each "
+                "reset, from the seed if it gets one, pass --reseed-steps 0",
             )
         if shared_process and self._used_outside:
             return (

@@ -66,7 +66,7 @@ class StateWatch(EnvObserver):
         self._in_common: dict[str, Any] = {}  # the objects that two of the envs hold
         self._last: StateSnapshot | None = None
         self._phases: defaultdict[str, set[tuple[str, bool]]] = defaultdict(set)  # in which each variable has changed
-        self._hidden = {"in a library or a file"} if always_try else set()  # state that no snapshot shows
+        self._hidden = {"outside the env object"} if always_try else set()  # state that no snapshot shows
         self._generators = GeneratorUse()
         self._tried: list[set[str]] = []  # the suspects at each trial
         self._trial = Trial(None)

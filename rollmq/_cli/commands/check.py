@@ -98,6 +98,9 @@ def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
                 timeout = settings.step_timeout + 6 * (build + reset + 4 * step)
                 problem = copies_problem((source, spec, tuple(tasks)), supervisor.tree_tag, timeout)
                 findings.append(Finding("copies", not problem, problem or "two in one process left each other alone"))
+    if (env_spec := first.rollout.leases.env_spec) and env_spec.counters:
+        names = ", ".join(f"self.{name}" for name in env_spec.counters)
+        findings.append(Finding("state", None, f"no reset sets {names} back, but a recovery or a resume will"))
     closed = not first.pool.unclosed
     findings.append(Finding("close", closed, "it returned" if closed else "it raised, crashed or did not return"))
     speed = (

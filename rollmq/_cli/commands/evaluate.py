@@ -12,7 +12,7 @@ from rollmq._api.loading import load
 from rollmq._api.saved_policies import restore_run, sampler_for_saved_run, warn_of_other_env_settings
 from rollmq._config.loading import convert, gather_asked
 from rollmq._config.per_command_settings import EvalSettings
-from rollmq._config.saved import CALLABLE, files_changed_since, read_settings, same_code
+from rollmq._config.saved import CALLABLE, changes_since, read_settings, same_code
 from rollmq._config.tasks import resolve_tasks, task_schedule
 from rollmq._config.unused_settings import warn_of_unused
 from rollmq._imports import import_late
@@ -47,8 +47,8 @@ def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[st
     warn_of_unused(dataclasses.replace(settings, episodes=episodes), asked)
     if not same_env:
         warn_of_other_env_settings(stored, settings)
-    elif edited := files_changed_since(folder, env or trained_in):
-        log.warning("The env's code has changed since the run was trained, in %s", listed(edited))
+    elif edited := changes_since(folder, env or trained_in):
+        log.warning("The env has changed since the run was trained, in %s", listed(edited))
     video = _video_file(settings) if settings.video else ""
     opponents = [None if settings.opponent == "random" else load(settings.opponent)] if settings.opponent else None
 

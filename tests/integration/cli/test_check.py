@@ -17,6 +17,7 @@ FAULTY = (f"{ENVS}:FaultyCartPole", "--env-arg", "folder=.", "--envs", 4)
         (["CartPole-v1"], {"spaces": True, "replay": True, "copies": True, "close": True}, "steps/s"),
         ([*FAULTY[:3], "--env-arg", "noise=true"], {"replay": False}, "not deterministic"),
         ([f"{ENVS}:Remembers"], {"replay": False}, "keep no state across a seeded reset"),
+        ([f"{ENVS}:Remembers", "--no-replay"], {}, "no reset sets self.resets back"),
         (
             [f"{ENVS}:OutOfBounds"],
             {"spaces": False, "replay": True, "close": False},

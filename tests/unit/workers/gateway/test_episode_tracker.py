@@ -108,7 +108,7 @@ def test_limits_bound_episodes_agents_and_waiting_rows(monkeypatch):
         (Act("e", "AADAfwAAAAA="), "NaN or infinity"),
         (Act("e", "hello"), "not base64"),
         (Act("e", [0, 0], action=3), "outside its space"),
-        (Act("e", [0, 0], action=0.5), "not a int64"),
+        (Act("e", [0, 0], action=0.5), "int64 cannot hold"),
         (Act("e", [0, 0], mask=[0, 0, 0]), "allows no action"),
         (Act("e", [0, 0], mask=[1]), "action_mask has shape"),
         (Act("e", [0, 0], "A"), "has no agents"),

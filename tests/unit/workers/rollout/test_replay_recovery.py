@@ -10,6 +10,7 @@ from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import Death
 from support.envs.single_agent import Counter, FaultyCartPole, notes
 from support.memory_fleet import MemorySampler, fingerprint, settle
+from support.user_files import env_file
 
 
 def faulty(folder, envs=2, no_replay=False, **env_args):
@@ -110,3 +111,19 @@ def test_a_wrapper_whose_statistics_a_flush_would_hide_is_named(caplog):
     sampler.flush()
     sampler.collect(20)
     assert "the statistics of its NormalizeObservation were lost" in sampler.inexact_reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("parts", "warnings"),
+    [({"reward": "self.total > 50_000"}, 1), ({}, 0), ({"reset": "self.total = 0", "reward": "self.total"}, 0)],
+    ids=["a curriculum", "never read", "set by reset"],
+)
+def test_a_counter_that_a_restore_sets_back_is_named(write, caplog, parts, warnings):
+    env = write("env.py", env_file(init="self.total = 0", step="self.total += 1", **parts))
+    sampler = MemorySampler(f"{env}:make", envs=2, reseed_steps=30)
+    for steps, expected in ((20, 0), (100, warnings)):  # the first replay goes back to the start
+        sampler.collect(steps)
+        sampler.fleet.kill(next(iter(sampler.fleet.workers)))
+        sampler.fleet.join()
+        sampler.collect(2)
+        assert caplog.text.count("The env counts self.total across its episodes") == expected

@@ -128,10 +128,10 @@ def test_the_env_gets_a_clipped_action_and_the_row_keeps_the_sample(sampler):
     policy = rollmq.Policy(bounds, bounds)
     sampling.publish(policy)
     batch = sampling.collect(100)
-    assert 1 < np.abs(batch["action"]).max() < 9
+    assert 0.5 < np.abs(batch["action"]).max() < 9
     np.testing.assert_array_equal(batch["next_obs"], batch["action"].clip(-0.5, 0.5))
     mean = policy(batch["obs"])[0][:, 0].detach()
-    expected = torch.distributions.Normal(mean, 1).log_prob(torch.tensor(batch["action"][:, 0]))
+    expected = torch.distributions.Normal(mean, 0.5).log_prob(torch.tensor(batch["action"][:, 0]))
     np.testing.assert_allclose(batch["logp"], expected, atol=1e-5)
 
 

@@ -13,6 +13,7 @@ from rollmq.learner.collection.snapshot import SamplerProgress, Snapshot
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.workers.envs.factory import resolve
 from rollmq.workers.user_code.fingerprinting import learner_fingerprint
+from rollmq.workers.user_code.importing import import_code
 from rollmq.workers.user_code.value_hash import value_hash
 from support.memory_fleet import MemorySampler
 from support.user_files import env_file
@@ -128,6 +129,14 @@ def test_an_edit_is_blamed_for_a_replay_that_differs_and_eval_tells_of_it(write,
     assert "has changed since the run was trained, in env.py" in run_cli("eval", "run", "--episodes", 1).err
     reasons = rollmq.train(resume=True, out="run", iterations=2).inexact_reasons
     assert reasons[1] == "slot 0 at step 8: its env's code is not what it was (on replay, the rewards differed)"
+
+
+def test_eval_tells_that_it_lacks_the_constants_of_the_training_script(write, run_cli):
+    module = import_code(write("env.py", env_file(top="PAY = 1", reward="PAY")))
+    module.PAY = 3
+    rollmq.train("env.py:make", iterations=1, **SMALL)
+    module.PAY = 1
+    assert "trained, in the constants that the script set" in run_cli("eval", "run", "--episodes", 1).err
 
 
 def test_a_file_that_was_edited_is_imported_again(write):
