@@ -7,7 +7,7 @@ import dataclasses
 import os
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -257,6 +257,11 @@ class TrainSettings(RunSettings):
         None, "Play against frozen copies of the policy, and add a copy every N iterations."
     )
     policy: Any = setting(None, "A function that builds your own torch module from the two spaces.", "FILE.py:FACTORY")
+    engine: Literal["torch", "native"] = setting(
+        "torch",
+        "What computes the updates. native is compiled code for PPO, A2C and IMPALA with an MLP.",
+        "torch|native",
+    )
     device: str = setting("cpu", "The learner's torch device, such as cuda.", "DEVICE")
     threads: Annotated[int, Meta(ge=1, le=1024)] = setting(1, "How many threads torch uses in the learner.")
     checkpoint_seconds: Annotated[float, Meta(ge=0, le=1e9)] = setting(

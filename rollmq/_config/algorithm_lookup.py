@@ -6,6 +6,7 @@ from typing import Any
 
 from rollmq._config.loading import convert
 from rollmq.learner.algorithms.common.interface import Algorithm
+from rollmq.learner.native.engine import native_algorithm
 from rollmq.learner.training.algorithm_checks import algorithm_of
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.learner.training.unused_hyperparameters import NETWORK_SHAPE
@@ -73,6 +74,8 @@ def hyperparameters_for(algorithm: Algorithm, settings: TrainSettings) -> Any:
 
 def trainer_config(settings: TrainSettings, asked: Collection[str] = ()) -> TrainerConfig:
     algorithm = find_algorithm(settings.algo)
+    if settings.engine == "native":
+        algorithm = native_algorithm(algorithm, settings)
     hyperparameters = hyperparameters_for(algorithm, settings)
     config = TrainerConfig(settings, algorithm, hyperparameters, find_policy_factory(settings.policy), frozenset(asked))
     config.check()

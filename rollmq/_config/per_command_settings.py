@@ -40,7 +40,7 @@ class SampleSettings(RunSettings):
 
 
 # What `deploy` cannot lay out, and what it sets itself.
-NOT_DEPLOYED = ("redis", "external", "ranks", "worker_device")
+NOT_DEPLOYED = ("redis", "external", "ranks", "worker_device", "engine")
 SET_BY_DEPLOY = ("resume", "heartbeat", "connect_timeout")
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from rollmq.learner.torch_internals import fused_adam_step
 
 BETAS = 0.9, 0.999
+EPSILON = 1e-5
 
 
 class Adam:
@@ -51,4 +52,4 @@ def _initial_state(weight: Tensor) -> dict[str, Tensor]:
 
 
 def default_optimiser(weights: list[Tensor], settings: Any) -> Adam:
-    return Adam(weights, settings.lr, eps=1e-5)
+    return Adam(weights, settings.lr, eps=EPSILON)

@@ -95,14 +95,18 @@ class Agent(nn.Module):
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         norm = total_norm(gradients)
         if not math.isfinite(size := norm.item()) or not math.isfinite(loss.item()):
-            raise Error(
-                f"The loss is {loss.item()} and its gradient's norm {size}, so these weights were not published. "
-                "Lower the learning rate (--set lr=...), or check the scale of rewards and observations."
-            )
+            raise not_finite(loss.item(), size)
         if size > (limit := getattr(self.settings, "max_grad_norm", math.inf)):
             multiply_in_place(gradients, norm.new_tensor(limit / size))
         self.optimiser.step()
         return norm
+
+
+def not_finite(loss: float, norm: float) -> Error:
+    return Error(
+        f"The loss is {loss} and its gradient's norm {norm}, so these weights were not published. "
+        "Lower the learning rate (--set lr=...), or check the scale of rewards and observations."
+    )
 
 
 def mean_metrics(records: list[dict[str, Tensor]]) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""The native engine: the updates of built-in algorithms, made with the compiled kernels."""

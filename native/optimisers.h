@@ -1,0 +1,49 @@
+/* A gradient's norm, Adam and RMSprop. `factor` scales the gradient, which is how it is clipped. */
+
+/* It keeps PAD sums, however many lanes a vector has. */
+KERNEL double gradient_norm(const float *values, size_t size) {
+    Vector sums[PAD / LANES] = {{0}};
+    for (size_t at = 0; at < size; at += PAD) {
+        for (int part = 0; part < PAD / LANES; part++) {
+            Vector x = load(values + at + part * LANES);
+            sums[part] = fused(x, x, sums[part]);
+        }
+    }
+    double total = 0;
+    for (int lane = 0; lane < PAD; lane++) total += sums[lane / LANES][lane % LANES];
+    return sqrt(total);
+}
+
+KERNEL double whole_power(double base, uint64_t exponent) {
+    double result = 1;
+    for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+    return result;
+}
+
+INLINE Vector running_mean(float *mean, Vector value, double decay) {
+    Vector next = fused(broadcast((float)decay), load(mean), broadcast((float)(1 - decay)) * value);
+    /* The mean of a dead unit's gradients would sink into the subnormal numbers, which are slow. */
+    next = choose((next < broadcast(1e-30f)) & (next > broadcast(-1e-30f)), broadcast(0), next);
+    store(mean, next);
+    return next;
+}
+
+KERNEL void adam_step(float *weights, const float *gradient, float *mean, float *square, size_t size, float factor,
+                      double rate, double beta1, double beta2, float epsilon, uint64_t step) {
+    Vector length = broadcast((float)(-rate / (1 - whole_power(beta1, step))));
+    Vector correction = broadcast((float)(1 / sqrt(1 - whole_power(beta2, step))));
+    for (size_t at = 0; at < size; at += LANES) {
+        Vector g = load(gradient + at) * broadcast(factor);
+        Vector spread = fused(square_root(running_mean(square + at, g * g, beta2)), correction, broadcast(epsilon));
+        store(weights + at, fused(length, running_mean(mean + at, g, beta1) / spread, load(weights + at)));
+    }
+}
+
+KERNEL void rmsprop_step(float *weights, const float *gradient, float *square, size_t size, float factor, double rate,
+                         double alpha, float epsilon) {
+    for (size_t at = 0; at < size; at += LANES) {
+        Vector g = load(gradient + at) * broadcast(factor);
+        Vector spread = square_root(running_mean(square + at, g * g, alpha)) + broadcast(epsilon);
+        store(weights + at, fused(broadcast((float)-rate), g / spread, load(weights + at)));
+    }
+}

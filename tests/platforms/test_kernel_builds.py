@@ -1,0 +1,37 @@
+"""The kernels give the same bits with every set of instructions, and run clean under the sanitizers."""
+
+import os
+import shutil
+import subprocess
+import tomllib
+
+import pytest
+
+from support.paths import ROOT, SUPPORT
+
+pytestmark = pytest.mark.kernels
+
+(EXTENSION,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
+# What the driver prints on any CPU. Stored runs resume to their own weights only while it stays the same.
+HASH = "b7c6326b37ec65f9"
+
+
+def hashes(compiler, *options, runner=()):
+    if not (all(map(shutil.which, (compiler, *runner))) or os.environ.get("CI")):
+        pytest.skip(f"install {' and '.join((compiler, *runner))}")
+    sources = [ROOT / source for source in EXTENSION["sources"] if not source.endswith("module.c")]
+    command = [compiler, *EXTENSION["extra-compile-args"], "-Wall", "-Werror", *options, "-I", ROOT / "native"]
+    subprocess.run([*command, SUPPORT / "kernel_driver.c", *sources, "-lm", "-o", "driver"], check=True)
+    lines = subprocess.run([*runner, "./driver"], check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    return dict(map(str.split, lines))
+
+
+@pytest.mark.parametrize(
+    "options", [(), ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")], ids=["as built", "sanitized"]
+)
+def test_this_cpu(options):
+    assert set(hashes("cc", *options).values()) == {HASH}
+
+
+def test_aarch64():
+    assert hashes("aarch64-linux-gnu-gcc", "-static", runner=["qemu-aarch64"]) == {"portable": HASH, "neon": HASH}

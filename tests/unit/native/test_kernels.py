@@ -1,0 +1,101 @@
+"""The kernels against NumPy's formulas, and their checks of what they are given."""
+
+import math
+
+import numpy as np
+import pytest
+
+from support.native import kernels_or_skip
+
+kernels = kernels_or_skip()
+
+from rollmq.learner.native.weight_layout import mlp_layout  # noqa: E402
+
+
+def forward(tensors, inputs, relu):
+    widths = [inputs.shape[1], *(len(bias) for bias in tensors[1::2])]
+    outputs = np.empty((len(inputs), widths[-1]), np.float32)
+    kernels.forward(np.int32(widths), relu, mlp_layout(widths).pack(tensors), inputs, outputs)
+    return outputs
+
+
+def test_tanh_exp_and_log_are_right_to_a_few_units_in_the_last_place():
+    x = np.float32([*np.linspace(-12, 12, 20_001), *np.geomspace(1e-30, 1e30, 500)])
+    identity = [np.ones((1, 1)), np.zeros(1)]
+    np.testing.assert_allclose(forward(identity * 2, x[:, None], False)[:, 0], np.tanh(np.float64(x)), 4e-7)
+    x = np.float32(np.linspace(-87, 88, 20_001)).tolist()
+    np.testing.assert_allclose([*map(kernels.exp, x)], np.exp(x), 2e-7)
+    x = np.float32([*np.geomspace(1e-37, 1e38, 10_001), *np.linspace(0.5, 2, 10_001)]).tolist()
+    np.testing.assert_allclose([*map(kernels.log, x)], np.log(x), 3e-7)
+
+
+def test_values_that_are_not_finite_are_passed_on():
+    assert [kernels.exp(x) for x in (-math.inf, -1e9, 0, 100)] == [0, 0, 1, math.inf]
+    assert math.isnan(kernels.exp(math.nan)) and math.isnan(kernels.log(math.nan))
+    for relu in (False, True):
+        assert np.isnan(forward([np.ones((1, 1)), np.zeros(1)] * 2, np.float32([[np.nan]]), relu)).all()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_forward_pass_is_numpys_and_a_row_does_not_depend_on_its_batch(seed):
+    rng, relu = np.random.default_rng(seed), bool(seed % 2)
+    widths = rng.integers(1, 70, rng.integers(2, 6)).tolist()
+    x = inputs = rng.standard_normal((rng.integers(1, 150), widths[0]), np.float32)
+    tensors = []
+    for layer, width in enumerate(widths[1:]):
+        x = x if not layer else np.maximum(x, 0) if relu else np.tanh(x)
+        tensors += [rng.standard_normal((width, x.shape[1])) / x.shape[1] ** 0.5, rng.standard_normal(width)]
+        x = x @ tensors[-2].T + tensors[-1]
+    outputs = forward(tensors, inputs, relu)
+    np.testing.assert_allclose(outputs, x, atol=1e-5)
+    assert forward(tensors, inputs[-1:], relu).tobytes() == outputs[-1].tobytes()
+
+
+def zeros(size):
+    return np.zeros(size, np.float32)
+
+
+def gradient(**changes):
+    given = {"widths": np.int32([3, 2]), "heads": np.int32([2]), "units": zeros(8), "features": zeros(15)}
+    given |= {"actions": zeros(5), "mask": np.ones(10, bool)}
+    given |= {name: zeros(5) for name in ("logp", "advantage", "weight", "target")}
+    given |= {"weights": zeros(72), "rows": np.int64([4, 0]), "gradient": zeros(72)} | changes
+    widths, heads, units, *batch, weights, rows, out = given.values()
+    return kernels.gradient((widths, False, heads, units), tuple(batch), (0.2, 0.5, 0, True), weights, rows, out)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("widths", np.int32(widths)) for widths in ([3], [3, 0], [3, -2], [3, 1 << 21], [1] * 66)),
+        *(("heads", np.int32(heads)) for heads in ([3], [1], [], [0, 2], [-3, 1])),
+        *(("rows", np.int64(rows)) for rows in ([], [5], [-1])),
+        *((name, zeros(7)) for name in ("units", "features", "actions", "advantage", "weight", "target")),
+        *((name, zeros(64)) for name in ("weights", "gradient")),
+        ("mask", np.ones(9, bool)),
+        ("rows", np.int32([0, 0])),
+        ("weights", np.zeros(72)),
+        ("weights", np.zeros(72, ">f4")),
+        ("weights", np.frombuffer(bytes(289), np.float32, offset=1)),
+    ],
+)
+def test_an_array_that_does_not_fit_is_refused_by_name(name, value):
+    assert gradient()[2] == pytest.approx(math.log(2))
+    with pytest.raises(ValueError, match=f"`{name}`"):
+        gradient(**{name: value})
+
+
+def test_the_other_kernels_check_their_arrays_too():
+    for call in (
+        lambda: kernels.forward(np.int32([3, 2]), False, zeros(31), zeros(6), zeros(4)),
+        lambda: kernels.forward(np.int32([3, 2]), False, zeros(32), zeros(7), zeros(4)),
+        lambda: kernels.forward(np.int32([3, 2]), False, zeros(32), zeros(6), zeros(3)),
+        lambda: kernels.forward(np.int32([3, 2]), False, zeros(32), zeros(12)[::2], zeros(4)),
+        lambda: kernels.forward(np.int32([3, 2]), False, zeros(32), zeros(6), np.frombuffer(bytes(16), np.float32)),
+        lambda: kernels.norm(zeros(7)),
+        lambda: kernels.adam(zeros(8), zeros(8), zeros(8), zeros(0), 1, 0.1, 0.9, 0.99, 1e-5, 1),
+        lambda: kernels.adam(zeros(8), zeros(8), zeros(8), zeros(8), 1, 0.1, 0.9, 0.99, 1e-5, 0),
+        lambda: kernels.rmsprop(zeros(16), zeros(8), zeros(16), 1, 0.1, 0.99, 1e-5),
+    ):
+        with pytest.raises(ValueError):
+            call()
