@@ -18,7 +18,7 @@ def gradient(
     rows: ndarray,  # int64
     gradient: ndarray,
     /,
-) -> tuple[float, ...]: ...  # policy_loss, value_loss, entropy, approx_kl, clip_fraction
+) -> tuple[float, float, float, float, float]: ...  # policy_loss, value_loss, entropy, approx_kl, clip_fraction
 def norm(values: ndarray, /) -> float: ...
 def adam(
     weights: ndarray,

@@ -81,7 +81,8 @@ KERNEL int actor_critic_gradient(const ActorCritic *model, const float *weights,
     int enough_memory = begin_pass(&actor, &model->actor, weights, 1);
     enough_memory &= begin_pass(&critic, &model->critic, weights + critic_at, 1) && memory;
     if (enough_memory) {
-        Likelihood l = {0, 0, memory, memory + outputs, memory + 2 * outputs, memory + 3 * outputs, memory + 4 * outputs};
+        Likelihood l = {0, 0, memory, memory + outputs, memory + 2 * outputs, memory + 3 * outputs,
+                        memory + 4 * outputs};
         for (size_t at = 0; at < outputs; at++) {
             l.log_std[at] = fmaf(weights[stds_at + at], model->units[2 * outputs + at], model->units[3 * outputs + at]);
             l.inverse_std[at] = scalar_exp(-l.log_std[at]);

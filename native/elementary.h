@@ -36,7 +36,7 @@ KERNEL float scalar_log(float x) {
     if (!(x < INFINITY)) return x;
     uint32_t bits;
     memcpy(&bits, &x, sizeof bits);
-    int twos = (int)(bits >> 23) - 127 + ((bits & 0x7FFFFF) > 0x3504F3); /* so that m lies within a factor of √2 of 1 */
+    int twos = (int)(bits >> 23) - 127 + ((bits & 0x7FFFFF) > 0x3504F3); /* m then lies between 0.71 and 1.41 */
     bits -= (uint32_t)twos << 23;
     memcpy(&x, &bits, sizeof x);
     float ratio = (x - 1) / (x + 1), square = ratio * ratio, sum = series[0];

@@ -70,10 +70,10 @@ static int release(Arrays *arrays, int enough_memory) {
     return !arrays->failed && enough_memory;
 }
 
-#define WITHOUT_GIL(arrays, statement) \
-    if (!(arrays).failed) {            \
+#define WITHOUT_GIL(arrays, statement)    \
+    if (!(arrays).failed) {               \
         Py_BEGIN_ALLOW_THREADS statement; \
-        Py_END_ALLOW_THREADS           \
+        Py_END_ALLOW_THREADS              \
     }
 
 static PyObject *forward(PyObject *self, PyObject *arguments) {
@@ -207,7 +207,8 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     kernels = (cpu && !strcmp(cpu, "portable")) || !vector_kernels() ? portable_kernels() : vector_kernels();
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "INSTRUCTIONS", kernels->name) ||
-                   PyModule_AddIntConstant(module, "PAD", PAD) || PyModule_AddIntConstant(module, "GAUSSIAN", GAUSSIAN) ||
+                   PyModule_AddIntConstant(module, "PAD", PAD) ||
+                   PyModule_AddIntConstant(module, "GAUSSIAN", GAUSSIAN) ||
                    PyModule_AddIntConstant(module, "BERNOULLI", BERNOULLI) ||
                    PyModule_AddIntConstant(module, "MAX_LAYERS", MAX_LAYERS) ||
                    PyModule_AddIntConstant(module, "MAX_WIDTH", MAX_WIDTH)))

@@ -79,4 +79,4 @@ def _columns(agent: Agent, data: Experience) -> tuple[np.ndarray | None, ...]:
     features = policy.encoder(agent.layouts.obs.nest(inputs.obs))
     actions = kernel_actions(agent.layouts.action, [leaf.numpy() for leaf in inputs.action])
     tensors = features, torch.from_numpy(actions), inputs.mask, data.logp, data.advantage, data.weight, data.target
-    return tuple(None if tensor is None else np.require(tensor.numpy(), requirements="CA") for tensor in tensors)
+    return tuple(None if tensor is None else np.require(tensor.numpy(), requirements=["C", "A"]) for tensor in tensors)

@@ -53,6 +53,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
             raise Error(f"{folder} has format {found}, and this rollmq reads up to {SETTINGS_FORMAT}. Upgrade it.")
         if found < 2:
             stored["set"]["scale_actions"] = False  # those runs began without it
+        stored.setdefault("engine", "torch")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Error(f"{folder / SETTINGS} is damaged: {error!r}") from None
     return stored

@@ -27,7 +27,7 @@ def test_without_a_redis_on_the_path_the_bundled_server_runs(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_worker_runs_from_the_wheel_in_the_slim_install(cli, redis, tmp_path):
-    ignored = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
+    ignored = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__", "*.so")
     shutil.copytree(ROOT, "source", symlinks=True, ignore=ignored)
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "./source"], check=True)
@@ -35,6 +35,7 @@ def test_a_worker_runs_from_the_wheel_in_the_slim_install(cli, redis, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"rollmq"}
     assert "rollmq/learner/algorithms/ppo.py" in names
+    assert "rollmq/native/_kernels.abi3.so" in names or not shutil.which("cc")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "slim"], check=True)
     python = os.path.abspath("slim/bin/python")
     install = [*pip, "--python", python, "install", "--no-compile"]

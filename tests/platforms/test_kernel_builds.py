@@ -1,9 +1,9 @@
 """The kernels give the same bits with every set of instructions, and run clean under the sanitizers."""
 
 import os
+import runpy
 import shutil
 import subprocess
-import tomllib
 
 import pytest
 
@@ -11,7 +11,7 @@ from support.paths import ROOT, SUPPORT
 
 pytestmark = pytest.mark.kernels
 
-(EXTENSION,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
+SETUP = runpy.run_path(str(ROOT / "setup.py"))
 # What the driver prints on any CPU. Stored runs resume to their own weights only while it stays the same.
 HASH = "b7c6326b37ec65f9"
 
@@ -19,8 +19,8 @@ HASH = "b7c6326b37ec65f9"
 def hashes(compiler, *options, runner=()):
     if not (all(map(shutil.which, (compiler, *runner))) or os.environ.get("CI")):
         pytest.skip(f"install {' and '.join((compiler, *runner))}")
-    sources = [ROOT / source for source in EXTENSION["sources"] if not source.endswith("module.c")]
-    command = [compiler, *EXTENSION["extra-compile-args"], "-Wall", "-Werror", *options, "-I", ROOT / "native"]
+    sources = [ROOT / source for source in SETUP["SOURCES"]]
+    command = [compiler, *SETUP["FLAGS"], "-Wall", "-Werror", *options, "-I", ROOT / "native"]
     subprocess.run([*command, SUPPORT / "kernel_driver.c", *sources, "-lm", "-o", "driver"], check=True)
     lines = subprocess.run([*runner, "./driver"], check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     return dict(map(str.split, lines))

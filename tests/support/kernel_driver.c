@@ -30,7 +30,8 @@ static void train(const Kernels *kernels, int round) {
         outputs += heads[i] < 0 ? 1 : (size_t)heads[i];
     }
     float *units = numbers(4 * outputs, 1);
-    ActorCritic model = {.actor = {1 + (int)below(4), round % 2, {0}}, .entries = entries, .heads = heads, .units = units};
+    ActorCritic model = {.entries = entries, .heads = heads, .units = units};
+    model.actor = (Mlp){1 + (int)below(4), round % 2, {0}};
     for (int layer = 0; layer < model.actor.layers; layer++) model.actor.widths[layer] = 1 + below(70);
     model.critic = model.actor;
     model.actor.widths[model.actor.layers] = outputs, model.critic.widths[model.critic.layers] = 1;
@@ -54,8 +55,9 @@ static void train(const Kernels *kernels, int round) {
         if (!kernels->gradient(&model, weights, &batch, indices, rows, &loss, gradient, &metrics)) exit(1);
         double norm = kernels->norm(gradient, size);
         if (!(norm > 0 && norm < 1e30)) exit(2); /* equal NaNs would show nothing */
-        if (round % 3) kernels->adam(weights, gradient, mean, square, size, (float)(1 / norm), 3e-3, 0.9, 0.999, 1e-5f, step);
-        else kernels->rmsprop(weights, gradient, square, size, (float)(1 / norm), 3e-4, 0.99, 1e-5f);
+        float factor = (float)(1 / norm);
+        if (round % 3) kernels->adam(weights, gradient, mean, square, size, factor, 3e-3, 0.9, 0.999, 1e-5f, step);
+        else kernels->rmsprop(weights, gradient, square, size, factor, 3e-4, 0.99, 1e-5f);
         note(&metrics, sizeof metrics);
     }
     if (!kernels->forward(&model.actor, weights, features, rows, predicted)) exit(1);

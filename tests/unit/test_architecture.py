@@ -13,7 +13,7 @@ from rollmq.workers.rollout import loop
 from support.paths import ROOT
 
 PAGE = (ROOT / "docs/architecture.md").read_text()
-SOURCE_FOLDERS = ("schemas", "brokers", "workers", "learner", "deploy", "rollmq")
+SOURCE_FOLDERS = ("schemas", "brokers", "workers", "learner", "native", "deploy", "rollmq")
 
 
 def table(heading):

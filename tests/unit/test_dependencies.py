@@ -13,7 +13,8 @@ MAY_IMPORT = {
     "schemas": [],
     "brokers": ["schemas"],
     "workers": ["schemas", "brokers"],
-    "learner": ["schemas", "brokers"],
+    "learner": ["schemas", "brokers", "native"],
+    "native": [],
     "deploy": ["schemas", "brokers"],
 }
 

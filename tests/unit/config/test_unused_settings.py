@@ -75,7 +75,7 @@ ALWAYS_HEEDED = """
     adapt_steps advertise agent_policies algo batch_steps bind checkpoint_seconds compress device drain episodes
     episodes_per_iteration external flush_every_iteration follow info_keys iterations listen max_slots opponent out
     procs prometheus ranks record redis resume rllink run seed self_play set spaces_from steps stochastic stream tasks
-    tensorboard threads video wait worker_timeout
+    engine tensorboard threads video wait worker_timeout
 """
 
 

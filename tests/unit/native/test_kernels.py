@@ -1,6 +1,9 @@
 """The kernels against NumPy's formulas, and their checks of what they are given."""
 
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -99,3 +102,11 @@ def test_the_other_kernels_check_their_arrays_too():
     ):
         with pytest.raises(ValueError):
             call()
+
+
+def test_the_environment_can_turn_the_vector_instructions_off():
+    code = "from rollmq.native import _kernels; print(_kernels.INSTRUCTIONS)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"ROLLMQ_CPU": "portable"})
+        == b"portable\n"
+    )

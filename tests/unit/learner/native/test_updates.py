@@ -1,6 +1,8 @@
 """The native engine's updates against those of the torch engine, on seeded networks and spaces."""
 
 import copy
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from rollmq.learner.algorithms import (
 from support.envs.single_agent import NESTED, Counter, counter
 from support.memory_fleet import MemorySampler
 from support.native import kernels_or_skip
+from support.paths import FIXTURES
 from support.training import untimed_metrics
 
 kernels_or_skip()
@@ -111,6 +114,12 @@ def test_a_native_run_keeps_its_engine_and_its_bits_when_it_is_resumed(algo):
     assert rollmq.train("Pendulum-v1", **settings).weights_sha256 != whole.weights_sha256
 
 
+def test_a_run_from_before_there_were_engines_stays_on_torch():
+    shutil.copytree(FIXTURES / "run-2", "run")
+    with pytest.raises(rollmq.UsageError, match="--engine was 'torch'"):
+        rollmq.train(resume=True, out="run", engine="native")
+
+
 def test_a_loss_that_is_not_finite_is_not_published():
     with pytest.raises(rollmq.Error, match="these weights were not published"):
         rollmq.train("Pendulum-v1", engine="native", envs=2, horizon=16, iterations=3, set={"lr": 1e30})
@@ -132,3 +141,9 @@ FRAMES = spaces.Box(0, 255, (36, 36), np.uint8)
 def test_what_the_engine_lacks_is_named(env, settings, reason):
     with pytest.raises(rollmq.UsageError, match=f"{reason}.*--engine torch"):
         rollmq.train(env, engine="native", **settings)
+
+
+def test_an_install_without_a_compiler_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rollmq.native._kernels", None)
+    with pytest.raises(rollmq.UsageError, match="Install rollmq again with a C compiler"):
+        rollmq.train("CartPole-v1", engine="native")
