@@ -48,14 +48,14 @@ class Figure(NamedTuple):
 class Lab:
     """Runs commands, and keeps them for the record."""
 
-    def __init__(self, folder: Path, workers: int) -> None:
-        self._folder, self._workers = folder, workers
+    def __init__(self, folder: Path, workers: int, engine: str) -> None:
+        self._folder, self._workers, self._engine = folder, workers, engine
         self.commands: list[dict[str, Any]] = []
         self.curves: dict[str, list[list[list[float]]]] = {}  # by label: for each seed, pairs of steps and return
 
     def train(self, arguments: str, curve: str = "") -> Path:
         out = self._folder / str(len(self.commands))
-        self._run(["train", "--out", str(out)], f"train {arguments}", arguments)
+        self._run(["train", "--out", str(out), "--engine", self._engine], f"train {arguments}", arguments)
         if curve:
             lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
             points = [[line["steps"], round(line["mean_return"], 1)] for line in lines if line["mean_return"]]
@@ -206,6 +206,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(EXPERIMENTS)}; by default all")
     parser.add_argument("--workers", type=int, default=1, help="changes the time taken, and no figure")
     parser.add_argument("--record", action="store_true")
+    parser.add_argument("--engine", default="torch", help="native suits only the experiments with PPO, A2C or IMPALA")
     options = parser.parse_args()
     for name in set(options.names) - EXPERIMENTS.keys():
         parser.error(f"no experiment is called {name!r}. Choose from: {', '.join(EXPERIMENTS)}")
@@ -213,13 +214,13 @@ def main() -> int:
     for name in options.names or EXPERIMENTS:
         print(name, flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            lab, figures = Lab(Path(folder), options.workers), []
+            lab, figures = Lab(Path(folder), options.workers, options.engine), []
             for figure in EXPERIMENTS[name](lab):
                 print(figure, flush=True)
                 figures.append(figure)
         missed |= not all(figure.met for figure in figures)
         if options.record:
-            record(name, figures, lab)
+            record(name if options.engine == "torch" else f"{name}, {options.engine}", figures, lab)
     return int(missed)
 
 
