@@ -8,14 +8,11 @@ class Exactness:
     def __init__(self, own: Fingerprint, resumed: SamplerProgress, allow_other_code: bool, notices: list[str]) -> None:
         """`own` is what the learner can see of the code. Workers that are admitted add the rest."""
         self._allow_other_code, self._notices = allow_other_code, notices
-        self._current, self._before_resume = Fingerprint(), resumed.fingerprint or Fingerprint()
+        self._current = Fingerprint()  # since the start or the resume
+        self.fingerprint = resumed.fingerprint or Fingerprint()  # of the whole run
         self.causes = resumed.inexact_causes
         self.code_differs = False  # between workers, or from before the resume
         self._adopt(own)
-
-    @property
-    def fingerprint(self) -> Fingerprint:
-        return self._before_resume.merged(self._current)
 
     def note(self, cause: str) -> None:
         if cause not in self.causes and len(self.causes) < MAX_REASONS:
@@ -42,14 +39,14 @@ class Exactness:
         self.note(cause)
 
     def _adopt(self, more: Fingerprint) -> None:
-        now, before = self._current.merged(more), self._before_resume
+        now, before = self._current.merged(more), self.fingerprint
         changes = differing(before.files, now.files) + differing(before.learner_files, now.learner_files)
         changes += _other_differences(before, now)
         if before.name and now.name and before.name != now.name:
             changes = [f"the env ({now.name:.200} in place of {before.name})"]
         if changes:
             self._note_difference(f"it was resumed after a change in {listed(changes)}")
-        self._current, self._before_resume = now, before.merged(now)
+        self._current, self.fingerprint = now, before.merged(now)
 
 
 def _other_differences(ours: Fingerprint, theirs: Fingerprint) -> list[str]:
