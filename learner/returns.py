@@ -1,5 +1,8 @@
 """Returns and advantages: sums along trajectories. Arrays go in and arrays come out."""
 
+import functools
+from fractions import Fraction
+
 import numpy as np
 
 from rollmq.schemas.rows import Rows
@@ -44,10 +47,16 @@ def n_step(
     """For each row: the discounted rewards of up to n steps, the discount of what follows, and how many they were."""
     index = np.arange(len(reward))
     span = np.minimum(np.flatnonzero(last)[np.cumsum(last) - last] - index + 1, n)
-    total = np.zeros(len(reward))
+    total, powers = np.zeros(len(reward)), _powers(gamma, n)
     for offset in range(span.max(initial=0)):
-        total += np.where(offset < span, gamma**offset * np.roll(reward, -offset), 0.0)
-    return total, np.where(terminated[index + span - 1], 0.0, gamma**span), span
+        total += np.where(offset < span, powers.item(offset) * np.roll(reward, -offset), 0.0)
+    return total, np.where(terminated[index + span - 1], 0.0, powers[span]), span
+
+
+@functools.lru_cache(8)
+def _powers(base: float, highest: int) -> np.ndarray:
+    """Rounded from exact fractions, because the last bit of `pow` differs from system to system."""
+    return np.array([float(Fraction(base) ** exponent) for exponent in range(highest + 1)])
 
 
 def running_returns(rows: Rows, decay: float, carried: dict[str, float]) -> np.ndarray:

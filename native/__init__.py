@@ -1,1 +1,10 @@
-"""The compiled kernels: arithmetic on arrays, with no protocol and no I/O. `_kernels` is missing without a compiler."""
+"""The compiled kernels, and the layouts of the arrays that they take. `_kernels` is missing without a compiler."""
+
+
+def kernels_version() -> int:
+    """0 if they were not built. The other modules here can be imported only if they were."""
+    try:
+        from rollmq.native._kernels import VERSION
+    except ImportError:
+        return 0
+    return VERSION

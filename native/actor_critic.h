@@ -1,5 +1,7 @@
 /* The loss of PPO, A2C and IMPALA on one minibatch, and its gradient. */
 
+enum { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION }; /* its metrics */
+
 typedef struct {
     float mean, scale;
 } Standardiser;
@@ -14,37 +16,36 @@ KERNEL Standardiser standardiser(const float *values, const int64_t *rows, size_
 }
 
 /* Adds one row's share to the metrics, and returns the derivative of its loss by its log-probability. */
-INLINE float policy_loss(float logp, float old_logp, float advantage, float clip, Metrics *sums) {
+INLINE float policy_loss(float logp, float old_logp, float advantage, float clip, double *sums) {
     if (clip == 0) {
-        sums->policy_loss -= logp * advantage;
+        sums[POLICY_LOSS] -= logp * advantage;
         return -advantage;
     }
     float log_ratio = logp - old_logp, ratio = scalar_exp(log_ratio);
     float gain = ratio * advantage;
-    float clipped_gain = (ratio < 1 - clip ? 1 - clip : ratio > 1 + clip ? 1 + clip : ratio) * advantage;
-    sums->policy_loss -= clipped_gain < gain ? clipped_gain : gain;
-    sums->approx_kl += (ratio - 1) - log_ratio;
-    sums->clip_fraction += fabsf(ratio - 1) > clip;
+    float clipped_gain = clamp(ratio, 1 - clip, 1 + clip) * advantage;
+    sums[POLICY_LOSS] -= clipped_gain < gain ? clipped_gain : gain;
+    sums[APPROX_KL] += (ratio - 1) - log_ratio;
+    sums[CLIP_FRACTION] += fabsf(ratio - 1) > clip;
     return clipped_gain < gain ? 0 : -gain;
 }
 
 KERNEL void accumulate_gradient(const ActorCritic *model, Pass *actor, Pass *critic, Likelihood *l,
-                                const Experience *batch, const int64_t *rows, size_t count, const Loss *loss,
-                                float *gradient, Metrics *sums) {
+                                const Experience *batch, const int64_t *rows, Part part, const Loss *loss,
+                                float *gradient, double *sums) {
     const size_t inputs = model->actor.widths[0], outputs = model->actor.widths[model->actor.layers];
-    const float share = 1 / (float)count, *std_factors = model->units + 2 * outputs;
+    const float share = 1 / (float)part.count, *std_factors = model->units + 2 * outputs;
     float *of_critic = gradient + mlp_size(&model->actor), *of_stds = of_critic + mlp_size(&model->critic);
-    Standardiser advantages = standardiser(batch->advantage, rows, loss->standardise ? count : 0);
+    Standardiser advantages = standardiser(batch->advantage, rows, loss->standardise ? part.count : 0);
 
-    for (size_t first = 0; first < count; first += BLOCK_ROWS) {
-        size_t block = count - first < BLOCK_ROWS ? count - first : BLOCK_ROWS;
-        for (size_t i = 0; i < block; i++) {
-            set_input(actor, i, batch->features + rows[first + i] * inputs);
-            set_input(critic, i, batch->features + rows[first + i] * inputs);
-        }
+    for (size_t first = part.first; first < part.stop; first += BLOCK_ROWS) {
+        size_t block = block_size(first, part.stop);
+        for (size_t i = 0; i < block; i++)
+            memcpy(input_row(actor, i), batch->features + rows[first + i] * inputs, inputs * sizeof(float));
+        memcpy(input_row(critic, 0), input_row(actor, 0), block * padded(inputs) * sizeof(float));
 
         const float *params = forward_block(actor, block);
-        memset(actor->delta, 0, block * padded(outputs) * sizeof(float));
+        clear_delta(actor, block);
         for (size_t i = 0; i < block; i++) {
             size_t row = (size_t)rows[first + i];
             const uint8_t *mask = batch->mask ? batch->mask + row * outputs : NULL;
@@ -52,7 +53,7 @@ KERNEL void accumulate_gradient(const ActorCritic *model, Pass *actor, Pass *cri
             float advantage = (batch->advantage[row] - advantages.mean) * advantages.scale * batch->weight[row];
             float by_logp = share * policy_loss(l->logp, batch->logp[row], advantage, loss->clip, sums);
             float by_entropy = share * -loss->ent_coef, *delta = actor->delta + i * padded(outputs);
-            sums->entropy += l->entropy;
+            sums[ENTROPY] += l->entropy;
             for (size_t at = 0; at < outputs; at++) {
                 delta[at] = fmaf(by_logp, l->logp_slope[at], by_entropy * l->entropy_slope[at]);
                 of_stds[at] = fmaf(fmaf(by_logp, l->logp_slope_of_std[at], by_entropy), std_factors[at], of_stds[at]);
@@ -61,10 +62,10 @@ KERNEL void accumulate_gradient(const ActorCritic *model, Pass *actor, Pass *cri
         backward_block(actor, block, gradient);
 
         const float *values = forward_block(critic, block);
-        memset(critic->delta, 0, block * PAD * sizeof(float));
+        clear_delta(critic, block);
         for (size_t i = 0; i < block; i++) {
             float error = values[i * PAD] - batch->target[rows[first + i]];
-            sums->value_loss += error * error;
+            sums[VALUE_LOSS] += error * error;
             critic->delta[i * PAD] = 2 * share * loss->vf_coef * error;
         }
         backward_block(critic, block, of_critic);
@@ -72,14 +73,13 @@ KERNEL void accumulate_gradient(const ActorCritic *model, Pass *actor, Pass *cri
 }
 
 KERNEL int actor_critic_gradient(const ActorCritic *model, const float *weights, const Experience *batch,
-                                 const int64_t *rows, size_t count, const Loss *loss, float *gradient,
-                                 Metrics *metrics) {
+                                 const int64_t *rows, Part part, const Loss *loss, float *gradient, double *sums) {
     const size_t outputs = model->actor.widths[model->actor.layers];
     const size_t critic_at = mlp_size(&model->actor), stds_at = critic_at + mlp_size(&model->critic);
     Pass actor, critic;
     float *memory = calloc(5 * outputs, sizeof(float));
-    int enough_memory = begin_pass(&actor, &model->actor, weights, 1);
-    enough_memory &= begin_pass(&critic, &model->critic, weights + critic_at, 1) && memory;
+    int enough_memory = begin_pass(&actor, &model->actor, weights, TO_WEIGHTS);
+    enough_memory &= begin_pass(&critic, &model->critic, weights + critic_at, TO_WEIGHTS) && memory;
     if (enough_memory) {
         Likelihood l = {0, 0, memory, memory + outputs, memory + 2 * outputs, memory + 3 * outputs,
                         memory + 4 * outputs};
@@ -87,12 +87,8 @@ KERNEL int actor_critic_gradient(const ActorCritic *model, const float *weights,
             l.log_std[at] = fmaf(weights[stds_at + at], model->units[2 * outputs + at], model->units[3 * outputs + at]);
             l.inverse_std[at] = scalar_exp(-l.log_std[at]);
         }
-        Metrics sums = {0};
         memset(gradient, 0, (stds_at + padded(outputs)) * sizeof(float));
-        accumulate_gradient(model, &actor, &critic, &l, batch, rows, count, loss, gradient, &sums);
-        double n = (double)count;
-        *metrics = (Metrics){sums.policy_loss / n, sums.value_loss / n, sums.entropy / n, sums.approx_kl / n,
-                             sums.clip_fraction / n};
+        accumulate_gradient(model, &actor, &critic, &l, batch, rows, part, loss, gradient, sums);
     }
     free(memory), free(actor.memory), free(critic.memory);
     return enough_memory;

@@ -10,8 +10,28 @@
 #include "mlp.h"
 
 #include "actor_critic.h"
+#include "off_policy.h"
 #include "optimisers.h"
+#include "sampling.h"
+#include "statistics.h"
 
 static const Kernels kernels = {
-    INSTRUCTIONS, mlp_forward, actor_critic_gradient, gradient_norm, adam_step, rmsprop_step, scalar_exp, scalar_log,
+    .name = INSTRUCTIONS,
+    .exp = exp_each,
+    .log = log_each,
+    .normalise = normalise,
+    .forward = mlp_forward,
+    .noise = draw_noise,
+    .sample = sample_actions,
+    .logp = logp_of_actions,
+    .moments = moments,
+    .vtrace = vtrace,
+    .orthonormalise = orthonormalise,
+    .actor_critic = actor_critic_gradient,
+    .q_learning = q_learning_gradient,
+    .soft_actor_critic = soft_actor_critic_gradient,
+    .norm = gradient_norm,
+    .adam = adam_step,
+    .rmsprop = rmsprop_step,
+    .polyak = polyak_step,
 };

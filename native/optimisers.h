@@ -1,18 +1,6 @@
-/* A gradient's norm, Adam and RMSprop. `factor` scales the gradient, which is how it is clipped. */
+/* A gradient's norm, Adam, RMSprop, and a target network's step. `factor` scales the gradient, to clip it. */
 
-/* It keeps PAD sums, however many lanes a vector has. */
-KERNEL double gradient_norm(const float *values, size_t size) {
-    Vector sums[PAD / LANES] = {{0}};
-    for (size_t at = 0; at < size; at += PAD) {
-        for (int part = 0; part < PAD / LANES; part++) {
-            Vector x = load(values + at + part * LANES);
-            sums[part] = fused(x, x, sums[part]);
-        }
-    }
-    double total = 0;
-    for (int lane = 0; lane < PAD; lane++) total += sums[lane / LANES][lane % LANES];
-    return sqrt(total);
-}
+KERNEL double gradient_norm(const float *values, size_t size) { return sqrt(dot(values, values, size)); }
 
 KERNEL double whole_power(double base, uint64_t exponent) {
     double result = 1;
@@ -46,4 +34,9 @@ KERNEL void rmsprop_step(float *weights, const float *gradient, float *square, s
         Vector spread = square_root(running_mean(square + at, g * g, alpha)) + broadcast(epsilon);
         store(weights + at, fused(broadcast((float)-rate), g / spread, load(weights + at)));
     }
+}
+
+KERNEL void polyak_step(float *targets, const float *weights, size_t size, float share) {
+    for (size_t at = 0; at < size; at += LANES)
+        store(targets + at, fused(broadcast(share), load(weights + at) - load(targets + at), load(targets + at)));
 }

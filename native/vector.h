@@ -18,6 +18,7 @@
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t LaneMask __attribute__((vector_size(4 * LANES)));
+typedef uint32_t LaneBits __attribute__((vector_size(4 * LANES)));
 
 INLINE Vector load(const float *from) {
     Vector values;

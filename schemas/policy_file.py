@@ -11,6 +11,7 @@ FORMAT = 1
 METADATA_KEY = "rollmq"
 OUTPUTS = ("params", "next_state")
 TORCH_PREFIX = b"tensors\n"  # begins a graph that is not ONNX, but the tensors of a torch module
+MLP_PREFIX = b"mlp\n"  # begins an `MlpPolicy`, in MessagePack
 
 
 class GraphInfo(msgspec.Struct, frozen=True):
@@ -20,6 +21,30 @@ class GraphInfo(msgspec.Struct, frozen=True):
     block: int = 0  # when set, a row's result depends on the batch size, so always run this many rows
     epsilon: float | None = None  # when set, the parameters are Q-values, and this share of actions is random
     squash: bool = False  # a Gaussian sample goes through tanh onto its Box
+
+
+class MlpPolicy(msgspec.Struct, frozen=True):
+    """A built-in MLP for the native engine. docs/reference/wire-format.md has the layout of its arrays."""
+
+    info: GraphInfo
+    widths: tuple[int, ...]  # of the features, each hidden layer, and the parameters
+    relu: bool
+    normaliser: bytes
+    weights: bytes
+    units: bytes
+
+
+def encode_mlp(policy: MlpPolicy) -> bytes:
+    return MLP_PREFIX + msgspec.msgpack.encode(policy)
+
+
+def decode_mlp(graph: bytes) -> MlpPolicy:
+    try:
+        policy = msgspec.msgpack.decode(memoryview(graph)[len(MLP_PREFIX) :], type=MlpPolicy)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Error(f"the policy is damaged: {error}") from None
+    _check_format(policy.info.format)
+    return policy
 
 
 def input_names(leaves: int, state: int) -> list[str]:
@@ -42,6 +67,7 @@ class Network:
     """Its inputs are the leaves of the observation and any state; its outputs, the parameters and any next state."""
 
     data = b""  # its graph, where that is ONNX
+    native = False  # whether the compiled kernels run it, and so sample its actions too
 
     def __init__(self, info: GraphInfo) -> None:
         self.info = info
@@ -64,8 +90,12 @@ class Network:
 def read_graph_info(metadata: dict[str, str]) -> GraphInfo:
     try:
         fields = msgspec.json.decode(metadata[METADATA_KEY], type=dict)
-        if fields["format"] > FORMAT:
-            raise Error(f"the policy has format {fields['format']}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+        _check_format(fields["format"])
         return msgspec.convert(fields, GraphInfo)
     except (KeyError, TypeError, msgspec.DecodeError):
         raise Error("the ONNX file was not written by rollmq: it does not record its spaces") from None
+
+
+def _check_format(found: int) -> None:
+    if found > FORMAT:
+        raise Error(f"the policy has format {found}, and this rollmq reads up to {FORMAT}. Upgrade it.")

@@ -27,6 +27,7 @@ from rollmq.schemas.wire.run_spec import (
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Seed = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Engine = Literal["auto", "native", "torch"]
 
 DEFAULT_ADDRESS = "127.0.0.1:7878"  # of a gateway
 LOOPBACK = "127.0.0.1:0"  # where a broker listens by default, on free ports
@@ -179,6 +180,11 @@ class SamplingSettings(ListenerSettings, EnvSettings):
         return bool(self.lag or self.streams)
 
     @property
+    def module_engine(self) -> Engine:
+        """What workers run a published torch module with."""
+        return "torch"
+
+    @property
     def pauses_clients(self) -> bool:
         return self.external and not self.stream
 
@@ -257,13 +263,11 @@ class TrainSettings(RunSettings):
         None, "Play against frozen copies of the policy, and add a copy every N iterations."
     )
     policy: Any = setting(None, "A function that builds your own torch module from the two spaces.", "FILE.py:FACTORY")
-    engine: Literal["torch", "native"] = setting(
-        "torch",
-        "What computes the updates. native is compiled code for PPO, A2C and IMPALA with an MLP.",
-        "torch|native",
+    engine: Engine = setting(
+        "auto", "What computes the policy. auto takes the compiled engine, native, where it can.", "auto|native|torch"
     )
     device: str = setting("cpu", "The learner's torch device, such as cuda.", "DEVICE")
-    threads: Annotated[int, Meta(ge=1, le=1024)] = setting(1, "How many threads torch uses in the learner.")
+    threads: Annotated[int, Meta(ge=1, le=1024)] = setting(1, "How many threads the learner's updates use.")
     checkpoint_seconds: Annotated[float, Meta(ge=0, le=1e9)] = setting(
         30.0, "The time between checkpoints.", "SECONDS", fixed=False
     )

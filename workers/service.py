@@ -12,6 +12,7 @@ from pathlib import Path
 from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import FleetControl
 from rollmq.brokers.data.sender import Sender
+from rollmq.native import kernels_version
 from rollmq.schemas.errors import Timeout
 from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.policy_file import TORCH_PREFIX, Network
@@ -21,7 +22,7 @@ from rollmq.workers.envs.pools import InlinePool, Pool, ThreadPool
 from rollmq.workers.envs.subprocess_pool import ProcessPool
 from rollmq.workers.fragment_source import FragmentSource
 from rollmq.workers.inference import policy_disk_cache
-from rollmq.workers.inference.onnx_network import OnnxNetwork
+from rollmq.workers.inference.loading import load_network
 from rollmq.workers.protocol import Session, Worker
 from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.supervision.launch_spec import DONE, RELOAD, Launch
@@ -70,6 +71,7 @@ class Service:
             parent=launch.parent,
             ports=ports,
             restarts=launch.restarts,
+            kernels=kernels_version(),
         )
         self._worker = Worker(identity, self._make_source, self._fetch)
         self._deserialise: Callable[[bytes], Network] | None = None
@@ -140,7 +142,7 @@ class Service:
     def _fetch(self, name: str) -> Network | None:
         if (graph := self._graph(name)) is None:
             return None
-        return self._deserialise(graph) if self._deserialise and graph.startswith(TORCH_PREFIX) else OnnxNetwork(graph)
+        return self._deserialise(graph) if self._deserialise and graph.startswith(TORCH_PREFIX) else load_network(graph)
 
     def _graph(self, name: str) -> bytes | None:
         with contextlib.suppress(RedisDown):

@@ -1,30 +1,22 @@
 """Advantage actor-critic: one gradient step on each batch (Mnih et al. 2016)."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rollmq.learner.algorithms import (
-    ActorCriticSettings,
     Agent,
     Algorithm,
     Batch,
     Context,
-    Fraction,
+    defaults,
     estimate_advantages,
     evaluate_actions,
     mean_metrics,
     standardise,
 )
 
-
-@dataclass(frozen=True)
-class Settings(ActorCriticSettings):
-    # One step on each batch leaves the critic far behind, so the advantages lean on it little.
-    gamma: Fraction = 0.99
-    gae_lambda: Fraction = 1.0
+Settings = defaults.A2C
 
 
 def optimiser(weights: list[Tensor], settings: Settings) -> torch.optim.Optimizer:

@@ -1,7 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015) with double targets (van Hasselt et al. 2016) over n steps."""
 
 import copy
-from dataclasses import dataclass
 
 import torch
 from gymnasium.spaces import Discrete
@@ -14,12 +13,9 @@ from rollmq.learner.algorithms import (
     Algorithm,
     Batch,
     Context,
-    Count,
-    Fraction,
-    Positive,
-    ReplaySettings,
     SamplingNeeds,
     UsageError,
+    defaults,
     mean_metrics,
     policy_params,
     polyak_update,
@@ -27,15 +23,7 @@ from rollmq.learner.algorithms import (
     replay_minibatches,
 )
 
-
-@dataclass(frozen=True)
-class Settings(ReplaySettings):
-    minibatch: Count = 128
-    updates_per_step: Positive = 0.25
-    n_step: Count = 3
-    target_every: Count = 250
-    final_epsilon: Fraction = 0.05
-    explore_share: Fraction = 0.2
+Settings = defaults.DQN
 
 
 def prepare(agent: Agent, settings: Settings) -> None:
@@ -68,28 +56,10 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
         if data.number % settings.target_every == 0:
             polyak_update(target, online, tau=1.0)
 
-    exploration_left = max(1 - context.progress / settings.explore_share, 0) if settings.explore_share else 0
-    epsilon = settings.final_epsilon + (1 - settings.final_epsilon) * exploration_left
+    epsilon = settings.epsilon(context.progress)
     agent.policy.epsilon = torch.tensor(epsilon)
     return mean_metrics(records) | replay_metrics(agent) | {"epsilon": epsilon, "lr": learning_rate}
 
-
-PRESETS = {
-    "CartPole-v1": {
-        "steps": 100_000,
-        "envs": 8,
-        "horizon": 32,
-        "set": {
-            "lr": 2e-3,
-            "anneal_lr": True,
-            "hidden": [64, 64],
-            "normalise_obs": True,
-            "updates_per_step": 0.0625,
-            "n_step": 5,
-            "target_every": 100,
-        },
-    }
-}
 
 ALGORITHM = Algorithm(
     settings=Settings,
@@ -97,5 +67,5 @@ ALGORITHM = Algorithm(
     sampling=SamplingNeeds(replay_buffer=True),
     network=ActorOnlyPolicy,
     prepare=prepare,
-    presets=PRESETS,
+    presets=defaults.PRESETS["dqn"],
 )

@@ -1,18 +1,13 @@
 """IMPALA: an actor-critic whose targets V-trace corrects for the workers' older weights (Espeholt et al. 2018)."""
 
-from dataclasses import dataclass
-
 from torch.nn import functional
 
 from rollmq.learner.algorithms import (
-    ActorCriticSettings,
     Agent,
     Algorithm,
     Batch,
     Context,
-    Count,
-    Fraction,
-    NonNegative,
+    defaults,
     estimate_advantages,
     evaluate_actions,
     mean_metrics,
@@ -20,13 +15,7 @@ from rollmq.learner.algorithms import (
     standardise,
 )
 
-
-@dataclass(frozen=True)
-class Settings(ActorCriticSettings):
-    gamma: Fraction = 0.99
-    gae_lambda: Fraction = 1.0
-    ent_coef: NonNegative = 0.01
-    minibatch: Count = 256
+Settings = defaults.IMPALA
 
 
 def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> dict[str, float]:
@@ -47,6 +36,4 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
     }
 
 
-PRESETS = {"CartPole-v1": {"steps": 200_000, "horizon": 32, "set": {"lr": 3e-3}}}
-
-ALGORITHM = Algorithm(settings=Settings, update=update, presets=PRESETS, policy_gradient=True)
+ALGORITHM = Algorithm(settings=Settings, update=update, presets=defaults.PRESETS["impala"], policy_gradient=True)

@@ -4,20 +4,16 @@ When batches come from older weights, this is decoupled PPO (Hilton et al. 2021)
 weights that the update starts from, and each row is weighted by its importance ratio. The targets are V-trace's.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rollmq.learner.algorithms import (
-    ActorCriticSettings,
     Agent,
     Algorithm,
     Batch,
     Context,
-    Count,
-    Positive,
+    defaults,
     estimate_advantages,
     evaluate_actions,
     mean_metrics,
@@ -25,12 +21,7 @@ from rollmq.learner.algorithms import (
     standardise,
 )
 
-
-@dataclass(frozen=True)
-class Settings(ActorCriticSettings):
-    epochs: Count = 10
-    minibatch: Count = 512
-    clip: Positive = 0.2
+Settings = defaults.PPO
 
 
 def clipped_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -68,23 +59,4 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
     return mean_metrics(records) | {"explained_variance": data.explained_variance, "lr": learning_rate}
 
 
-PRESETS = {
-    "Acrobot-v1": {"steps": 200_000, "set": {"lr": 3e-3, "gamma": 0.99, "gae_lambda": 0.95, "epochs": 5}},
-    "LunarLander-v3": {
-        "steps": 1_000_000,
-        "horizon": 256,
-        "set": {"lr": 1e-3, "gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01, "epochs": 8, "minibatch": 512},
-    },
-    "HalfCheetah-v5": {
-        "steps": 1_000_000,
-        "horizon": 256,
-        "set": {"lr": 1e-3, "gamma": 0.98, "gae_lambda": 0.92, "epochs": 10, "minibatch": 512},
-    },
-    "Hopper-v5": {
-        "steps": 1_000_000,
-        "horizon": 256,
-        "set": {"lr": 1e-3, "gamma": 0.99, "gae_lambda": 0.95, "epochs": 10, "minibatch": 512},
-    },
-}
-
-ALGORITHM = Algorithm(settings=Settings, update=update, presets=PRESETS, policy_gradient=True)
+ALGORITHM = Algorithm(settings=Settings, update=update, presets=defaults.PRESETS["ppo"], policy_gradient=True)

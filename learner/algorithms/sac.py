@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,11 +17,9 @@ from rollmq.learner.algorithms import (
     Context,
     ContinuousActions,
     Encoder,
-    Fraction,
-    Positive,
-    ReplaySettings,
     SamplingNeeds,
     UsageError,
+    defaults,
     mean_metrics,
     policy_params,
     polyak_update,
@@ -30,12 +27,7 @@ from rollmq.learner.algorithms import (
     replay_minibatches,
 )
 
-
-@dataclass(frozen=True)
-class Settings(ReplaySettings):
-    max_grad_norm: Positive = 1e30
-    tau: Fraction = 0.005
-    initial_alpha: Positive = 1.0
+Settings = defaults.SAC
 
 
 class Critics(nn.Module):
@@ -115,20 +107,11 @@ def update(agent: Agent, batch: Batch, settings: Settings, context: Context) -> 
     return mean_metrics(records) | replay_metrics(agent) | {"lr": learning_rate}
 
 
-PRESETS = {
-    "Pendulum-v1": {
-        "steps": 20_000,
-        "envs": 4,
-        "horizon": 25,
-        "set": {"lr": 3e-3, "hidden": [64, 64], "minibatch": 128, "updates_per_step": 0.5, "n_step": 3, "gamma": 0.98},
-    }
-}
-
 ALGORITHM = Algorithm(
     settings=Settings,
     update=update,
     sampling=SamplingNeeds(replay_buffer=True),
     network=ActorOnlyPolicy,
     prepare=prepare,
-    presets=PRESETS,
+    presets=defaults.PRESETS["sac"],
 )

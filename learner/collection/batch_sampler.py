@@ -18,7 +18,7 @@ from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.json_checks import as_tasks
-from rollmq.schemas.policy_file import PolicyGraph
+from rollmq.schemas.policy_file import MLP_PREFIX, PolicyGraph
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import DEFAULT_MAX_LAG
 from rollmq.schemas.spaces.description import DEFAULT_POLICY, EnvSpaces
@@ -223,7 +223,9 @@ class BatchSampler:
         for graphs in state.policies.values():
             if len(graphs) not in (1, len(progress.tasks)):
                 raise UsageError(f"There are {len(graphs)} policies for {len(progress.tasks)} tasks. Give one each.")
-        return Order(0, progress.version, state.policies, state.opponents, progress.tasks, progress.flush_epoch)
+        native = any(graph.startswith(MLP_PREFIX) for graph in state.graphs.values())
+        published = progress.version, state.policies, state.opponents, progress.tasks, progress.flush_epoch
+        return Order(0, *published, native=native)
 
     def _with_orders(self, templates: Sequence[Order], request: BatchRequest) -> _State:
         """The state with a pending order for each template. Orders that are pending already stay, if they still fit."""

@@ -57,6 +57,8 @@ class Coordinator:
         if order.number <= self._last_order:
             return
         self._last_order = order.number
+        if order.native:
+            self.membership.require_kernels()
         if rewind_to is not None:
             self._first_order = order.number
             self.order_tracker.rewind(rewind_to)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from rollmq.learner.export.probe_rows import PROBE_ROWS, probe_observations
 from rollmq.learner.policies.dtypes import HALVES, as_array, has_half_precision, widened
 from rollmq.learner.policies.interface import call, state_size
 from rollmq.learner.policies.networks import architecture_of, widen_half_precision
@@ -22,8 +23,6 @@ from rollmq.schemas.policy_file import GraphInfo, Network
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.spaces.layout import Arrays, Layout
 
-PROBE_ROWS = 35
-PAD_ROWS = 16
 CHECK_BYTES = 64 << 10  # of observations in the rows that each publish is checked on
 DRIFT = 1e-4  # a `difference` above this is more than rounding
 TORCH_GLOBALS = threading.RLock()  # the exporter, the default generator and the thread count belong to the process
@@ -123,15 +122,7 @@ def graph_info(policy: nn.Module, layouts: PolicyLayouts, block: int) -> GraphIn
 
 
 def probe(policy: nn.Module, obs: Layout, rng: np.random.Generator) -> Arrays:
-    inputs = []
-    for leaf in obs.leaves:
-        shape = (PROBE_ROWS, *leaf.shape)
-        if leaf.dtype.kind == "f":
-            inputs.append(np.clip(rng.standard_normal(shape), leaf.low, leaf.high).astype(leaf.dtype))
-        else:
-            low, high = leaf.low.astype(np.float64).clip(-255), leaf.high.astype(np.float64)
-            span = np.minimum(high - low, 255) + 1
-            inputs.append(np.minimum(np.floor(low + rng.random(shape) * span), high).astype(leaf.dtype))
+    inputs = probe_observations(obs, rng)
     width = state_size(policy)
     return inputs + ([rng.standard_normal((PROBE_ROWS, width), np.float32)] if width else [])
 
@@ -237,18 +228,3 @@ def difference(got: Arrays, wanted: Arrays) -> float:
         sizes = np.maximum(sizes.max(0), np.clip(sizes.max(), 1e-3, 1))
         largest = max(largest, float((np.abs(ours - theirs) / sizes).max()))
     return largest
-
-
-def batch_invariant_block(network: Network, inputs: Arrays, blocks: tuple[int, ...]) -> int:
-    """The first of these batch sizes, 0 being any, at which a row's bits do not depend on its company; or else 1."""
-
-    def run(start: int, stop: int, block: int) -> Arrays:
-        part = [array[start:stop] for array in inputs]
-        return network.in_blocks(part, block) if block else network.run(part)
-
-    spans = [(count, 2 * count) for count in (1, 2, 3, 4, 5, 7, 8, 13, 16)] + [(34, 35), (1, 33)]
-    for block in blocks:
-        whole = run(0, PROBE_ROWS, block)
-        if all(np.array_equal(a, b[i:j]) for i, j in spans for a, b in zip(run(i, j, block), whole, strict=True)):
-            return block
-    return 1

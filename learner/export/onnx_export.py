@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 from rollmq.learner.export import module_validation
-from rollmq.learner.export.module_validation import DRIFT, PAD_ROWS, TORCH_GLOBALS, Flattened
+from rollmq.learner.export.module_validation import DRIFT, TORCH_GLOBALS, Flattened
+from rollmq.learner.export.probe_rows import PAD_ROWS, batch_invariant_block
 from rollmq.learner.export.trace_key import trace_key
 from rollmq.learner.policies.dtypes import widened
 from rollmq.learner.policies.interface import state_size
@@ -135,7 +136,7 @@ class OnnxExporter:
                 raise UsageError(problem)
             self._warned = True
             log.warning("%s That is harmless for an assertion. Otherwise use torch.where.%s", problem, self._advice)
-        block = module_validation.batch_invariant_block(network, inputs, (0, PAD_ROWS))
+        block = batch_invariant_block(network, inputs, (0, PAD_ROWS))
         module_validation.perturb(trial, rng)
         swapped = self._load(_with_weights(model, module_validation.arrays_of(trial.policy)))
         if module_validation.agrees(swapped, trial, inputs):

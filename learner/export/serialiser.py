@@ -1,26 +1,35 @@
-"""Chooses how a policy is serialised: as ONNX, or as tensors for workers that run torch. It imports torch late."""
+"""Chooses how a policy is serialised: for the native engine, as ONNX, or as tensors for workers that run torch.
+
+Each exporter is imported on first use, so that only a torch module needs torch.
+"""
 
 import logging
 from collections.abc import Callable
 from typing import Any
 
+from rollmq.native import kernels_version
 from rollmq.schemas.errors import UsageError
-from rollmq.schemas.policy_file import Network, PolicyGraph, graph_of
+from rollmq.schemas.policy_file import MlpPolicy, Network, PolicyGraph, encode_mlp, graph_of
+from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces, Spaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
-from rollmq.schemas.wire.run_spec import RunSpec
 
 log = logging.getLogger("rollmq")
 
 
 class PolicySerialiser:
-    def __init__(self, spec: RunSpec, load_onnx: Callable[[bytes], Network]) -> None:
+    def __init__(self, settings: SamplingSettings, load_onnx: Callable[[bytes], Network]) -> None:
         """`load_onnx` is the workers' own runtime, in which each export is tried."""
-        self._spec, self._load_onnx = spec, load_onnx
+        self._settings, self._spec, self._load_onnx = settings, settings.spec(), load_onnx
         self._for_workers: dict[str, Callable[[Any], bytes]] = {}
         self._for_files: dict[str, Callable[[Any], bytes] | None] = {}  # None for a policy that does not export
+        self._mlp_exporters: dict[str, Callable[[MlpPolicy], bytes]] = {}
+        self._mlp_converters: dict[str, Callable[[Any], MlpPolicy | None]] = {}
 
     def for_workers(self, name: str, spaces: Spaces, policy: Any) -> bytes:
+        if mlp := policy if isinstance(policy, MlpPolicy) else self._converted(name, spaces, policy):
+            # External clients may run the policy themselves, and know only ONNX.
+            return self._mlp_as_onnx(name, mlp) if self._settings.external else encode_mlp(mlp)
         if isinstance(policy, PolicyGraph):
             graph, its_spaces = graph_of(policy)
             if its_spaces != spaces:
@@ -33,6 +42,8 @@ class PolicySerialiser:
 
     def for_file(self, name: str, spaces: Spaces, policy: Any) -> bytes | None:
         """The ONNX file of a run's folder. Where workers run torch a policy need not export, and then it has none."""
+        if isinstance(policy, MlpPolicy):
+            return self._mlp_as_onnx(name, policy)
         graph = self.for_workers(name, spaces, policy)
         if not self._spec.worker_device:
             return graph
@@ -44,6 +55,29 @@ class PolicySerialiser:
             log.warning("The run gets no ONNX file, which `rollmq.load`, `serve` and `export` need. %s", error)
             self._for_files[name] = None
             return None
+
+    def _converted(self, name: str, spaces: Spaces, policy: Any) -> MlpPolicy | None:
+        settings, engine = self._settings, self._settings.module_engine
+        if engine == "torch" or settings.worker_device or settings.external:
+            return None
+        if name not in self._mlp_converters and kernels_version() and not isinstance(policy, PolicyGraph):
+            from rollmq.learner.export.mlp_conversion import MlpConverter
+
+            self._mlp_converters[name] = MlpConverter(spaces)
+        converted = self._mlp_converters[name](policy) if name in self._mlp_converters else None
+        if engine == "native" and not converted:
+            raise UsageError(
+                '`engine="native"` runs only an unchanged `rollmq.Policy` for these spaces, without a CNN or '
+                'recurrence, and only if rollmq was installed with a C compiler. Otherwise use `engine="torch"`.'
+            )
+        return converted
+
+    def _mlp_as_onnx(self, name: str, policy: MlpPolicy) -> bytes:
+        from rollmq.learner.export.mlp_onnx import MlpExporter
+
+        if name not in self._mlp_exporters:
+            self._mlp_exporters[name] = MlpExporter(policy.info.spaces, self._load_onnx)
+        return self._mlp_exporters[name](policy)
 
     def _torch(self, spaces: Spaces) -> Callable[[Any], bytes]:
         from rollmq.learner.export.torch_serialisation import TorchSerialiser

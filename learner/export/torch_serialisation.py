@@ -14,7 +14,8 @@ from torch import nn
 
 from rollmq.learner.devices import Uploader, usable_device
 from rollmq.learner.export import module_validation
-from rollmq.learner.export.module_validation import PAD_ROWS, Flattened
+from rollmq.learner.export.module_validation import Flattened
+from rollmq.learner.export.probe_rows import PAD_ROWS, batch_invariant_block
 from rollmq.learner.policies.action_scaling import BUFFER, ScalesActions
 from rollmq.learner.policies.dtypes import has_half_precision
 from rollmq.learner.policies.interface import build_policy
@@ -131,7 +132,7 @@ class TorchSerialiser:
                 raise UsageError("The policy's forward must treat rows separately, and draw no random numbers.")
             if self._spec.worker_device != "cpu":  # as many rows as a worker may have, by the run and not its fleet
                 return min(max(1 << (self._spec.slots - 1).bit_length(), PAD_ROWS), MAX_GPU_ROWS)
-            if (block := module_validation.batch_invariant_block(network, inputs, (PAD_ROWS,))) == 1:
+            if (block := batch_invariant_block(network, inputs, (PAD_ROWS,))) == 1:
                 log.warning(
                     "In torch this policy's bits depend on a row's place in the batch, so workers run it row by row, "
                     "which is slow. Layers whose widths are multiples of 16 usually avoid that"

@@ -1,1 +1,1 @@
-"""The native engine: the updates of built-in algorithms, made with the compiled kernels."""
+"""The native engine: the built-in algorithms on the compiled kernels, without torch."""

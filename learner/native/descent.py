@@ -1,82 +1,83 @@
-"""Steps of gradient descent on an agent's policy, made by the kernels on flat copies of its tensors."""
+"""Steps of gradient descent on an agent's weights. A large minibatch is split into parts, which threads may share."""
 
+import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
 
 import numpy as np
-import torch
 
-from rollmq.learner.algorithms.common.adam import BETAS, EPSILON
-from rollmq.learner.algorithms.common.agent import Agent, not_finite
-from rollmq.learner.algorithms.common.on_policy import Experience
-from rollmq.learner.native.weight_layout import actor_critic_layout, kernel_actions, kernel_heads, kernel_units
+from rollmq.learner.algorithms.common.interface import ADAM_BETAS, OPTIMISER_EPSILON, not_finite
+from rollmq.learner.algorithms.common.schedules import learning_rate
+from rollmq.learner.native.agent import NativeAgent
 from rollmq.native import _kernels
+from rollmq.native.mlp import aligned_zeros
 
+# It takes a part's first row, its end, and an array for its share of the gradient. It returns the metrics' sums.
+Kernel = Callable[[int, int, np.ndarray], Sequence[float]]
 
-class StepMetrics(NamedTuple):
-    policy_loss: float
-    value_loss: float
-    entropy: float
-    approx_kl: float
-    clip_fraction: float
-    grad_norm: float
+RMSPROP_ALPHA = 0.99
+# The parts decide the order of the sums, so these three decide bits, and the number of threads does not.
+PART_ROWS = 128  # at least
+PART_WORK = 4_000_000  # rows times weights, at least. It takes about half a millisecond
+MAX_PARTS = 64
 
 
 class Descent:
-    """`finish` gives the agent its new weights, and its optimiser the state that torch's own steps would have left."""
+    """For one update, in a `with` block."""
 
-    def __init__(self, agent: Agent, data: Experience, *, clip: float = 0.0, standardise: bool = True) -> None:
-        policy: Any = agent.policy.module
-        self._agent, settings, action = agent, agent.settings, agent.layouts.action
-        widths = policy.encoder.width, *settings.hidden, policy.actor.head.out_features
-        scale = None if policy.env_units is None else policy.env_units.numpy()
-        relu = settings.activation == "relu"
-        self._model = np.array(widths, np.int32), relu, kernel_heads(action), kernel_units(action, scale)
-        self._batch = _columns(agent, data)
-        self._loss = clip, settings.vf_coef, settings.ent_coef, standardise
+    def __init__(self, agent: NativeAgent, progress: float) -> None:
+        self._agent, self.rate = agent, learning_rate(agent.settings, progress)
+        self.gradient = aligned_zeros(len(agent.weights))
+        self._spares: list[np.ndarray] = []
+        self._pool = ThreadPoolExecutor(agent.threads - 1, "rollmq-update") if agent.threads > 1 else None
 
-        self._layout = actor_critic_layout(widths, action)
-        self._weights = self._layout.pack(weight.detach().numpy() for weight in agent.weights)
-        self.gradient = np.empty_like(self._weights)
-        states = [agent.optimiser.state.get(weight, {}) for weight in agent.weights]
-        names = ["square_avg"] if isinstance(agent.optimiser, torch.optim.RMSprop) else ["exp_avg", "exp_avg_sq"]
-        self._moments = {name: self._layout.pack(np.asarray(one.get(name, 0)) for one in states) for name in names}
-        self._steps = int(states[0].get("step", 0))
+    def __enter__(self) -> Self:
+        return self
 
-    def step(self, rows: np.ndarray) -> StepMetrics:
-        losses = _kernels.gradient(self._model, self._batch, self._loss, self._weights, rows, self.gradient)
-        metrics, settings = StepMetrics(*losses, _kernels.norm(self.gradient)), self._agent.settings
-        loss = metrics.policy_loss + settings.vf_coef * metrics.value_loss - settings.ent_coef * metrics.entropy
-        if not (math.isfinite(loss) and math.isfinite(metrics.grad_norm)):
-            raise not_finite(loss, metrics.grad_norm)
-        factor = settings.max_grad_norm / max(metrics.grad_norm, settings.max_grad_norm)
-        self._steps += 1
-        moments, options = self._moments, self._agent.optimiser.param_groups[0]
+    def __exit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.shutdown()
+
+    def step(self, kernel: Kernel, rows: int) -> list[float]:
+        """Returns the mean of each of the kernel's metrics, and then the gradient's norm before clipping."""
+        agent, gradient = self._agent, self.gradient
+        parts = min(rows // PART_ROWS, rows * len(gradient) // PART_WORK, MAX_PARTS)
+        sums = self._in_parts(kernel, rows, parts) if parts > 1 else kernel(0, rows, gradient)
+        norm, limit = _kernels.norm(gradient), agent.settings.max_grad_norm
+        if not math.isfinite(sum(sums) + norm):
+            raise not_finite((sums[0] + sums[1]) / rows, norm)
+        factor, moments = limit / max(norm, limit), agent.moments
+        agent.steps += 1
         if "square_avg" in moments:
-            rate, alpha, epsilon = options["lr"], options["alpha"], options["eps"]
-            _kernels.rmsprop(self._weights, self.gradient, moments["square_avg"], factor, rate, alpha, epsilon)
+            square = moments["square_avg"]
+            _kernels.rmsprop(agent.weights, gradient, square, factor, self.rate, RMSPROP_ALPHA, OPTIMISER_EPSILON)
         else:
-            mean, square = moments["exp_avg"], moments["exp_avg_sq"]
-            _kernels.adam(
-                self._weights, self.gradient, mean, square, factor, options["lr"], *BETAS, EPSILON, self._steps
-            )
-        return metrics
+            arrays = agent.weights, gradient, moments["exp_avg"], moments["exp_avg_sq"]
+            _kernels.adam(*arrays, factor, self.rate, *ADAM_BETAS, OPTIMISER_EPSILON, agent.steps)
+        return [total / rows for total in sums] + [norm]
 
-    @torch.no_grad()
-    def finish(self) -> None:
-        moments = {name: self._layout.unpack(flat) for name, flat in self._moments.items()}
-        for index, (weight, values) in enumerate(
-            zip(self._agent.weights, self._layout.unpack(self._weights), strict=True)
-        ):
-            weight.copy_(torch.from_numpy(values))
-            state = {name: torch.from_numpy(tensors[index]) for name, tensors in moments.items()}
-            self._agent.optimiser.state[weight] = {"step": torch.tensor(float(self._steps)), **state}
+    def _in_parts(self, kernel: Kernel, rows: int, parts: int) -> list[float]:
+        spans, threads = [*itertools.pairwise(rows * part // parts for part in range(parts + 1))], self._agent.threads
+        self._spares += [aligned_zeros(len(self.gradient)) for _ in range(min(threads, parts) - len(self._spares))]
+        sums: list[Sequence[float]] = []
+        for first in range(0, parts, threads):
+            own, *others = spans[first : first + threads]
+            shares = [self._spares[0] if first else self.gradient, *self._spares[1 : 1 + len(others)]]
+            jobs = [
+                self._pool.submit(kernel, *span, share)
+                for span, share in zip(others, shares[1:], strict=True)
+                if self._pool
+            ]
+            sums += [kernel(*own, shares[0]), *(job.result() for job in jobs)]
+            for share in shares if first else shares[1:]:
+                self.gradient += share
+        return [
+            math.fsum(column) if all(map(math.isfinite, column)) else math.nan for column in zip(*sums, strict=True)
+        ]
 
 
-def _columns(agent: Agent, data: Experience) -> tuple[np.ndarray | None, ...]:
-    policy: Any = agent.policy.module
-    inputs = data.inputs
-    features = policy.encoder(agent.layouts.obs.nest(inputs.obs))
-    actions = kernel_actions(agent.layouts.action, [leaf.numpy() for leaf in inputs.action])
-    tensors = features, torch.from_numpy(actions), inputs.mask, data.logp, data.advantage, data.weight, data.target
-    return tuple(None if tensor is None else np.require(tensor.numpy(), requirements=["C", "A"]) for tensor in tensors)
+def mean_metrics(steps: Sequence[Sequence[float]], columns: dict[str, int]) -> dict[str, float]:
+    """`columns` says where each name is among the results of `Descent.step`."""
+    return {name: math.fsum(step[at] for step in steps) / len(steps) for name, at in columns.items() if steps}

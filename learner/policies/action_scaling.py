@@ -3,11 +3,10 @@
 import logging
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollmq.schemas.spaces.heads import GaussianHead
+from rollmq.learner.policies.specification import env_units
 from rollmq.schemas.spaces.layout import Layout
 
 log = logging.getLogger("rollmq")
@@ -16,15 +15,7 @@ BUFFER = "env_units"
 
 
 def action_scale(action: Layout, bounded_only: bool = False) -> Tensor | None:
-    """A row of factors and a row of offsets for the params, or None where they would change nothing."""
-    factor, offset = np.ones(action.params_width), np.zeros(action.params_width)
-    for head in action.heads:
-        if isinstance(head, GaussianHead):
-            middle, spread = head.ranges[1:] if bounded_only else head.initial
-            factor[head.means], offset[head.means], offset[head.log_stds] = spread, middle, np.log(spread)
-            if not bounded_only:  # a locked entry has nothing to learn
-                factor[head.columns] *= np.tile(~head.locked, 2)
-    return None if (factor == 1).all() and not offset.any() else torch.tensor(np.stack([factor, offset])).float()
+    return None if (units := env_units(action, bounded_only)) is None else torch.from_numpy(units)
 
 
 class ScalesActions(nn.Module):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rollmq.learner.policies.dtypes import like_weights
 from rollmq.learner.policies.initialisation import orthogonal_init, orthogonal_linear
+from rollmq.learner.policies.specification import image_geometry, needs_cnn
 from rollmq.schemas.spaces.gymnasium_spaces import observation_layout
 from rollmq.schemas.spaces.leaves import Leaf
 
@@ -15,12 +16,10 @@ class _FlatEncoder(nn.Module):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self.scale, self.one_hot = 1 / 255 if leaf.is_image else 1.0, leaf.categorical
-        self.width = sum(leaf.counts) if self.one_hot else leaf.size
+        self.width = leaf.feature_width
         if self.one_hot:
-            counts, lows = torch.tensor(leaf.counts), leaf.low.ravel().tolist()
-            self.register_buffer("entries", torch.repeat_interleave(counts), persistent=False)
-            values = [torch.arange(low, low + count) for low, count in zip(lows, leaf.counts, strict=True)]
-            self.register_buffer("values", torch.cat(values), persistent=False)
+            for name, values in zip(("entries", "values"), leaf.one_hot_columns, strict=True):
+                self.register_buffer(name, torch.tensor(values), persistent=False)
         self.size = leaf.size
 
     def forward(self, x: Tensor) -> Tensor:
@@ -37,7 +36,7 @@ class _ImageEncoder(nn.Module):
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
-        self.colour_last, (self.rows, self.columns) = self.geometry(leaf)
+        self.colour_last, (self.rows, self.columns) = image_geometry(leaf)
         self.channels = leaf.size // (self.rows * self.columns)
         layers: list[nn.Module] = []
         channels, rows, columns = self.channels, self.rows, self.columns
@@ -47,15 +46,6 @@ class _ImageEncoder(nn.Module):
         self.layers = nn.Sequential(
             *layers, nn.Flatten(), orthogonal_linear(channels * rows * columns, self.width), nn.ReLU()
         )
-
-    @staticmethod
-    def geometry(leaf: Leaf) -> tuple[bool, tuple[int, ...]]:
-        colour_last = len(leaf.shape) > 2 and leaf.shape[-1] < leaf.shape[-3]
-        return colour_last, leaf.shape[-3:-1] if colour_last else leaf.shape[-2:]
-
-    @classmethod
-    def suits(cls, leaf: Leaf) -> bool:
-        return leaf.is_image and min(cls.geometry(leaf)[1]) >= 36
 
     def forward(self, x: Tensor) -> Tensor:
         if self.colour_last:
@@ -70,7 +60,7 @@ class Encoder(nn.Module):
     def __init__(self, observation_space: Any) -> None:
         super().__init__()
         obs = observation_layout(observation_space)
-        parts = [_ImageEncoder(leaf) if _ImageEncoder.suits(leaf) else _FlatEncoder(leaf) for leaf in obs.leaves]
+        parts = [_ImageEncoder(leaf) if needs_cnn(leaf) else _FlatEncoder(leaf) for leaf in obs.leaves]
         self._obs, self.parts = obs, nn.ModuleList(parts)
         self.width = sum(part.width for part in parts)
         self.deep = all(isinstance(part, _ImageEncoder) for part in parts)  # so no more layers are needed

@@ -1,7 +1,7 @@
 """The built-in policies."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
 import msgspec
 import torch
@@ -14,15 +14,13 @@ from rollmq.learner.policies.encoders import Encoder
 from rollmq.learner.policies.fused_layers import fused
 from rollmq.learner.policies.initialisation import orthogonal_linear
 from rollmq.learner.policies.interface import Output
+from rollmq.learner.policies.specification import ACTOR_GAIN, DEFAULT_ACTIVATION, DEFAULT_HIDDEN, log_std_limits
 from rollmq.learner.torch_internals import hooks_of, own_weights
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.spaces.gymnasium_spaces import action_layout
 from rollmq.schemas.spaces.heads import GaussianHead
 
-DEFAULT_HIDDEN = 64, 64
-DEFAULT_ACTIVATION: Final = "tanh"
 CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
-LOG_STD_RANGE = -10.0, 2.0
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
@@ -129,7 +127,7 @@ class Policy(ScalesActions):
             for head in self._action.heads
         ]
         self.log_std = nn.ParameterList([torch.zeros(size) for size, gaussian in self._sizes if gaussian])
-        self.actor = _Tower(features, hidden, activation, recurrent, sum(size for size, _ in self._sizes), 0.01)
+        self.actor = _Tower(features, hidden, activation, recurrent, sum(size for size, _ in self._sizes), ACTOR_GAIN)
         self.critic = _Tower(features, hidden, activation, recurrent, 1, 1.0)
         self.state_size, self._as_built = 2 * self.actor.state_size, _structure(self)
 
@@ -175,11 +173,8 @@ class ActorOnlyPolicy(ScalesActions):
         self._architecture = Architecture("direct", tuple(hidden), activation, recurrent)
         self.encoder = Encoder(observation_space)
         hidden, width = () if self.encoder.deep else hidden, Distribution.width(action)
-        self.tower = _Tower(self.encoder.width, hidden, activation, recurrent, width, 0.01)
-        low, high = torch.full((width,), -torch.inf), torch.full((width,), torch.inf)
-        for head in action.heads:
-            if isinstance(head, GaussianHead):
-                low[head.log_stds], high[head.log_stds] = LOG_STD_RANGE
+        self.tower = _Tower(self.encoder.width, hidden, activation, recurrent, width, ACTOR_GAIN)
+        low, high = map(torch.tensor, log_std_limits(action))
         self.register_buffer("low", low, persistent=False)
         self.register_buffer("high", high, persistent=False)
         self._clamps, self._as_built = bool(low.isfinite().any()), _structure(self)

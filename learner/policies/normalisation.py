@@ -8,19 +8,9 @@ from torch import Tensor, nn
 
 from rollmq.learner.policies.dtypes import widened
 from rollmq.learner.policies.interface import state_size
-from rollmq.learner.training.process_group import SINGLE_PROCESS, ProcessGroup
-from rollmq.schemas.rows import MASK
+from rollmq.learner.policies.specification import CLIP, VARIANCE_FLOOR, is_normalised, merge_moments
+from rollmq.learner.training.ranks.process_group import SINGLE_PROCESS, ProcessGroup
 from rollmq.schemas.spaces.layout import Arrays, Layout
-
-CLIP = 10.0
-
-
-def merge_moments(
-    mean: np.ndarray, variance: np.ndarray, new_mean: np.ndarray, new_variance: np.ndarray, share: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Chan's merge, where the new values are this share of all. A sum of squares would lose a small spread."""
-    shift = new_mean - mean
-    return mean + share * shift, (1 - share) * variance + share * new_variance + share * (1 - share) * shift**2
 
 
 class Moments(nn.Module):
@@ -51,7 +41,7 @@ class Moments(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         kind = torch.float64 if values.dtype in (torch.float64, torch.int64) else torch.float32
-        scale = (self.variance + 1e-8).rsqrt().to(kind)
+        scale = (self.variance + VARIANCE_FLOOR).rsqrt().to(kind)
         return ((values.to(kind) - self.mean.to(kind)) * scale).float().clamp(-CLIP, CLIP)
 
 
@@ -65,9 +55,8 @@ class Normalised(nn.Module):
         self.module, self._obs, self.state_size = module, obs, state_size(module)
         self.register_buffer("epsilon", None)
         self.enabled, self.squash = enabled, False
-        wanted = [enabled and leaf.continuous and not leaf.is_image and leaf.path != (MASK,) for leaf in obs.leaves]
         self.moments = nn.ModuleList(
-            Moments(leaf.shape) if on else nn.Identity() for leaf, on in zip(obs.leaves, wanted, strict=True)
+            Moments(leaf.shape) if enabled and is_normalised(leaf) else nn.Identity() for leaf in obs.leaves
         )
 
     def normalise(self, leaves: list[Tensor]) -> list[Tensor]:

@@ -6,9 +6,8 @@ import logging
 import typing
 from typing import Any
 
-from rollmq.learner.algorithms.common.adam import default_optimiser
 from rollmq.learner.algorithms.common.hyperparameters import NetworkSettings, ReplaySettings
-from rollmq.learner.algorithms.common.interface import Algorithm
+from rollmq.learner.algorithms.common.interface import Algorithm, default_optimiser
 from rollmq.schemas.errors import UsageError
 
 log = logging.getLogger("rollmq")

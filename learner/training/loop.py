@@ -137,7 +137,7 @@ class TrainingRun:
         self._trainer.graphs()  # a policy that does not export fails here, before the folder holds a run
 
         self.folder.resume_from(done, self._trainer.replay_buffers)
-        self.folder.write_settings(self._stored_settings)
+        self.folder.write_settings({**self._stored_settings, "engine": self._trainer.engine_name})
         if (self.folder.path / TASKS).exists():
             self._schedule.resume(read_task_changes(self.folder.path / TASKS), done)
         if not done:

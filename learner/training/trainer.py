@@ -2,16 +2,13 @@
 
 import importlib
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
-import torch
-from torch import nn
 
-from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.algorithms.common.interface import Context
 from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
 from rollmq.learner.collection.batch_sampler import BatchRequest, BatchSampler
@@ -19,12 +16,11 @@ from rollmq.learner.collection.snapshot import SamplerProgress
 from rollmq.learner.device_exactness import inexact_cause
 from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState
 from rollmq.learner.storage.tasks_file import Tasks
-from rollmq.learner.training.agent_state import agent_tensors, build_agents, load_agents, seeded_torch
+from rollmq.learner.training.engine import NetworkFacts, engine_of
 from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean, mean_return, update_statistics
-from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.learner.training.unused_hyperparameters import warn_of_unused_hyperparameters
-from rollmq.schemas.batch import Batch, rows_of
+from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.policy_file import PolicyGraph
 
@@ -39,20 +35,26 @@ class Trainer:
     """`checkpoint` is always the state between two iterations, whatever interrupts one."""
 
     def __init__(self, sampler: BatchSampler, config: TrainerConfig, checkpoint: Checkpoint | None) -> None:
-        self.sampler, self._config, self._settings = sampler, config, config.settings
-        # Before the wait for workers, which hides most of the time that this import takes.
-        importlib.import_module("rollmq.learner.export.onnx_export")
+        if config.settings.engine == "torch":  # before the wait for workers, which hides most of this import's time
+            importlib.import_module("rollmq.learner.export.onnx_export")
         spaces = sampler.spaces
         if config.settings.self_play and not spaces.multi_agent:
             raise UsageError("--self-play needs a PettingZoo env.")
-        self.agents = build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
+        config = config.for_layouts(sampler.layouts.values())
+        self.sampler, self._config, self._settings, self._engine = sampler, config, config.settings, engine_of(config)
+        self.engine_name = config.settings.engine
+        self.agents = self._engine.build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
+        facts = {name: self._engine.network_facts(agent) for name, agent in self.agents.items()}
         if not config.settings.rank:
-            warn_of_unused_hyperparameters(config, list(self.agents.values()))
-        for name, agent in self.agents.items():
-            _log_size("The policy" if len(self.agents) == 1 else f"The policy {name!r}", agent.policy.module)
+            log.info("%s", config.engine_notice)
+            warn_of_unused_hyperparameters(config, [(sampler.layouts[name], own) for name, own in facts.items()])
+        for name, own in facts.items():
+            _log_size("The policy" if len(facts) == 1 else f"The policy {name!r}", own)
         if cause := inexact_cause(config.settings.device, "--device"):
             sampler.note_inexact(cause)
-        self.checkpoint = checkpoint or Checkpoint(TrainingState(spaces, sampler.progress), agent_tensors(self.agents))
+        self.checkpoint = checkpoint or Checkpoint(
+            TrainingState(spaces, sampler.progress), self._engine.agent_tensors(self.agents)
+        )
         self.batches: dict[str, Batch] = {}  # of the last iteration, without any that its update sampled
 
     def iterate(
@@ -81,7 +83,7 @@ class Trainer:
             metrics |= policy_metrics.popitem()[1]
         else:
             metrics |= {"mean_return": mean_return(statistics.values()), "policies": policy_metrics}
-        return Checkpoint(after, agent_tensors(self.agents)), metrics
+        return Checkpoint(after, self._engine.agent_tensors(self.agents)), metrics
 
     def _opponents(self, state: TrainingState) -> tuple[bytes, ...]:
         if self._settings.self_play and state.iteration % self._settings.self_play == 0:
@@ -119,15 +121,15 @@ class Trainer:
         return episodes
 
     def _learn(
-        self, index: int, agent: Agent, batch: Batch, statistics: EpisodeStatistics, progress: float
+        self, index: int, agent: Any, batch: Batch, statistics: EpisodeStatistics, progress: float
     ) -> tuple[EpisodeStatistics, dict[str, Any]]:
-        config, ranks, tasks = self._config, agent.process_group, len(self.sampler.progress.last.tasks)
+        config, ranks, tasks = self._config, self._config.process_group, len(self.sampler.progress.last.tasks)
         statistics, metrics = update_statistics(statistics, batch, tasks, config.whole_episodes, ranks.gather)
         if not min(ranks.gather(len(batch))):
             return statistics, metrics
         later_batches: list[Batch] = []
 
-        def sample(policies: list[nn.Module]) -> Batch:
+        def sample(policies: list[Any]) -> Batch:
             if not config.algorithm.sampling.samples_in_update:  # under a lag, older weights would make the batch
                 raise UsageError("To call `context.sample`, declare sampling=SamplingNeeds(samples_in_update=True).")
             self.sampler.publish(policies)
@@ -135,14 +137,10 @@ class Trainer:
             return later_batches[-1]
 
         rank = [ranks.rank] if ranks.rank else []  # the first rank draws what a single learner would
-        with seeded_torch(config, SeedFor.UPDATE, self.checkpoint.state.iteration, index, *rank) as rng:
-            context = Context(progress, rng, tasks, sample, lagged=self._settings.samples_ahead)
-            losses = _as_metrics(config.algorithm.update(agent, batch, config.hyperparameters, context))
-            for name in sorted(losses.keys() & {*RUN_METRICS, *metrics}):
-                raise UsageError(f"The algorithm's `update` returns {name!r}, a metric of the run's own. Rename it.")
-            # Afterwards, so that the update saw the observations as the workers did.
-            agent.policy.update_statistics(rows_of(batch).obs, ranks)
-            ranks.broadcast_buffers(agent.policy.module)
+        context = partial(Context, progress, tasks=tasks, sample=sample, lagged=self._settings.samples_ahead)
+        losses = self._engine.update(config, agent, batch, context, self.checkpoint.state.iteration, index, *rank)
+        for name in sorted(losses.keys() & {*RUN_METRICS, *metrics}):
+            raise UsageError(f"The algorithm's `update` returns {name!r}, a metric of the run's own. Rename it.")
         if later_batches:
             losses["return_before_adaptation"] = metrics["mean_return"]
             statistics, metrics = update_statistics(statistics, later_batches[-1], tasks, config.whole_episodes)
@@ -183,7 +181,7 @@ class Trainer:
 
     def roll_back(self) -> None:
         """Undoes an iteration that did not end."""
-        load_agents(self.agents, self.checkpoint.tensors)
+        self._engine.load_agents(self.agents, self.checkpoint.tensors)
         self.sampler.rewind(self.checkpoint.state.progress)
 
     def withdraw_tasks(self, iterations_ago: int) -> None:
@@ -195,9 +193,8 @@ class Trainer:
         self.roll_back()
 
 
-def _log_size(subject: str, module: nn.Module) -> None:
-    weights = list(module.parameters())
-    count, megabytes = sum(weight.numel() for weight in weights), sum(weight.nbytes for weight in weights) / 1e6
+def _log_size(subject: str, facts: NetworkFacts) -> None:
+    count, megabytes = facts.parameters, facts.nbytes / 1e6
     size = f"{subject} has {count:,} parameters ({megabytes:,.{2 if megabytes < 10 else 0}f} MB)"
     if megabytes < LARGE_POLICY_MB:
         log.info("%s", size)
@@ -216,18 +213,3 @@ def _without_newest_tasks(progress: SamplerProgress, count: int, flushes: bool) 
     for number, order in enumerate(progress.ahead[-count:], 1):
         ahead.append(msgspec.structs.replace(order, tasks=base.tasks, flush_epoch=base.flush_epoch + number * flushes))
     return msgspec.structs.replace(progress, tasks=base.tasks, flush_epoch=ahead[-1].flush_epoch, ahead=tuple(ahead))
-
-
-def _as_metrics(figures: Any) -> dict[str, Any]:
-    if figures and not isinstance(figures, Mapping):
-        raise UsageError(f"An algorithm's `update` returns a dict of single numbers, not {figures!r:.200}.")
-    metrics = {}
-    for name, value in (figures or {}).items():
-        try:
-            metrics[str(name)] = value if type(value) is int else torch.as_tensor(value, dtype=torch.float64).item()
-        except (TypeError, ValueError, RuntimeError):
-            found = f"has the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is {value!r:.80}"
-            raise UsageError(
-                f"An algorithm's `update` returns a dict of single numbers, but {name!r} {found}."
-            ) from None
-    return metrics

@@ -2,17 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from rollmq.learner.algorithms.common.hyperparameters import ReplaySettings
 from rollmq.learner.algorithms.common.interface import Algorithm
-from rollmq.learner.devices import usable_device
-from rollmq.learner.training.process_group import ProcessGroup, launched_ranks
+from rollmq.learner.native.support import obstacle_in_network, refusal
+from rollmq.learner.training.ranks.process_group import ProcessGroup, launched_ranks
 from rollmq.schemas.errors import UsageError
+from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import TrainSettings
 
 log = logging.getLogger("rollmq")
@@ -20,11 +19,22 @@ log = logging.getLogger("rollmq")
 
 @dataclass(frozen=True)
 class TrainerConfig:
-    settings: TrainSettings
+    settings: TrainSettings  # its `engine` is never "auto"
     algorithm: Algorithm
     hyperparameters: Any  # an instance of the algorithm's settings
-    make_policy: Callable[..., nn.Module] | None = None  # the user's own, in place of the algorithm's network
+    make_policy: Callable[..., Any] | None = None  # the user's own, in place of the algorithm's network
     asked: frozenset[str] = frozenset()  # the hyperparameters that the user gave at this start
+    engine_notice: str = ""
+    # For --engine auto, whose choice may yet fail on the env's spaces. It takes the reason.
+    with_torch: Callable[[str], "TrainerConfig"] | None = None
+
+    def for_layouts(self, layouts: Iterable[PolicyLayouts]) -> "TrainerConfig":
+        for own in layouts if self.settings.engine == "native" else ():
+            if obstacle := obstacle_in_network(own, self.hyperparameters.hidden):
+                if not self.with_torch:
+                    raise refusal(obstacle)
+                return self.with_torch(obstacle)
+        return self
 
     @property
     def process_group(self) -> ProcessGroup:
@@ -53,7 +63,10 @@ class TrainerConfig:
             _warn_of_waste(self.hyperparameters, self.settings)
         if self.settings.ranks > 1:
             _check_ranks(self)
-        usable_device(self.device, "--device")
+        if self.settings.engine == "torch":
+            from rollmq.learner.devices import usable_device
+
+            usable_device(self.device, "--device")
 
 
 def _check_sampling(config: TrainerConfig) -> None:

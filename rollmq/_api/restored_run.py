@@ -10,8 +10,8 @@ from rollmq._config.saved import CALLABLE, read_settings
 from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.storage.run_folder import read_checkpoint
-from rollmq.learner.training.agent_state import build_agents
 from rollmq.learner.training.tasks.adaptation import adapt_to_tasks
+from rollmq.learner.training.torch_engine import build_agents
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.run_file_names import SETTINGS
 from rollmq.schemas.settings import TrainSettings
@@ -29,7 +29,8 @@ class RestoredRun:
                 f"{needed_by} cannot rebuild a Python callable's network. Train with --policy FILE.py:FACTORY."
             )
         given = convert(TrainSettings, {name: value for name, value in stored.items() if name != "env"})
-        self._checkpoint, self.settings = checkpoint, dataclasses.replace(TrainSettings(**given), device="cpu", ranks=1)
+        self._checkpoint = checkpoint  # which either engine can read
+        self.settings = dataclasses.replace(TrainSettings(**given), device="cpu", ranks=1, engine="torch")
         try:
             self._config = trainer_config(self.settings)
         except UsageError as error:

@@ -31,7 +31,7 @@ from rollmq.schemas.settings import SamplingSettings, TrainSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.inference.onnx_network import OnnxNetwork
+from rollmq.workers.inference.loading import load_network
 from rollmq.workers.supervision.launch_spec import EnvSource, GatewayPorts, Launch, env_source, policy_source
 from rollmq.workers.supervision.liveness_file import liveness_probe
 from rollmq.workers.supervision.process_tree import allowed_cpus
@@ -95,7 +95,7 @@ class StartedSampler:
         thread = CollectorThread(coordinator, endpoint, _worker_arguments(env, make_policy), heartbeat)
         stack.callback(thread.close)
         collector = ThreadCollector(coordinator, thread, health=lambda: supervisor.error if supervisor else None)
-        self.sampler = BatchSampler(collector, progress, PolicySerialiser(spec, OnnxNetwork))
+        self.sampler = BatchSampler(collector, progress, PolicySerialiser(settings, load_network))
 
         if supervisor:
             launch = partial(Launch, redis=endpoint.login, run=endpoint.run, parent=learner.incarnation, keys=keys)

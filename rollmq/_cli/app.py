@@ -241,14 +241,14 @@ _UNDEPLOYED = {*EXTERNAL_SETTINGS, *NOT_DEPLOYED, *SET_BY_DEPLOY}
 @with_settings(DeploySettings, only=DeploySettings.__dataclass_fields__.keys() - _UNDEPLOYED)
 def deploy(
     given: dict[str, Any],
-    engine: Annotated[str, typer.Argument(metavar="ENGINE", help="compose, kubernetes, slurm or ray.")],
+    platform: Annotated[str, typer.Argument(metavar="ENGINE", help="compose, kubernetes, slurm or ray.")],
     env: Env,
 ) -> None:
     """Write the file that starts a run on a cluster.
 
     It takes most flags of `rollmq train`.
     """
-    print(*_implementation("deploy").deploy(engine, env, given), sep="\n")
+    print(*_implementation("deploy").deploy(platform, env, given), sep="\n")
 
 
 def main() -> None:

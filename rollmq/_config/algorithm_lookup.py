@@ -1,12 +1,15 @@
 """From the settings `algo`, `set` and `policy` to an algorithm with its hyperparameters."""
 
-import importlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rollmq._config.loading import convert
+from rollmq._imports import import_late
+from rollmq.learner.algorithms import defaults
 from rollmq.learner.algorithms.common.interface import Algorithm
-from rollmq.learner.native.engine import native_algorithm
+from rollmq.learner.native import support
 from rollmq.learner.training.algorithm_checks import algorithm_of
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.learner.training.unused_hyperparameters import NETWORK_SHAPE
@@ -22,7 +25,7 @@ def find_algorithm(algo: Any) -> Algorithm:
     if not isinstance(algo, str):
         return algorithm_of(algo, algo)
     if algo in BUILT_IN_ALGORITHMS:
-        return algorithm_of(importlib.import_module(f"rollmq.learner.algorithms.{algo}"), algo)
+        return algorithm_of(import_late(f"rollmq.learner.algorithms.{algo}"), algo)
     if "." not in algo:
         advice = suggest(algo, BUILT_IN_ALGORITHMS)
         raise UsageError(f"Unknown algorithm {algo!r}. {advice} One of your own is path/to/file.py.")
@@ -31,7 +34,9 @@ def find_algorithm(algo: Any) -> Algorithm:
 
 def with_preset(env: Any, given: dict[str, Any]) -> dict[str, Any]:
     """The settings that were given, over those that the algorithm has for this env."""
-    if not (preset := _preset(find_algorithm(given.get("algo", TrainSettings.algo)), env)):
+    algo = given.get("algo", TrainSettings.algo)
+    without_torch = isinstance(algo, str) and algo in defaults.PRESETS
+    if not (preset := _preset(defaults.PRESETS[algo] if without_torch else find_algorithm(algo).presets, env)):
         return given
     return preset | given | {"set": preset.get("set", {}) | own_hyperparameters(given)}
 
@@ -44,7 +49,7 @@ def preset_notice(env: Any, config: TrainerConfig, not_in_force: Collection[str]
     """Says which values of a preset a new run has, or that there is no preset."""
     settings, presets = config.settings, config.algorithm.presets
     algo = settings.algo if isinstance(settings.algo, str) else "this algorithm"
-    if not (preset := _preset(config.algorithm, env)):
+    if not (preset := _preset(presets, env)):
         notice = f"There is no preset for {algo} on {env if isinstance(env, str) else 'this env'}, so defaults apply"
         advice = f"It has one where ENV is {', '.join(presets)}. To use one here, pass the values that its run prints"
         return f"{notice}. {advice}" if presets else notice
@@ -56,8 +61,8 @@ def preset_notice(env: Any, config: TrainerConfig, not_in_force: Collection[str]
     return f"Using the preset for {algo} on {_env_id(env)}: {listed}"
 
 
-def _preset(algorithm: Algorithm, env: Any) -> dict[str, Any]:
-    return convert(TrainSettings, algorithm.presets.get(_env_id(env), {}), f"The preset for {_env_id(env)}: ")
+def _preset(presets: Mapping[str, Any], env: Any) -> dict[str, Any]:
+    return convert(TrainSettings, presets.get(_env_id(env), {}), f"The preset for {_env_id(env)}: ")
 
 
 def _env_id(env: Any) -> str:
@@ -73,10 +78,46 @@ def hyperparameters_for(algorithm: Algorithm, settings: TrainSettings) -> Any:
 
 
 def trainer_config(settings: TrainSettings, asked: Collection[str] = ()) -> TrainerConfig:
-    algorithm = find_algorithm(settings.algo)
-    if settings.engine == "native":
-        algorithm = native_algorithm(algorithm, settings)
-    hyperparameters = hyperparameters_for(algorithm, settings)
-    config = TrainerConfig(settings, algorithm, hyperparameters, find_policy_factory(settings.policy), frozenset(asked))
+    """Chooses the engine, as far as that can be done without the env's spaces."""
+    obstacle = "" if settings.engine == "torch" else support.obstacle_in_settings(settings)
+    if settings.engine != "torch" and not obstacle:
+        config = _native_config(settings, frozenset(asked))
+        obstacle = support.obstacle_in_hyperparameters(config.hyperparameters)
+    if obstacle and settings.engine == "native":
+        raise support.refusal(obstacle)
+    if obstacle or settings.engine == "torch":
+        config = _torch_config(settings, frozenset(asked), obstacle)
     config.check()
     return config
+
+
+def _native_config(settings: TrainSettings, asked: frozenset[str]) -> TrainerConfig:
+    from rollmq.learner.native.engine import native_algorithm
+    from rollmq.native._kernels import INSTRUCTIONS
+
+    algorithm, chosen_here = native_algorithm(settings.algo), settings.engine == "auto"
+    reason = "it has this algorithm and network" if chosen_here else "the run's settings name it"
+    return TrainerConfig(
+        replace(settings, engine="native"),
+        algorithm,
+        hyperparameters_for(algorithm, settings),
+        asked=asked,
+        engine_notice=f"Using the native engine ({INSTRUCTIONS}), because {reason}",
+        with_torch=partial(_torch_config, settings, asked) if chosen_here else None,
+    )
+
+
+def _torch_config(settings: TrainSettings, asked: frozenset[str], obstacle: str) -> TrainerConfig:
+    import_late("rollmq.learner.training.torch_engine")
+    algorithm, reason = (
+        find_algorithm(settings.algo),
+        f"the native one {obstacle}" if obstacle else "the run's settings name it",
+    )
+    return TrainerConfig(
+        replace(settings, engine="torch"),
+        algorithm,
+        hyperparameters_for(algorithm, settings),
+        find_policy_factory(settings.policy),
+        asked,
+        engine_notice=f"Using the torch engine, because {reason}",
+    )

@@ -10,6 +10,7 @@ from rollmq.schemas.settings import (
     LOOPBACK,
     ConnectionSettings,
     Count,
+    Engine,
     EnvSettings,
     FleetSettings,
     ListenerSettings,
@@ -26,11 +27,18 @@ from rollmq.schemas.wire.orders import Whole
 @dataclass(frozen=True)
 class SamplerSettings(SamplingSettings):
     policy: Any = setting(None, "With `worker_device`, a function that builds your own torch module in the workers.")
+    engine: Engine = setting("auto", "What workers run the policy with. auto takes native for a built-in MLP.")
+
+    @property
+    def module_engine(self) -> Engine:
+        return self.engine
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.policy is not None and not self.worker_device:
             raise UsageError("`policy` is a factory for workers that have a `worker_device`. Give a module to publish.")
+        if self.engine == "native" and (self.worker_device or self.external):
+            raise UsageError('`engine="native"` goes with neither `worker_device` nor `external`. Leave it out.')
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class SampleSettings(RunSettings):
 
 
 # What `deploy` cannot lay out, and what it sets itself.
-NOT_DEPLOYED = ("redis", "external", "ranks", "worker_device", "engine")
+NOT_DEPLOYED = ("redis", "external", "ranks", "worker_device")
 SET_BY_DEPLOY = ("resume", "heartbeat", "connect_timeout")
 
 

@@ -101,6 +101,8 @@ def refuse_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None
         if name == "set":
             old = stored[name]
             changes += [(f"--set {k}", old[k], v) for k, v in wanted[name].items() if k in old and old[k] != v]
+        elif name == "threads" and stored["engine"] == "native":
+            continue  # its bits do not depend on them
         elif field.metadata["fixed"] and name in stored and not same_code(stored[name], wanted[name]):
             changes.append((flag(field), stored[name], wanted[name]))
     if changes:
@@ -120,6 +122,8 @@ def with_stored(env: Any, given: dict[str, Any], stored: dict[str, Any]) -> tupl
         merged["set"] = {}
     if _were_converted(stored["env_args"], merged["env_args"]):
         merged["env_args"] = stored["env_args"]
+    if merged["engine"] == "auto":
+        merged["engine"] = stored["engine"]
     if "steps" in given:
         merged["iterations"] = None
     env = stored["env"] if env is None else env

@@ -12,7 +12,7 @@ from rollmq._config.loading import check_env, gather, with_mode
 from rollmq._config.saved import read_settings, refuse_changes, to_store, with_stored
 from rollmq._config.tasks import resolve_tasks, task_schedule
 from rollmq._config.unused_settings import Facts, unused_names, warn_of_unused
-from rollmq.learner.training.process_group import launched_ranks
+from rollmq.learner.training.ranks.process_group import launched_ranks
 from rollmq.learner.training.tasks.schedule import TaskSchedule
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import UsageError
@@ -56,7 +56,7 @@ def resolve_training(env: Any, keywords: dict[str, Any]) -> ResolvedTraining:
     check_env(env, settings)
     settings.spec()  # which checks what workers need
     config = trainer_config(settings, own_hyperparameters(asked))
-    stored_settings = to_store(env, settings, config.hyperparameters)
+    stored_settings = to_store(env, config.settings, config.hyperparameters)
     if stored:
         refuse_changes(stored, stored_settings)
     schedule = task_schedule(settings.tasks, settings.seed)

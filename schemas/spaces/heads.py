@@ -76,6 +76,12 @@ class GaussianHead(Head):
         low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
         return bounded, (low + high) / 2, (high - low) / 2
 
+    @cached_property
+    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same middles and halves, but a locked entry's range is its one point."""
+        _, middle, half = self.ranges
+        return np.where(self.locked, self.bounds[0], middle), np.where(self.locked, 0, half)
+
 
 class CategoricalHead(Head):
     """For each entry in turn, a logit for each value that it can take."""

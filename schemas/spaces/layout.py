@@ -28,6 +28,10 @@ class Layout:
     def nbytes(self) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in self.leaves)
 
+    @cached_property
+    def feature_width(self) -> int:
+        return sum(leaf.feature_width for leaf in self.leaves)
+
     def empty(self, *batch_shape: int) -> Arrays:
         return [leaf.empty(*batch_shape) for leaf in self.leaves]
 

@@ -69,6 +69,18 @@ class Leaf:
         """How many values each entry can take, in a leaf that is not continuous."""
         return (self.high.astype(np.int64) - self.low.astype(np.int64) + 1).ravel().tolist()
 
+    @cached_property
+    def feature_width(self) -> int:
+        """How many of an MLP's inputs it becomes."""
+        return sum(self.counts) if self.categorical else self.size
+
+    @cached_property
+    def one_hot_columns(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each of those inputs of a categorical leaf: its entry, and the label at which it is 1."""
+        ranges = zip(self.low.ravel().tolist(), self.counts, strict=True)
+        labels = np.concatenate([np.arange(low, low + count) for low, count in ranges])
+        return np.repeat(np.arange(self.size), self.counts), labels
+
     @property
     def is_image(self) -> bool:
         return False

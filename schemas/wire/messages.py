@@ -65,6 +65,7 @@ class Identity(Struct, frozen=True):
     parent: str = ""  # the incarnation that started this worker, if one did
     ports: tuple[str, ...] = ()  # a gateway's
     restarts: int = 0  # of the processes that it replaces
+    kernels: int = 0  # the version of its compiled kernels, or 0 if it has none
 
 
 class Failure(Struct, frozen=True):

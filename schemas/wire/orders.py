@@ -46,6 +46,7 @@ class Order(Struct, frozen=True):
     deterministic: bool = False
     stream: int = 0  # steps, from whichever slots make them. Workers go on, on credit, until another order comes
     max_lag: int = 0
+    native: bool = False  # some of its graphs need the compiled kernels
 
     @property
     def graphs(self) -> set[str]:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import rollmq
 from rollmq._api.startup import fingerprint_of
 from rollmq._config.loading import check_env
+from rollmq._config.per_command_settings import SamplerSettings
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.control_link import Endpoint, LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
@@ -17,17 +18,17 @@ from rollmq.learner.collection.fleet.membership import LearnerIdentity
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.learner.export.torch_serialisation import TorchDeserialiser
+from rollmq.native import kernels_version
 from rollmq.schemas.env_arguments import left_out
 from rollmq.schemas.errors import Error
 from rollmq.schemas.policy_file import TORCH_PREFIX
-from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import Broker, Death, Identity, RunState
 from rollmq.workers import protocol
 from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.handle import NO_OBSERVER
 from rollmq.workers.envs.pools import InlinePool
-from rollmq.workers.inference.onnx_network import OnnxNetwork
+from rollmq.workers.inference.loading import load_network
 from rollmq.workers.rollout import fast_path, loop
 from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.supervision.watchdog import Watchdog
@@ -156,13 +157,13 @@ class Fleet:
                 return Rollout(spec, ShuffledPool(pool, self.rng))
             return SlowedRollout(spec, pool, self.rng, self.fast_path_events)
 
-        identity = Identity(name, "here", 0, **identity)
+        identity = Identity(name, "here", 0, **{"kernels": kernels_version()} | identity)
         self.workers[name] = protocol.Worker(identity, rollout, self.fetch)
         return name
 
     def fetch(self, name):
         if graph := self.graphs.get(name):
-            return self.deserialise(graph) if graph.startswith(TORCH_PREFIX) else OnnxNetwork(graph)
+            return self.deserialise(graph) if graph.startswith(TORCH_PREFIX) else load_network(graph)
 
     def kill(self, name, noticed=True):
         self.crashes += 1
@@ -257,10 +258,10 @@ class MemorySampler(rollmq.Sampler):
     """Like rollmq.Sampler, and a hundred times quicker to start. `fleet` is the handle for faults."""
 
     def __init__(self, env, workers=1, faults=None, fault_seed=0, watch=False, **settings):
-        self.fleet = Fleet(env, SamplingSettings(**settings), workers, faults or Faults(), fault_seed, watch=watch)
+        self.fleet = Fleet(env, SamplerSettings(**settings), workers, faults or Faults(), fault_seed, watch=watch)
         coordinator = self.fleet.coordinator
         progress = SamplerProgress(coordinator.order_tracker.snapshot)
-        self._sampler = BatchSampler(self.fleet, progress, PolicySerialiser(coordinator.spec, OnnxNetwork))
+        self._sampler = BatchSampler(self.fleet, progress, PolicySerialiser(coordinator.settings, load_network))
 
     @property
     def drops(self):
@@ -289,7 +290,7 @@ class StartedInMemory:
         self.fleet = Fleet(env, settings, settings.workers or 1, Faults(), 0, make_policy, video)
         progress = resumed.progress if resumed else SamplerProgress(self.fleet.coordinator.order_tracker.snapshot)
         self.fleet.restart_learner(progress, resumed and resumed.spaces, fingerprint=fingerprint_of(env, settings))
-        self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings.spec(), OnnxNetwork))
+        self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings, load_network))
 
     def close(self):
         self.sampler.closed = True

@@ -16,8 +16,10 @@ from support.memory_fleet import MemorySampler
 
 def trainer(make, algorithm=ppo, make_policy=None, sampling=None, **settings):
     sampling = {"envs": 4, "horizon": 64} | (sampling or {})
-    config = TrainerConfig(TrainSettings(**sampling), algorithm.ALGORITHM, algorithm.Settings(**settings), make_policy)
-    return Trainer(MemorySampler(make, **sampling)._sampler, config, None)
+    config = TrainerConfig(
+        TrainSettings(engine="torch", **sampling), algorithm.ALGORITHM, algorithm.Settings(**settings), make_policy
+    )
+    return Trainer(MemorySampler(make, engine="torch", **sampling)._sampler, config, None)
 
 
 def guessing(action_space, reward):

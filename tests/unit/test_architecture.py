@@ -65,8 +65,8 @@ def test_the_arithmetic_imports_no_protocol_and_no_io(file):
     for node in ast.walk(ast.parse((ROOT / file).read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             imported |= {node.module} if isinstance(node, ast.ImportFrom) else {alias.name for alias in node.names}
-    ours = r"rollmq\.(schemas\.(errors|policy_file|rows|spaces\..*)|workers\.inference\.action_sampling)"
-    allowed = rf"collections\.abc|functools|hashlib|math|msgspec|numpy|typing|{ours}"
+    ours = r"rollmq\.(schemas\.(errors|policy_file|rows|spaces\..*)|workers\.inference\.\w+)"
+    allowed = rf"collections\.abc|fractions|functools|hashlib|math|msgspec|numpy|typing|{ours}"
     assert "numpy" in imported and not [name for name in imported if not re.fullmatch(allowed, name)]
 
 

@@ -12,9 +12,9 @@ from support.paths import ROOT
 MAY_IMPORT = {
     "schemas": [],
     "brokers": ["schemas"],
-    "workers": ["schemas", "brokers"],
+    "workers": ["schemas", "brokers", "native"],
     "learner": ["schemas", "brokers", "native"],
-    "native": [],
+    "native": ["schemas"],
     "deploy": ["schemas", "brokers"],
 }
 

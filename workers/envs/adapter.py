@@ -81,11 +81,11 @@ def end_code(terminated: Any, truncated: Any) -> int:
 
 
 # Made once, as these are tested at every step.
-_NUMBERS, _SEQUENCES = (float, int, np.floating), (tuple, list)
+NUMBERS, _SEQUENCES = (float, int, np.floating), (tuple, list)
 
 
 def as_reward(value: Any) -> float:
-    if not isinstance(value, _NUMBERS):
+    if not isinstance(value, NUMBERS):
         array = np.asarray(value)
         if array.size != 1 or array.dtype.kind not in "biuf":
             raise SpaceError(f"the reward must be a single number, but it is {value!r:.80}")

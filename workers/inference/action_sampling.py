@@ -14,6 +14,7 @@ from rollmq.schemas.errors import Error
 from rollmq.schemas.spaces.heads import BernoulliHead, CategoricalHead, GaussianHead, Head
 from rollmq.schemas.spaces.layout import Arrays, Layout
 from rollmq.schemas.spaces.leaves import Leaf
+from rollmq.workers.inference.noise import uniforms as slot_uniforms
 
 NOT_FINITE = "the policy returned NaN or infinity"
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -24,6 +25,8 @@ Squash = bool | np.ndarray  # whether a Gaussian's sample goes through tanh: for
 
 class ActionSampler:
     """Samples every head of an action space. With `random`, the parameters are zero and a bounded Box is uniform."""
+
+    log: Callable[[np.ndarray], np.ndarray] = np.log
 
     def __init__(self, actions: Layout) -> None:
         self.width = actions.params_width
@@ -41,6 +44,10 @@ class ActionSampler:
         for head in self._heads:
             head.fill_noise(noise, uniforms, random)
         return noise
+
+    def slot_noise(self, keys: np.ndarray, steps: np.ndarray, random: bool) -> np.ndarray:
+        """The same, as a function of each row's key and step."""
+        return self.noise(slot_uniforms(keys, steps, self.width), random)
 
     def sample(self, params: np.ndarray, noise: np.ndarray, squash: Squash = False) -> Arrays:
         """Noise of zero gives the most likely action."""
@@ -63,13 +70,13 @@ class ActionSampler:
         return all(head.are_valid(params) for head in self._heads)
 
 
-def epsilon_greedy(values: np.ndarray, epsilon: float) -> np.ndarray:
+def epsilon_greedy(values: np.ndarray, epsilon: float, log: Callable[[np.ndarray], np.ndarray] = np.log) -> np.ndarray:
     """Logits, from Q-values in which a masked action has minus infinity."""
     allowed = values > -np.inf
     chances = allowed * (epsilon / np.maximum(allowed.sum(1, keepdims=True), 1))
     chances[np.arange(len(values)), values.argmax(1)] += 1 - epsilon
     with np.errstate(divide="ignore"):
-        return np.log(chances).astype(np.float32)
+        return log(chances).astype(np.float32)
 
 
 class _HeadSampler(Protocol):
@@ -84,13 +91,13 @@ class _HeadSampler(Protocol):
     def are_valid(self, params: np.ndarray) -> bool: ...
 
 
-class _Gaussian:
+class GaussianSampler:
     def __init__(self, head: GaussianHead) -> None:
         self.leaf, self._head = head.leaf, head
-        (low, high), (bounded, middle, half) = head.bounds, head.ranges
+        (low, high), bounded = head.bounds, head.ranges[0]
         # Random and squashed actions are spread over these ranges, which for a locked entry are one point.
         self._in_range = bounded | head.locked
-        self._middle, self._half = np.where(head.locked, low, middle), np.where(head.locked, 0, half)
+        self._middle, self._half = head.spans
         # Other random actions are standard normal, unless a bound would clip most of those.
         away = (low > 0) | (high < 0)
         self._random_mean, self._random_std = np.where(away, head.initial[0], 0), np.where(away, head.initial[1], 1)
@@ -99,10 +106,11 @@ class _Gaussian:
         head = self._head
         first, second = _float64(uniforms[..., head.means]), _float64(uniforms[..., head.log_stds])
         values = np.sqrt(-2 * np.log(first)) * np.cos(math.tau * second)  # Box and Muller's transform
-        if random:
-            uniform = self._middle + (2 * first - 1) * self._half
-            values = np.where(self._in_range, uniform, self._random_mean + self._random_std * values)
-        noise[..., head.means] = values
+        noise[..., head.means] = self.random_actions(first, values) if random else values
+
+    def random_actions(self, uniforms: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        within_range = self._middle + (2 * uniforms - 1) * self._half
+        return np.where(self._in_range, within_range, self._random_mean + self._random_std * normals)
 
     def sample(self, params: np.ndarray, noise: np.ndarray, squash: Squash) -> np.ndarray:
         head = self._head
@@ -134,7 +142,7 @@ class _Gaussian:
         return bool(np.isfinite(params[:, self._head.columns]).all())
 
 
-class _Categorical:
+class CategoricalSampler:
     def __init__(self, head: CategoricalHead) -> None:
         self.leaf, self._head = head.leaf, head
         self._lowest = head.leaf.low.ravel()
@@ -159,7 +167,7 @@ class _Categorical:
         return all(np.isfinite(params[:, choice].max(1)).all() for choice in self._head.choices)
 
 
-class _Bernoulli:
+class BernoulliSampler:
     def __init__(self, head: BernoulliHead) -> None:
         self.leaf, self._columns = head.leaf, head.columns
 
@@ -179,9 +187,9 @@ class _Bernoulli:
 
 
 _SAMPLERS: dict[type[Head], Callable[[Any], _HeadSampler]] = {
-    GaussianHead: _Gaussian,
-    CategoricalHead: _Categorical,
-    BernoulliHead: _Bernoulli,
+    GaussianHead: GaussianSampler,
+    CategoricalHead: CategoricalSampler,
+    BernoulliHead: BernoulliSampler,
 }
 
 

@@ -3,6 +3,7 @@
 Every action that rollmq chooses comes from here, whether for the rollout loop, its fast path, a gateway or a server.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -12,7 +13,7 @@ import numpy as np
 from rollmq.schemas.errors import Error
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.rows import PolicyLayouts
-from rollmq.schemas.spaces.layout import Arrays
+from rollmq.schemas.spaces.layout import Arrays, Layout
 from rollmq.workers.inference.action_sampling import NOT_FINITE, ActionSampler, Squash, epsilon_greedy
 
 
@@ -31,18 +32,22 @@ class PolicyRunner:
     def __init__(self, layouts: PolicyLayouts, networks: Sequence[Network | None]) -> None:
         self.networks = networks
         self.state_width = max(network.info.state if network else 0 for network in networks)
-        self._sampler = ActionSampler(layouts.action)
+        self._sampler = _sampler_for(layouts.action, any(network and network.native for network in networks))
         self._squashes = np.array([bool(network and network.info.squash) for network in networks])
         self._any_squashes = bool(self._squashes.any())
 
-    def noise(
-        self, count: int, uniforms: Callable[[int], np.ndarray], deterministic: bool, network: int = 0
-    ) -> np.ndarray:
+    def noise(self, count: int, uniforms: Callable[[int], np.ndarray], deterministic: bool) -> np.ndarray:
         """For `count` rows. `uniforms(width)` is called only if the actions are to be sampled."""
-        random, width = self.networks[network] is None, self._sampler.width
+        random, width = self.networks[0] is None, self._sampler.width
         if deterministic and not random:
             return np.zeros((count, width))
         return self._sampler.noise(uniforms(width), random)
+
+    def slot_noise(self, keys: np.ndarray, steps: np.ndarray, deterministic: bool, network: int = 0) -> np.ndarray:
+        """For the rows of a run's slots, whose noise is a function of their keys and steps."""
+        random = self.networks[network] is None
+        noise = self._sampler.slot_noise(keys, steps.astype(np.uint64), random)
+        return np.zeros_like(noise) if deterministic and not random else noise
 
     def choose(
         self,
@@ -88,7 +93,7 @@ class PolicyRunner:
         if not (all_finite or self._sampler.are_valid(params)):
             raise Error(NOT_FINITE)
         if network and network.info.epsilon is not None:
-            params = epsilon_greedy(params, 0.0 if deterministic else network.info.epsilon)
+            params = epsilon_greedy(params, 0.0 if deterministic else network.info.epsilon, self._sampler.log)
         return params, next_state
 
     def _forward_each(
@@ -111,3 +116,12 @@ class PolicyRunner:
             if own_next_state is not None:
                 next_state[rows, :width] = own_next_state
         return params, next_state
+
+
+@functools.lru_cache(64)
+def _sampler_for(actions: Layout, native: bool) -> ActionSampler:
+    if not native:
+        return ActionSampler(actions)
+    from rollmq.workers.inference.native_sampling import NativeSampler  # the kernels may not have been built
+
+    return NativeSampler(actions)

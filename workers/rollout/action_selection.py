@@ -1,14 +1,12 @@
 """Chooses the actions of one policy's timesteps in the rollout buffer, with the networks of one order."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.wire.orders import Order
-from rollmq.workers.inference.noise import uniforms
 from rollmq.workers.inference.policy_runner import PolicyRunner
 from rollmq.workers.rollout.buffer import RolloutBuffer
 
@@ -61,20 +59,19 @@ class ActionSelector:
         """The noise of these timesteps' slots for so many steps, by step and then by slot."""
         meta = self.buffer.meta[indices]
         numbers = (meta["step"] + np.arange(steps)[:, None]).ravel()
-        noise = self._slot_noise(np.tile(meta["noise_key"], steps), numbers, self.order.deterministic)
+        noise = self.runner.slot_noise(np.tile(meta["noise_key"], steps), numbers, self.order.deterministic)
         return noise.reshape(steps, len(indices), -1)
 
     def _noise(self, meta: np.ndarray, network_of: np.ndarray | None) -> np.ndarray:
         deterministic = self.order.deterministic
-        noise = self._slot_noise(meta["noise_key"], meta["step"], deterministic)
+        noise = self.runner.slot_noise(meta["noise_key"], meta["step"], deterministic)
         if network_of is not None and self.order.opponents:  # they act as the policy does, unless they are random
             for network in np.unique(network_of[network_of >= self._own_count]).tolist():
                 rows = network_of == network
-                noise[rows] = self._slot_noise(meta["noise_key"][rows], meta["step"][rows], deterministic, network)
+                noise[rows] = self.runner.slot_noise(
+                    meta["noise_key"][rows], meta["step"][rows], deterministic, network
+                )
         return noise
-
-    def _slot_noise(self, keys: np.ndarray, steps: np.ndarray, deterministic: bool, network: int = 0) -> np.ndarray:
-        return self.runner.noise(len(keys), partial(uniforms, keys, steps.astype(np.uint64)), deterministic, network)
 
     def _network_of(self, indices: np.ndarray) -> np.ndarray | None:
         if len(self.runner.networks) == 1:

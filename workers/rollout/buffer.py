@@ -71,7 +71,7 @@ class RolloutBuffer:
         self.plain_obs: tuple[Any, Any] = (None, None) if first.path else (first.dtype, first.shape)
         self._free_trajectories: list[int] = []
         self._checked = 0
-        self._reserve(64)
+        self.reserve(64)
 
     @property
     def timestep_bytes(self) -> int:
@@ -100,7 +100,7 @@ class RolloutBuffer:
         """Adds one timestep, and returns its index."""
         index = self.size
         if index == self._capacity:
-            self._reserve(1)
+            self.reserve(1)
         dtype, shape = self.plain_obs
         if type(obs) is np.ndarray and obs.dtype is dtype and obs.shape == shape:
             self.obs[0][index] = obs
@@ -115,7 +115,7 @@ class RolloutBuffer:
     def extend(self, fields: dict[str, Any], obs: Any, info: dict[str, Any]) -> np.ndarray:
         """Adds many timesteps, from values that have a leading axis, and returns their indices."""
         count = len(fields["trajectory"])
-        self._reserve(count)
+        self.reserve(count)
         span = slice(self.size, self.size + count)
         self._set_obs(span, obs, count)
         meta = self.meta[span]
@@ -127,19 +127,8 @@ class RolloutBuffer:
 
     def skip(self, count: int) -> None:
         """Leaves room for timesteps that the caller fills in later."""
-        if self.size + count > self._capacity:
-            self._reserve(count)
+        self.reserve(count)
         self.size += count
-
-    def fill_after(self, indices: np.ndarray, earlier: np.ndarray, steps_later: np.ndarray, reward: np.ndarray) -> None:
-        """Makes skipped timesteps continue the trajectories of `earlier` ones. The caller writes their observations."""
-        words = self.meta.view(np.uint64).reshape(self._capacity, -1)  # far quicker to copy than records
-        copies = words.take(earlier, 0)
-        meta = copies.view(META)[:, 0]
-        meta["step"] += steps_later
-        meta["t"] += steps_later
-        meta["reward"], meta["checksummed"] = reward, 0
-        words[indices] = copies
 
     def _set_obs(self, where: int | slice, obs: Any, *batch_shape: int) -> None:
         for column, value in zip(self.obs, self.layouts.obs.flatten(obs, *batch_shape), strict=True):
@@ -206,7 +195,8 @@ class RolloutBuffer:
         self.mask[start:stop] = True
         self.needs_logp[start:stop] = False
 
-    def _reserve(self, count: int) -> None:
+    def reserve(self, count: int) -> None:
+        """Makes room for so many more timesteps, which may replace the columns."""
         if self.size + count <= len(self.meta):
             return
         self._capacity = max(self.size + count, 2 * len(self.meta))
@@ -216,4 +206,5 @@ class RolloutBuffer:
         self.meta, self.params, self.needs_logp, self.info, self.mask, self.state, *leaves = grown
         self.obs, self.action = leaves[: len(self.obs)], leaves[len(self.obs) :]
         self._meta_bytes = self.meta.view(np.uint8).data
+        self.meta_words = self.meta.view(np.int64).reshape(self._capacity, -1)  # native/env_steps.h has the same layout
         self._clear(self.size, self._capacity)

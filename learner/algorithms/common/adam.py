@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollmq.learner.algorithms.common.interface import ADAM_BETAS
 from rollmq.learner.torch_internals import fused_adam_step
-
-BETAS = 0.9, 0.999
-EPSILON = 1e-5
 
 
 class Adam:
@@ -33,7 +31,7 @@ class Adam:
             states = [
                 self.state.get(weight) or self.state.setdefault(weight, _initial_state(weight)) for weight in weights
             ]
-            fused_adam_step(weights, states, self.param_groups[0]["lr"], BETAS, self._eps)
+            fused_adam_step(weights, states, self.param_groups[0]["lr"], ADAM_BETAS, self._eps)
 
     def state_dict(self) -> dict[str, Any]:
         return {"state": {i: self.state[weight] for i, weight in enumerate(self._weights) if weight in self.state}}
@@ -49,7 +47,3 @@ class Adam:
 def _initial_state(weight: Tensor) -> dict[str, Tensor]:
     step = torch.zeros((), dtype=torch.float32, device=weight.device)
     return {"step": step, "exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
-
-
-def default_optimiser(weights: list[Tensor], settings: Any) -> Adam:
-    return Adam(weights, settings.lr, eps=EPSILON)

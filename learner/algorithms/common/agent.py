@@ -3,25 +3,24 @@
 import logging
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rollmq.learner.algorithms.common.interface import Algorithm, not_finite
 from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
+from rollmq.learner.algorithms.common.schedules import learning_rate
 from rollmq.learner.devices import Uploader
 from rollmq.learner.policies.action_scaling import stop_scaling
 from rollmq.learner.policies.networks import Policy, architecture_of, widen_half_precision
 from rollmq.learner.policies.normalisation import Moments, Normalised
 from rollmq.learner.torch_internals import multiply_in_place, total_norm
-from rollmq.learner.training.process_group import SINGLE_PROCESS, ProcessGroup
-from rollmq.schemas.errors import Error, UsageError
+from rollmq.learner.training.ranks.process_group import SINGLE_PROCESS, ProcessGroup
+from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 from rollmq.schemas.spaces.layout import Arrays
-
-if TYPE_CHECKING:
-    from rollmq.learner.algorithms.common.interface import Algorithm
 
 log = logging.getLogger("rollmq")
 
@@ -33,7 +32,7 @@ class Agent(nn.Module):
         self,
         module: nn.Module,
         layouts: PolicyLayouts,
-        algorithm: "Algorithm",
+        algorithm: Algorithm,
         settings: Any,
         *,
         device: str = "cpu",
@@ -82,7 +81,7 @@ class Agent(nn.Module):
 
     def set_learning_rate(self, progress: float) -> float:
         """Sets and returns `settings.lr`, which with `settings.anneal_lr` falls linearly to 0."""
-        rate = self.settings.lr * (1 - progress if self.settings.anneal_lr else 1)
+        rate = learning_rate(self.settings, progress)
         for group in self.optimiser.param_groups:
             group["lr"] = rate
         return rate
@@ -100,13 +99,6 @@ class Agent(nn.Module):
             multiply_in_place(gradients, norm.new_tensor(limit / size))
         self.optimiser.step()
         return norm
-
-
-def not_finite(loss: float, norm: float) -> Error:
-    return Error(
-        f"The loss is {loss} and its gradient's norm {norm}, so these weights were not published. "
-        "Lower the learning rate (--set lr=...), or check the scale of rewards and observations."
-    )
 
 
 def mean_metrics(records: list[dict[str, Tensor]]) -> dict[str, float]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from rollmq.learner.policies.networks import DEFAULT_ACTIVATION, DEFAULT_HIDDEN
+from rollmq.learner.policies.specification import DEFAULT_ACTIVATION, DEFAULT_HIDDEN
 from rollmq.schemas.errors import UsageError
 
 Count = Annotated[int, Meta(ge=1)]

@@ -1,6 +1,5 @@
 """The steps that algorithms with a replay buffer share."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from rollmq.learner.algorithms.common.agent import Agent
-from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
+from rollmq.learner.algorithms.common.schedules import due_transitions
 from rollmq.learner.policies.interface import call
+from rollmq.learner.policies.specification import is_bounded_box
 from rollmq.learner.torch_internals import lerp_in_place
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import UsageError
@@ -34,12 +34,8 @@ class Minibatch:
 
 def replay_minibatches(agent: Agent, batch: Batch, rng: np.random.Generator) -> Iterator[Minibatch]:
     """Stores the batch, and yields a minibatch for each update that is now due."""
-    buffer, settings, layouts = _buffer_of(agent), agent.settings, agent.layouts
-    done = _updates_due(agent)
-    buffer.add(batch, settings.gamma, settings.n_step)
-    size = math.ceil(settings.minibatch / agent.process_group.size)
-    for number in range(done + 1, _updates_due(agent) + 1):
-        drawn = buffer.sample(size, rng)
+    layouts = agent.layouts
+    for number, drawn in due_transitions(agent, batch, rng):
         yield Minibatch(
             number=number,
             obs=layouts.obs.nest(agent.normalised(drawn.obs)),
@@ -49,23 +45,6 @@ def replay_minibatches(agent: Agent, batch: Batch, rng: np.random.Generator) -> 
             next_obs=layouts.obs.nest(agent.normalised(drawn.next_obs)),
             next_mask=agent.to_tensor(drawn.next_mask),
         )
-
-
-def replay_metrics(agent: Agent) -> dict[str, float]:
-    buffer = _buffer_of(agent)
-    return {"updates": _updates_due(agent), "buffer_size": min(buffer.entries, buffer.capacity)}
-
-
-def _updates_due(agent: Agent) -> int:
-    """Since the run's start. Sampling waits for them, so `updates_per_step` holds whichever side is faster."""
-    rows = sum(agent.process_group.gather(_buffer_of(agent).rows))
-    return int(agent.settings.updates_per_step * max(rows - agent.settings.warmup, 0))
-
-
-def _buffer_of(agent: Agent) -> ReplayBuffer:
-    if not agent.replay_buffer:
-        raise UsageError("The algorithm has no replay buffer. Declare sampling=SamplingNeeds(replay_buffer=True).")
-    return agent.replay_buffer
 
 
 def policy_params(module: nn.Module, obs: Any) -> Tensor:
@@ -100,8 +79,7 @@ class ContinuousActions:
 
     @staticmethod
     def supports(action_space: Any) -> bool:
-        heads = action_layout(action_space).heads
-        return all(isinstance(head, GaussianHead) and (head.ranges[0] | head.locked).all() for head in heads)
+        return is_bounded_box(action_layout(action_space))
 
     def split(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """The means and the log standard deviations in a policy's parameters."""

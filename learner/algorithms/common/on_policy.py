@@ -12,7 +12,7 @@ from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.policies.distribution import Distribution
 from rollmq.learner.policies.interface import Output, call
 from rollmq.learner.policies.networks import forward_fused
-from rollmq.learner.policies.normalisation import CLIP
+from rollmq.learner.policies.specification import CLIP, VARIANCE_FLOOR
 from rollmq.learner.returns import running_returns, vtrace
 from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
@@ -99,13 +99,6 @@ def estimate_advantages(agent: Agent, batch: Batch, lagged: bool = False) -> Exp
     )
 
 
-def shuffled_minibatches(agent: Agent, data: Experience, size: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """One epoch, in even parts of about `size` rows over all ranks. Give each to `evaluate_actions`."""
-    rows, sequences = zip(*agent.process_group.gather((len(data.logp), len(data.starts))), strict=True)
-    count = min(max(round(sum(rows) / size), 1), *sequences)
-    return np.array_split(rng.permutation(len(data.starts)), count)
-
-
 def evaluate_actions(
     agent: Agent, data: Experience, minibatch: np.ndarray | None = None, *, log_entropy: bool = True
 ) -> Evaluation:
@@ -132,7 +125,7 @@ def _scaled_rewards(agent: Agent, rows: Rows) -> np.ndarray:
     """Divided by the running standard deviation of the discounted return."""
     discounted = running_returns(rows, agent.settings.gamma, agent.discounted_returns)
     agent.return_moments.update(discounted, agent.process_group)
-    return np.clip(rows.columns["reward"] / np.sqrt(agent.return_moments.variance.item() + 1e-8), -CLIP, CLIP)
+    return np.clip(rows.columns["reward"] / np.sqrt(agent.return_moments.variance.item() + VARIANCE_FLOOR), -CLIP, CLIP)
 
 
 def _sequence_starts(rows: Rows, length: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from rollmq.learner.collection.fleet.exactness import Exactness
 from rollmq.learner.collection.fleet.leases import LeaseTable
 from rollmq.learner.collection.fleet.worker_state import WorkerState
+from rollmq.native import kernels_version
 from rollmq.schemas.env_arguments import has_tags
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.fingerprint import Fingerprint
@@ -51,10 +52,18 @@ class Membership:
         self.unbalanced = False
         self._gone: deque[str] = deque(maxlen=4096)
         self._hold_until = 0.0
+        self._kernels = 0  # the version that workers need, once the run has a native policy
 
     def set_spaces(self, spaces: EnvSpaces) -> None:
         self.layouts = policy_layouts(spaces, self._spec)  # first, because another thread waits for `spaces`
         self.spaces, self.changed = spaces, True
+
+    def require_kernels(self) -> None:
+        if not self._kernels:
+            self._kernels = kernels_version()
+            for worker in self.workers.values():
+                if not worker.refusal and worker.identity.kernels != self._kernels:
+                    self.refuse(worker, _lacks_engine(worker))
 
     @property
     def gateways(self) -> list[WorkerState]:
@@ -128,6 +137,8 @@ class Membership:
             self.changed = True
         elif ours and theirs and ours != theirs:
             self.refuse(worker, f"its env is {theirs} and the run's is {ours}, so their spaces and rows would differ")
+        elif self._kernels and identity.kernels != self._kernels:
+            self.refuse(worker, _lacks_engine(worker))
         elif worker.max_instances < 1:
             self.refuse(worker, f"its --max-slots is below the {size} slots of one env object")
         if not self._leases.any_granted:
@@ -195,3 +206,11 @@ class Membership:
     def _remove(self, worker: WorkerState) -> None:
         self._leases.release_all(worker)
         del self.workers[worker.identity.name]
+
+
+def _lacks_engine(worker: WorkerState) -> str:
+    has = "has another version of the" if worker.identity.kernels else "is too old, or was installed without its"
+    return (
+        f"the run uses the native engine, and this worker's rollmq {has} compiled kernels. Install the learner's "
+        "release there with a C compiler at hand, or start the run with --engine torch"
+    )

@@ -3,8 +3,8 @@
 from rollmq.learner.algorithms import maml
 from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.collection.batch_sampler import BatchSampler
-from rollmq.learner.training.agent_state import seeded_torch
 from rollmq.learner.training.seed_sequences import SeedFor
+from rollmq.learner.training.torch_engine import seeded_torch
 from rollmq.learner.training.trainer_config import TrainerConfig
 
 

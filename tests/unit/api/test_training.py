@@ -1,6 +1,7 @@
 """Training from Python: stopping and resuming a run, and its folder."""
 
 import errno
+import importlib
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from torch import nn
 import rollmq
 from rollmq.learner.algorithms.common.adam import Adam
 from rollmq.learner.storage import checkpoint, run_folder
+from support.native import ENGINES
 from support.paths import FIXTURES
 from support.training import metrics, untimed_metrics
 
@@ -84,17 +86,21 @@ def test_break_saves_and_resume_ends_where_an_unbroken_run_does(unbroken):
     assert (longer.steps, len(metrics("run"))) == (960, 12)
 
 
-def test_an_interrupt_inside_an_update_saves_the_iteration_before_it(unbroken, monkeypatch):
-    calls, step = iter(range(99)), Adam.step
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_interrupt_inside_an_update_saves_the_iteration_before_it(engine, monkeypatch):
+    unbroken = rollmq.train(ENV, engine=engine, workers=1, **SMALL)
+    optimiser = Adam if engine == "torch" else importlib.import_module("rollmq.learner.native.descent").Descent
+    calls, step = iter(range(99)), optimiser.step
 
-    def interrupted(self):
-        step(self)
+    def interrupted(*arguments):
+        metrics = step(*arguments)
         if next(calls) == 6:
             raise KeyboardInterrupt
+        return metrics
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Adam, "step", interrupted)
-        rollmq.train(ENV, out="run", workers=1, **SMALL)
+        patch.setattr(optimiser, "step", interrupted)
+        rollmq.train(ENV, engine=engine, out="run", workers=1, **SMALL)
     assert rollmq.train(out="run", resume=True, workers=1).weights_sha256 == unbroken.weights_sha256
 
 

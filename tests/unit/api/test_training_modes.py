@@ -1,13 +1,15 @@
 """Training with a lag, a stream or a replay buffer."""
 
-import dataclasses
-import importlib
 from pathlib import Path
 
 import pytest
 
 import rollmq
+from rollmq._config.algorithm_lookup import trainer_config
+from rollmq.learner.training.engine import engine_of
+from rollmq.schemas.settings import TrainSettings
 from support.memory_fleet import fingerprint
+from support.native import ENGINES
 from support.paths import ECHO
 from support.training import metrics, untimed_metrics
 
@@ -23,10 +25,11 @@ TINY = {"hidden": [8], "warmup": 40, "buffer": 100, "minibatch": 8, "updates_per
     ],
     ids=["impala", "dqn", "sac"],
 )
-def test_a_run_that_is_interrupted_in_mid_update_resumes_exactly(env, settings, monkeypatch):
-    settings = settings | {"envs": 4, "horizon": 8, "steps": 320, "record": True}
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_run_that_is_interrupted_in_mid_update_resumes_exactly(env, settings, engine, monkeypatch):
+    settings = settings | {"engine": engine, "envs": 4, "horizon": 8, "steps": 320, "record": True}
     unbroken, updates = rollmq.train(env, workers=1, out="unbroken", **settings), []
-    algorithm = importlib.import_module(f"rollmq.learner.algorithms.{settings['algo']}")
+    algorithm = engine_of(trainer_config(TrainSettings(engine=engine)))
 
     def interrupted(*arguments, update=algorithm.update):
         updates.append(update(*arguments))
@@ -34,7 +37,7 @@ def test_a_run_that_is_interrupted_in_mid_update_resumes_exactly(env, settings, 
             raise KeyboardInterrupt
         return updates[-1]
 
-    monkeypatch.setattr(algorithm, "ALGORITHM", dataclasses.replace(algorithm.ALGORITHM, update=interrupted))
+    monkeypatch.setattr(algorithm, "update", interrupted)
     with pytest.raises(KeyboardInterrupt):
         rollmq.train(env, workers=2, out="run", **settings)
     assert len(metrics("run")) == len(list(rollmq.read("run"))) == 5

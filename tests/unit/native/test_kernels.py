@@ -12,14 +12,17 @@ from support.native import kernels_or_skip
 
 kernels = kernels_or_skip()
 
-from rollmq.learner.native.weight_layout import mlp_layout  # noqa: E402
+from rollmq.learner import returns  # noqa: E402
+from rollmq.native import mlp  # noqa: E402
+from rollmq.native.distribution import exp, log, standard_normal  # noqa: E402
 
 
 def forward(tensors, inputs, relu):
     widths = [inputs.shape[1], *(len(bias) for bias in tensors[1::2])]
-    outputs = np.empty((len(inputs), widths[-1]), np.float32)
-    kernels.forward(np.int32(widths), relu, mlp_layout(widths).pack(tensors), inputs, outputs)
-    return outputs
+    weights = zeros(mlp.mlp_size(widths))
+    for place, tensor in zip(sum(mlp.layer_places(widths), ()), tensors, strict=True):
+        place.view(weights)[...] = tensor
+    return mlp.forward(np.int32(widths), relu, weights, inputs)
 
 
 def test_tanh_exp_and_log_are_right_to_a_few_units_in_the_last_place():
@@ -27,14 +30,14 @@ def test_tanh_exp_and_log_are_right_to_a_few_units_in_the_last_place():
     identity = [np.ones((1, 1)), np.zeros(1)]
     np.testing.assert_allclose(forward(identity * 2, x[:, None], False)[:, 0], np.tanh(np.float64(x)), 4e-7)
     x = np.float32(np.linspace(-87, 88, 20_001)).tolist()
-    np.testing.assert_allclose([*map(kernels.exp, x)], np.exp(x), 2e-7)
+    np.testing.assert_allclose(exp(x), np.exp(x), 2e-7)
     x = np.float32([*np.geomspace(1e-37, 1e38, 10_001), *np.linspace(0.5, 2, 10_001)]).tolist()
-    np.testing.assert_allclose([*map(kernels.log, x)], np.log(x), 3e-7)
+    np.testing.assert_allclose(log(x), np.log(x), 3e-7)
 
 
 def test_values_that_are_not_finite_are_passed_on():
-    assert [kernels.exp(x) for x in (-math.inf, -1e9, 0, 100)] == [0, 0, 1, math.inf]
-    assert math.isnan(kernels.exp(math.nan)) and math.isnan(kernels.log(math.nan))
+    assert exp([-math.inf, -1e9, 0, 100]).tolist() == [0, 0, 1, math.inf]
+    assert np.isnan([exp(math.nan), log(math.nan)]).all() and log([0, math.inf]).tolist() == [-math.inf, math.inf]
     for relu in (False, True):
         assert np.isnan(forward([np.ones((1, 1)), np.zeros(1)] * 2, np.float32([[np.nan]]), relu)).all()
 
@@ -54,6 +57,27 @@ def test_the_forward_pass_is_numpys_and_a_row_does_not_depend_on_its_batch(seed)
     assert forward(tensors, inputs[-1:], relu).tobytes() == outputs[-1].tobytes()
 
 
+def test_normal_noise_has_the_moments_of_a_normal_distribution():
+    values = np.float64(standard_normal(7, 400_000))
+    assert [np.mean(values**power) for power in (1, 2, 3, 4)] == pytest.approx([0, 1, 0, 3], abs=0.03)
+    assert abs(np.corrcoef(values[1:], values[:-1])[0, 1]) < 0.005
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_vtrace_and_the_moments_are_numpys(seed):
+    rng = np.random.default_rng(seed)
+    reward, value, next_value, weight = rng.random((4, rows := rng.integers(1, 300)), np.float32)
+    last = np.append(rng.random(rows - 1) < 0.1, True)
+    terminated, found = last & (rng.random(rows) < 0.5), zeros((2, rows))
+    kernels.vtrace((reward, value, next_value, weight, terminated, last), 0.9, 0.8, *found)
+    wanted = returns.vtrace(reward, value, next_value, terminated, last, weight=weight, gamma=0.9, lam=0.8)
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+    values, found = 1e6 + rng.standard_normal((rows, 3)), np.empty((2, 3))
+    kernels.moments(values, *found)
+    np.testing.assert_allclose(found, [values.mean(0), values.var(0)], 1e-9)
+
+
 def zeros(size):
     return np.zeros(size, np.float32)
 
@@ -64,7 +88,7 @@ def gradient(**changes):
     given |= {name: zeros(5) for name in ("logp", "advantage", "weight", "target")}
     given |= {"weights": zeros(72), "rows": np.int64([4, 0]), "gradient": zeros(72)} | changes
     widths, heads, units, *batch, weights, rows, out = given.values()
-    return kernels.gradient((widths, False, heads, units), tuple(batch), (0.2, 0.5, 0, True), weights, rows, out)
+    return kernels.actor_critic((widths, False, heads, units), batch, (0.2, 0.5, 0, True), weights, rows, 0, 1, out)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +126,51 @@ def test_the_other_kernels_check_their_arrays_too():
     ):
         with pytest.raises(ValueError):
             call()
+
+
+def valid_calls():
+    """For each kernel, arguments that fit."""
+    widths, flags, counters = np.int32([3, 2]), np.ones(5, bool), np.zeros(5, np.uint64)
+    distribution = np.int32([[kernels.GAUSSIAN, 0, 1], [3, 2, 0]]), zeros(4), 5
+    transitions = zeros(15), zeros(5), zeros(5), zeros(5), zeros(15)
+    soft_model = widths, False, np.int32([0, 1]), (-1.0, 1.0)
+    envs = [lambda _: (zeros(2), 1.0, False, False, {})], np.int64([0]), np.int64([0]), np.int64([0])
+    return {
+        "normalise": (np.zeros(6), zeros(4), False, zeros(4)),
+        "forward": (widths, False, zeros(32), zeros(6), zeros(4), zeros(8)),
+        "noise": (distribution, counters, counters, zeros(25)),
+        "sample": (distribution, flags, zeros(25), zeros(25), zeros(10)),
+        "logp": (distribution, flags, zeros(25), zeros(10), zeros(5)),
+        "step_envs": ((np.ndarray, (), ""), envs, np.zeros((2, 13), np.int64), zeros((2, 2)), 1, [0], 0),
+        "orthonormalise": (zeros(16), 8),
+        "moments": (np.zeros(6), np.zeros(2), np.zeros(2)),
+        "vtrace": ((*zeros((4, 5)), flags, flags), 0.9, 0.9, zeros(5), zeros(5)),
+        "q_learning": ((widths, False), transitions, np.ones(10, bool), zeros(32), zeros(32), 0, 5, zeros(32)),
+        "soft_actor_critic": (soft_model, transitions, zeros(10), zeros(120), zeros(80), 0, 5, zeros(120)),
+        "polyak": (zeros(8), zeros(8), 0.5),
+    }
+
+
+def spoiled(value):
+    """Copies of nested arguments, in each of which one array is short or holds a bad index, or one number is bad."""
+    if isinstance(value, np.ndarray):
+        yield value[1:]
+        if value.dtype == np.int32:
+            yield from (np.full_like(value, index) for index in (-9, 1 << 30))
+    elif type(value) is int:
+        yield -9
+    elif isinstance(value, tuple):
+        for index, part in enumerate(value):
+            yield from ((*value[:index], other, *value[index + 1 :]) for other in spoiled(part))
+
+
+@pytest.mark.parametrize("name", valid_calls())
+def test_every_array_and_index_is_checked(name):
+    kernel, arguments = getattr(kernels, name), valid_calls()[name]
+    for bad in spoiled(arguments):
+        with pytest.raises(ValueError):
+            kernel(*bad)
+    kernel(*arguments)
 
 
 def test_the_environment_can_turn_the_vector_instructions_off():

@@ -8,7 +8,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import rollmq
 from rollmq.learner.algorithms import maml
 from rollmq.learner.algorithms.common.interface import Context
-from rollmq.learner.training.agent_state import build_agents
+from rollmq.learner.training.torch_engine import build_agents
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.settings import TrainSettings
 from support.memory_fleet import MemorySampler

@@ -10,7 +10,8 @@ from gymnasium import spaces
 from torch import nn
 
 import rollmq
-from rollmq.learner.export import module_validation, onnx_export
+from rollmq.learner.export import onnx_export
+from rollmq.learner.export.probe_rows import PAD_ROWS
 from rollmq.schemas.spaces.description import Spaces
 from rollmq.schemas.spaces.gymnasium_spaces import describe
 from rollmq.schemas.spaces.layout import layout
@@ -141,7 +142,7 @@ def test_a_runtime_whose_rows_depend_on_the_batch_size_gets_a_fixed_one(monkeypa
     monkeypatch.setattr(OnnxNetwork, "run", lambda self, x: [y + np.float32(1e-6 * len(y)) for y in run(self, x)])
     network = OnnxNetwork(exporter()(nn.Linear(4, 4)))
     obs = np.random.default_rng(0).random((21, 4), np.float32)
-    assert network.info.block == module_validation.PAD_ROWS
+    assert network.info.block == PAD_ROWS
     assert network([obs])[0][18:].tobytes() == network([obs[18:]])[0].tobytes()
 
 

@@ -1,35 +1,21 @@
 """The native engine's updates against those of the torch engine, on seeded networks and spaces."""
 
-import copy
-import shutil
-import sys
-
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
-import rollmq
-from rollmq.learner.algorithms import (
-    Agent,
-    Context,
-    a2c,
-    estimate_advantages,
-    evaluate_actions,
-    impala,
-    ppo,
-    standardise,
-)
+from rollmq._config.algorithm_lookup import trainer_config
+from rollmq.learner.algorithms import Context
+from rollmq.learner.training import torch_engine
+from rollmq.schemas.settings import TrainSettings
 from support.envs.single_agent import NESTED, Counter, counter
 from support.memory_fleet import MemorySampler
 from support.native import kernels_or_skip
-from support.paths import FIXTURES
-from support.training import untimed_metrics
 
 kernels_or_skip()
 
-from rollmq.learner.native.descent import Descent  # noqa: E402
-from rollmq.learner.native.updates import UPDATES  # noqa: E402
+from rollmq.learner.native import descent, engine, off_policy  # noqa: E402
 
 ACTIONS = {
     "Discrete": spaces.Discrete(3, start=-1),
@@ -37,113 +23,140 @@ ACTIONS = {
     "Box": spaces.Box(np.float32([15, -1, 0]), np.float32([30, 1, 0])),
     "MultiBinary": spaces.MultiBinary(3),
     "nested": NESTED,
+    "masked Discrete": spaces.Discrete(13, start=2),
+    "Boxes": spaces.Dict(
+        a=spaces.Box(-2, 2, (2, 2)), b=spaces.Box(np.float64([1, 3]), np.float64([1, 9]), dtype=float)
+    ),
 }
 OBSERVATIONS = spaces.Dict(place=spaces.Box(-9, 9, (5,), np.float32), kind=spaces.Discrete(3))
 
 
-def batch_and_agent(algorithm, action, seed, **given):
-    """The batch comes from older weights, so that ratios are clipped and importance weights matter."""
-    rng = np.random.default_rng(seed)
-
+def env_with(action):
     def observe(env):
-        return {"place": env.np_random.standard_normal(5, np.float32), "kind": env.np_random.integers(3)}
+        return {"place": 3 + env.np_random.standard_normal(5, np.float32), "kind": env.np_random.integers(3)}
 
     def step(env, chosen):
         obs, _, terminated, *_ = Counter.step(env, chosen)
-        mask = [1, 1, 1, *env.np_random.integers(2, size=10)]
-        return obs, env.np_random.normal(), terminated, False, {"action_mask": mask} if action == "masked" else {}
+        info = {"action_mask": [1, 1, 1, *env.np_random.integers(2, size=10)]} if "masked" in action else {}
+        return obs, env.np_random.normal(), terminated, False, info
 
-    torch.manual_seed(seed)
-    network = {"hidden": tuple(rng.integers(1, 40, seed % 4).tolist()), "activation": ("tanh", "relu")[seed % 2]}
-    policy = rollmq.Policy(OBSERVATIONS, ACTIONS[action], **network)
-    sampler = MemorySampler(counter(observe, step, OBSERVATIONS, ACTIONS[action]), envs=1, seed=seed)
-    sampler.publish(policy)
-    batch = sampler.collect(int(rng.integers(70, 150)))
-    with torch.no_grad():
-        for weight in policy.parameters():
-            weight += 0.1 * torch.randn_like(weight)
-    settings = algorithm.Settings(**network, ent_coef=0.1, **given)
-    return batch, lambda: Agent(copy.deepcopy(policy), batch._layouts, algorithm.ALGORITHM, settings)
+    return counter(observe, step, OBSERVATIONS, ACTIONS[action])
+
+
+class BothEngines:
+    """An agent of each, with the same tensors. Their batch comes from older weights, so that ratios are clipped."""
+
+    def __init__(self, algo, action, seed, threads=1, **given):
+        rng = np.random.default_rng(seed)
+        given = {"hidden": rng.integers(1, 40, seed % 4).tolist(), "activation": ("tanh", "relu")[seed % 2]} | given
+        self.configs = {
+            one: trainer_config(TrainSettings(algo=algo, engine=name, seed=seed, threads=threads, set=given))
+            for name, one in (("native", engine), ("torch", torch_engine))
+        }
+        sampler = MemorySampler(env_with(action), envs=1, seed=seed)
+        layouts = sampler._sampler.layouts
+        native = engine.build_agents(self.configs[engine], layouts, {})
+        (agent,) = native.values()
+        sampler.publish(agent.policy)
+        self.batch = sampler.collect(int(rng.integers(70, 150)))
+        for name, tensor in agent.tensors.items():
+            if name in agent.places or name.startswith("helpers.target"):
+                tensor += 0.1 * rng.standard_normal(tensor.shape)
+        self.agents = {engine: native}
+        self.agents[torch_engine] = torch_engine.build_agents(self.configs[torch_engine], layouts, self.tensors(engine))
+
+    def tensors(self, one):
+        return one.agent_tensors(self.agents[one])
+
+    def update(self, one, number, lagged=False):
+        def context(_):
+            return Context(0.125, np.random.default_rng(number), 0, None, lagged)
+
+        return one.update(self.configs[one], *self.agents[one].values(), self.batch, context, number)
+
+    def compare(self, updates, lagged=False):
+        """After one update, an optimiser's first moments are the gradient."""
+        for number in range(updates):
+            ours, theirs = self.update(engine, number, lagged), self.update(torch_engine, number, lagged)
+            assert list(ours) == list(theirs) and ours == pytest.approx(theirs, rel=2e-3, abs=2e-5)
+            found, wanted = self.tensors(engine), self.tensors(torch_engine)
+            assert found.keys() == wanted.keys() and any("optimiser" in name for name in found)
+            for name, tensor in wanted.items():
+                assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+                floor = 1e-3 * np.abs(tensor).max() + 1e-12 if "optimiser" in name else 3e-5
+                np.testing.assert_allclose(found[name], tensor, 1e-4, floor, err_msg=name)
+        return ours
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("action", ACTIONS)
-def test_the_gradient_is_autograds(action, seed):
-    batch, new_agent = batch_and_agent(ppo, action, seed)
-    data = estimate_advantages(agent := new_agent(), batch)
-    minibatch = np.random.default_rng(seed).permutation(len(batch))[:67]
-    rows, logp, entropy, value = evaluate_actions(agent, data, minibatch)
-    ratio = (logp - data.logp[rows]).exp()
-    policy_loss = ppo.clipped_loss(ratio, standardise(data.advantage[rows]), 0.05)
-    value_loss = (value - data.target[rows]).square().mean()
-    expected = torch.autograd.grad(policy_loss + 0.5 * value_loss - 0.1 * entropy, agent.weights)
-
-    metrics = (descent := Descent(agent, data, clip=0.05)).step(minibatch)
-    assert metrics[:3] == pytest.approx((policy_loss.item(), value_loss.item(), entropy.item()), abs=1e-4)
-    assert 0 < metrics.clip_fraction == pytest.approx(((ratio - 1).abs() > 0.05).float().mean().item())
-    for found, wanted in zip(descent._layout.unpack(descent.gradient), expected, strict=True):
-        np.testing.assert_allclose(found, wanted, 1e-3, 2e-5)
+@pytest.mark.parametrize("action", ["Discrete", "masked", "Box", "MultiBinary", "nested"])
+def test_ppos_gradient_is_autograds(action, seed):
+    both = BothEngines("ppo", action, seed, epochs=1, clip=0.05, ent_coef=0.1, lr=1e-4, max_grad_norm=1e9)
+    assert both.compare(1)["clip_fraction"] > 0
 
 
 @pytest.mark.parametrize("lagged", [False, True])
+@pytest.mark.parametrize("action", ["nested", "masked"])
 @pytest.mark.parametrize(
-    ("algorithm", "given"), [(ppo, {"epochs": 2, "minibatch": 40}), (a2c, {}), (impala, {"minibatch": 40})]
+    ("algo", "given"), [("ppo", {"epochs": 2, "minibatch": 40}), ("a2c", {}), ("impala", {"minibatch": 40})]
 )
-def test_two_updates_leave_torchs_weights_optimiser_and_metrics(algorithm, given, lagged):
-    batch, new_agent = batch_and_agent(algorithm, "nested", 2, **given)
-    results = []
-    for update in (algorithm.update, UPDATES[algorithm.__name__.rpartition(".")[2]]):
-        agent, context = new_agent(), Context(0.25, np.random.default_rng(0), 0, None, lagged)
-        metrics = [update(agent, batch, agent.settings, context) for _ in range(2)]
-        results.append((metrics, agent.weights, [agent.optimiser.state[weight] for weight in agent.weights]))
-    assert [list(metrics) for metrics in results[0][0]] == [list(metrics) for metrics in results[1][0]]
-    torch.testing.assert_close(*results, rtol=2e-3, atol=2e-5)
+def test_two_updates_leave_torchs_checkpoint_and_metrics(algo, given, action, lagged):
+    BothEngines(algo, action, 2, ent_coef=0.1, lr=1e-3, **given).compare(2, lagged)
 
 
-@pytest.mark.parametrize("algo", ["ppo", "a2c"])
-def test_a_native_run_keeps_its_engine_and_its_bits_when_it_is_resumed(algo):
-    settings = {"algo": algo, "envs": 2, "horizon": 16, "iterations": 4}
-    whole = rollmq.train("Pendulum-v1", engine="native", out="whole", **settings)
-    for iteration in rollmq.iterate("Pendulum-v1", engine="native", out="parts", **settings):
-        if iteration.metrics["iteration"] == 2:
-            break
-    with pytest.raises(rollmq.UsageError, match="--engine was 'native'"):
-        rollmq.train(resume=True, out="parts", engine="torch")
-    assert rollmq.train(resume=True, out="parts").weights_sha256 == whole.weights_sha256
-    assert untimed_metrics("parts") == untimed_metrics("whole")
-    assert rollmq.train("Pendulum-v1", **settings).weights_sha256 != whole.weights_sha256
+REPLAY = {"warmup": 0, "buffer": 500, "minibatch": 70, "updates_per_step": 0.03, "n_step": 3, "normalise_obs": True}
 
 
-def test_a_run_from_before_there_were_engines_stays_on_torch():
-    shutil.copytree(FIXTURES / "run-2", "run")
-    with pytest.raises(rollmq.UsageError, match="--engine was 'torch'"):
-        rollmq.train(resume=True, out="run", engine="native")
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("action", ["Discrete", "masked Discrete"])
+def test_dqn_is_torchs(action, seed):
+    assert BothEngines("dqn", action, seed, target_every=3, **REPLAY).compare(2)["updates"] > 3
 
 
-def test_a_loss_that_is_not_finite_is_not_published():
-    with pytest.raises(rollmq.Error, match="these weights were not published"):
-        rollmq.train("Pendulum-v1", engine="native", envs=2, horizon=16, iterations=3, set={"lr": 1e30})
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("action", ["Box", "Boxes"])
+def test_sac_is_torchs(action, seed, monkeypatch):
+    halves, normal = [], off_policy.standard_normal
+
+    def kept_for_torch(key, count):
+        halves.extend(np.split(noise := normal(key, count), 2))
+        return noise
+
+    monkeypatch.setattr(off_policy, "standard_normal", kept_for_torch)
+    monkeypatch.setattr(off_policy, "noise_key", lambda _: len(halves))
+    monkeypatch.setattr(torch, "randn_like", lambda mean: torch.from_numpy(halves.pop(0)).reshape(mean.shape))
+    both = BothEngines("sac", action, seed, tau=0.1, initial_alpha=0.3, **REPLAY)
+    for one in (engine, torch_engine) if seed == 2 else ():  # so that some log standard deviations are clamped
+        tensors = both.tensors(one)
+        tensors["default/agent/policy.module.tower.head.bias"][4] = 2
+        one.load_agents(both.agents[one], tensors)
+    assert both.compare(2)["updates"] > 3 and not halves
 
 
-FRAMES = spaces.Box(0, 255, (36, 36), np.uint8)
+@pytest.mark.parametrize(("algo", "action"), [("ppo", "nested"), ("dqn", "Discrete"), ("sac", "Box")])
+def test_threads_share_a_large_minibatch_and_change_no_bit(algo, action, monkeypatch):
+    def after_an_update(threads):
+        both = BothEngines(algo, action, 3, threads, **({"epochs": 2} if algo == "ppo" else REPLAY))
+        return both.update(engine, 0), both.tensors(engine)
+
+    def exactly(result):
+        return result[0], {name: tensor.tobytes() for name, tensor in result[1].items()}
+
+    whole = after_an_update(1)
+    monkeypatch.setattr(descent, "PART_ROWS", 13)
+    monkeypatch.setattr(descent, "PART_WORK", 1)
+    in_parts = after_an_update(1)
+    assert exactly(whole) != exactly(in_parts) == exactly(after_an_update(2)) == exactly(after_an_update(9))
+    torch.testing.assert_close(in_parts, whole, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("env", "settings", "reason"),
-    [
-        ("CartPole-v1", {"algo": "dqn"}, "only the algorithms ppo, a2c, impala"),
-        ("CartPole-v1", {"policy": rollmq.Policy}, "without --policy"),
-        ("CartPole-v1", {"set": {"recurrent": "gru"}}, "only MLPs"),
-        (counter(observation_space=FRAMES), {}, "only MLPs"),
-        ("CartPole-v1", {"set": {"hidden": [1] * 70}}, "fewer than 64 layers"),
-    ],
-)
-def test_what_the_engine_lacks_is_named(env, settings, reason):
-    with pytest.raises(rollmq.UsageError, match=f"{reason}.*--engine torch"):
-        rollmq.train(env, engine="native", **settings)
-
-
-def test_an_install_without_a_compiler_says_so(monkeypatch):
-    monkeypatch.setitem(sys.modules, "rollmq.native._kernels", None)
-    with pytest.raises(rollmq.UsageError, match="Install rollmq again with a C compiler"):
-        rollmq.train("CartPole-v1", engine="native")
+def test_initial_weights_are_orthogonal_with_torchs_gains():
+    config = trainer_config(TrainSettings(set={"hidden": [37, 20]}))
+    (agent,) = engine.build_agents(config, MemorySampler(env_with("Box"))._sampler.layouts, {}).values()
+    for name, gain in {"actor.body.0": 2**0.5, "critic.body.2": 2**0.5, "actor.head": 0.01, "critic.head": 1}.items():
+        weight = agent.tensors[f"policy.module.{name}.weight"] / gain
+        product = weight @ weight.T if len(weight) < weight.shape[1] else weight.T @ weight
+        np.testing.assert_allclose(product, np.eye(len(product)), atol=1e-6)
+    assert (
+        agent.tensors["policy.module.actor.body.0.weight"] != agent.tensors["policy.module.critic.body.0.weight"]
+    ).all()

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 
 import rollmq
 from rollmq.learner import algorithms
@@ -44,7 +45,7 @@ def test_a_copy_of_a_built_in_algorithm_trains_to_the_same_weights(name):
     env, chosen = COPYABLE[name]
     copy = shutil.copy(ROOT / f"learner/algorithms/{name}.py", f"copy_of_{name}.py")
     settings = {"envs": 2, "horizon": 8, "iterations": 2, "set": chosen}
-    original = rollmq.train(env, algo=name, out="original", **settings)
+    original = rollmq.train(env, algo=name, engine="torch", out="original", **settings)
     assert rollmq.train(env, algo=copy, out="copy", **settings).weights_sha256 == original.weights_sha256
     assert Path("copy/policy.onnx").read_bytes() == Path("original/policy.onnx").read_bytes()
     assert metrics("copy")[-1]["value_loss"] > 0
@@ -69,7 +70,7 @@ def test_the_reference_has_every_name_and_field():
 def test_a_file_without_a_declaration_keeps_the_default_network_whatever_else_it_names():
     code = SimpleNamespace(Settings=Settings, update=lambda *_: None, network="something of its own", sampling=3)
     algorithm = algorithm_of(code, "own")
-    assert algorithm.network is rollmq.Policy and algorithm.sampling == SamplingNeeds()
+    assert type(algorithm.network(Discrete(2), Discrete(2))) is rollmq.Policy and algorithm.sampling == SamplingNeeds()
     assert algorithm.settings().hidden == (64, 64)
 
 

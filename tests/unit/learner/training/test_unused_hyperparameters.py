@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import rollmq
 from rollmq._config.algorithm_lookup import BUILT_IN_ALGORITHMS, find_algorithm
 from rollmq._config.training import resolve_training
-from rollmq.learner.training.agent_state import build_agents
+from rollmq.learner.training.engine import engine_of
 from rollmq.learner.training.unused_hyperparameters import warn_of_unused_hyperparameters
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.spaces.description import Spaces
@@ -69,6 +69,7 @@ def test_every_hyperparameter_has_been_considered():
 def test_exactly_the_unused_ones_are_named(settings, chosen, spaces, unused, caplog):
     config = resolve_training("CartPole-v1", settings | {"set": chosen}).config
     layouts = [PolicyLayouts(Spaces(describe(obs, "obs"), describe(action, "action"))) for obs, action in spaces]
-    agents = build_agents(config, {str(index): one for index, one in enumerate(layouts)}, {})
-    warn_of_unused_hyperparameters(config, list(agents.values()))
+    engine = engine_of(config := config.for_layouts(layouts))
+    agents = engine.build_agents(config, {str(index): one for index, one in enumerate(layouts)}, {})
+    warn_of_unused_hyperparameters(config, [(agent.layouts, engine.network_facts(agent)) for agent in agents.values()])
     assert sorted(re.findall(r"--set (\w+)", caplog.text)) == unused.split()

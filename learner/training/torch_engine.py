@@ -1,8 +1,9 @@
-"""Building a run's agents from its seed, and moving their state to and from a checkpoint's tensors."""
+"""The torch engine as the trainer sees it: building agents, updating them, and their tensors in a checkpoint."""
 
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,11 @@ from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.export.module_validation import TORCH_GLOBALS
 from rollmq.learner.policies.dtypes import as_array
 from rollmq.learner.policies.interface import build_policy
+from rollmq.learner.policies.networks import BUILT_IN, ActorOnlyPolicy, Policy
+from rollmq.learner.training.engine import MakeContext, NetworkFacts
 from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig
+from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
@@ -58,6 +62,45 @@ def build_agents(
         if tensors:
             load_agents(agents, tensors)
     return agents
+
+
+def update(config: TrainerConfig, agent: Agent, batch: Batch, context: MakeContext, *counters: int) -> dict:
+    with seeded_torch(config, SeedFor.UPDATE, *counters) as rng:
+        metrics = _as_metrics(config.algorithm.update(agent, batch, config.hyperparameters, context(rng)))
+        # Afterwards, so that the update saw the observations as the workers did.
+        agent.policy.update_statistics(rows_of(batch).obs, agent.process_group)
+        agent.process_group.broadcast_buffers(agent.policy.module)
+    return metrics
+
+
+def _as_metrics(figures: Any) -> dict[str, Any]:
+    if figures and not isinstance(figures, Mapping):
+        raise UsageError(f"An algorithm's `update` returns a dict of single numbers, not {figures!r:.200}.")
+    metrics = {}
+    for name, value in (figures or {}).items():
+        try:
+            metrics[str(name)] = value if type(value) is int else torch.as_tensor(value, dtype=torch.float64).item()
+        except (TypeError, ValueError, RuntimeError):
+            found = f"has the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is {value!r:.80}"
+            raise UsageError(
+                f"An algorithm's `update` returns a dict of single numbers, but {name!r} {found}."
+            ) from None
+    return metrics
+
+
+def network_facts(agent: Agent) -> NetworkFacts:
+    module: Any = agent.policy.module
+    weights, built_in = list(module.parameters()), type(module) in BUILT_IN.values()
+    return NetworkFacts(
+        parameters=sum(weight.numel() for weight in weights),
+        nbytes=sum(weight.nbytes for weight in weights),
+        squashes=agent.policy.squash,
+        only_network=all(type(helper) is type(module) for helper in agent.helpers.values()),
+        recurrent=bool(agent.policy.state_size),
+        built_in=built_in,
+        has_built_in=any(isinstance(part, Policy | ActorOnlyPolicy) for part in agent.modules()),
+        only_cnn=built_in and module.encoder.deep,
+    )
 
 
 def agent_tensors(agents: Mapping[str, Agent]) -> dict[str, np.ndarray]:

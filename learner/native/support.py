@@ -1,0 +1,43 @@
+"""Whether the native engine can serve a run. Each function returns why it cannot, or nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rollmq.learner.algorithms.defaults import PRESETS
+from rollmq.learner.policies.specification import needs_cnn
+from rollmq.native import kernels_version
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.settings import TrainSettings
+
+
+def obstacle_in_settings(settings: TrainSettings) -> str:
+    if not (isinstance(settings.algo, str) and settings.algo in PRESETS):
+        return f"has only the algorithms {', '.join(PRESETS)}"
+    if settings.policy:
+        return "has only the built-in policy, and --policy builds another"
+    if settings.device != "cpu" or settings.worker_device:
+        return "takes neither --device nor --worker-device"
+    if settings.ranks > 1:
+        return "has only one learner process, and this run has several ranks"
+    if not kernels_version():
+        return "needs the compiled kernels, which were not built. Install rollmq again with a C compiler to get them"
+    return ""
+
+
+def obstacle_in_hyperparameters(chosen: Any) -> str:
+    return "has only MLPs, and this policy is recurrent" if chosen.recurrent else ""
+
+
+def obstacle_in_network(layouts: PolicyLayouts, hidden: Sequence[int]) -> str:
+    from rollmq.native._kernels import MAX_LAYERS, MAX_WIDTH
+
+    if any(map(needs_cnn, layouts.obs.leaves)):
+        return "has only MLPs, and this env's images need a CNN"
+    if len(hidden) >= MAX_LAYERS or max(layouts.obs.feature_width, *hidden, layouts.action.params_width) > MAX_WIDTH:
+        return f"takes fewer than {MAX_LAYERS} hidden layers, and at most {MAX_WIDTH:,} units in any layer"
+    return ""
+
+
+def refusal(obstacle: str) -> UsageError:
+    return UsageError(f"The native engine {obstacle}. A new run can use --engine torch.")

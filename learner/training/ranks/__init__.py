@@ -1,0 +1,1 @@
+"""The learner's several processes under torchrun."""
