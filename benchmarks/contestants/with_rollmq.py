@@ -1,4 +1,10 @@
-"""Setups: lagK or stream; envpoolK, which samples EnvPool's env under lag K; for `solve`, a solver's name and a lag."""
+"""rollmq. Setups:
+
+- lagK, to which SAC adds the learner's threads, as in lag1-threads2;
+- stream, or processes, which streams from a worker for each env;
+- envpoolK, which samples EnvPool's env under lag K;
+- for `solve`, a solver's name and a lag.
+"""
 
 import tempfile
 import time
@@ -9,13 +15,24 @@ import rollmq
 
 options = work.arguments()
 env, settings = f"{work.__file__}:{options.workload}", {"envs": options.slots, "workers": work.CORES}
-settings |= {"lag": int(options.setup[-1])} if options.setup[-1].isdecimal() else {"stream": True}
+lag = work.number(options, "")
+settings |= {"stream": True} if lag is None else {"lag": lag}
 if options.workload == "native" or options.setup.startswith("envpool"):
     settings["envs_per_instance"] = options.slots // work.CORES
 if options.setup.startswith("envpool"):
     env, settings["env_args"] = f"{work.__file__}:pooled", {"workload": options.workload}
 if options.workload == "uneven":
-    settings["env_concurrency"] = "threads"
+    settings |= {"workers": options.slots} if options.setup == "processes" else {"env_concurrency": "threads"}
+
+
+def training():
+    if options.workload in work.SAC:
+        sac = {"hidden": [options.width] * 2, "activation": "relu", "minibatch": options.minibatch, "lr": work.SAC_LR}
+        sac |= {"updates_per_step": 1, "n_step": 1, "warmup": work.SAC_WARMUP, "buffer": work.SAC_BUFFER}
+        return {"algo": "sac", "set": sac, "workers": 1, "threads": work.number(options, "threads")}
+    ppo = {"epochs": options.epochs, "minibatch": options.minibatch}
+    return {"set": ppo | ({"lr": 3e-4, "gamma": 0.99, "gae_lambda": 0.95} if options.workload == "paper" else {})}
+
 
 with tempfile.TemporaryDirectory() as out:
     if options.job == "solve":
@@ -28,14 +45,16 @@ with tempfile.TemporaryDirectory() as out:
                 work.report(time.time())
                 break
     elif options.job == "train":
-        ppo = {"epochs": work.EPOCHS, "minibatch": options.batch // work.MINIBATCHES}
-        iterations, counts = rollmq.iterate(env, steps=10**9, set=ppo, out=out, **settings), [0]
+        settings |= {"horizon": options.horizon} | training()
+        iterations, counts = rollmq.iterate(env, steps=10**9, out=out, **settings), [0]
 
         def train():
             counts.append(next(iterations).metrics["steps"])
             return counts[-1] - counts[-2]
 
         train()  # under a lag, the first two batches were sampled together
+        while options.workload in work.SAC and counts[-1] < work.SAC_WARMUP:
+            train()
         work.report(work.rate(train, options.seconds))
         iterations.close()
     else:

@@ -1,11 +1,11 @@
-"""Stable-Baselines3. Setups: inline or processes; for `solve`, one of `work.SOLVERS`."""
+"""Stable-Baselines3. Setups: inline or processes; for SAC, threadsN; for `solve`, one of `work.SOLVERS`."""
 
 import time
 
 import numpy as np
+import stable_baselines3
 import torch
 import work
-from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecMonitor
 
@@ -46,26 +46,26 @@ class Native(VecEnv):
     set_attr = env_method = env_is_wrapped = None
 
 
-def solve(options):
-    slots, epochs, lr = work.SOLVERS[options.setup]
+def solve(library, options):
+    slots, epochs, lr = work.SOLVERS[options.setup.split("-")[0]]
     settings = {"n_steps": 32, "batch_size": 32 * slots, "n_epochs": epochs, "learning_rate": lambda left: left * lr}
     envs = VecMonitor(DummyVecEnv([work.cheap] * slots))
-    model = PPO("MlpPolicy", envs, gamma=0.98, gae_lambda=0.8, seed=options.seed, device="cpu", **settings)
+    model = library.PPO("MlpPolicy", envs, gamma=0.98, gae_lambda=0.8, seed=options.seed, device="cpu", **settings)
     model.learn(work.SOLVE_STEPS, UntilSolved())
 
 
-def race(options):
+def ppo(library, options):
     makers = [options.make] * options.slots
     if options.workload == "native":
         envs = Native(work.native(options.slots))
     else:
-        envs = DummyVecEnv(makers) if options.setup == "inline" else SubprocVecEnv(makers, start_method="fork")
-    settings = {"n_steps": work.HORIZON, "batch_size": options.batch // work.MINIBATCHES, "n_epochs": work.EPOCHS}
-    model = PPO("CnnPolicy" if options.workload == "pixels" else "MlpPolicy", envs, device="cpu", **settings)
+        envs = DummyVecEnv(makers) if "inline" in options.setup else SubprocVecEnv(makers, start_method="fork")
+    settings = {"n_steps": options.horizon, "batch_size": options.minibatch, "n_epochs": options.epochs}
+    model = library.PPO("CnnPolicy" if options.workload == "pixels" else "MlpPolicy", envs, device="cpu", **settings)
     _, callback = model._setup_learn(10**9)
 
     def iteration():
-        model.collect_rollouts(model.env, callback, model.rollout_buffer, work.HORIZON)
+        model.collect_rollouts(model.env, callback, model.rollout_buffer, options.horizon)
         if options.job == "train":
             model.train()
         return options.batch
@@ -74,6 +74,29 @@ def race(options):
     envs.close()
 
 
-options = work.arguments()
-torch.set_num_threads(work.CORES if options.workload == "pixels" else 1)
-(solve if options.job == "solve" else race)(options)
+def sac(library, options):
+    settings = {"batch_size": options.minibatch, "learning_rate": work.SAC_LR, "buffer_size": work.SAC_BUFFER}
+    settings |= {"train_freq": options.horizon, "gradient_steps": options.batch, "learning_starts": work.SAC_WARMUP}
+    envs, network = DummyVecEnv([options.make] * options.slots), {"net_arch": [options.width] * 2}
+    model = library.SAC("MlpPolicy", envs, policy_kwargs=network, seed=options.seed, device="cpu", **settings)
+    _, callback = model._setup_learn(10**9)
+
+    def iteration():
+        model.collect_rollouts(model.env, callback, model.train_freq, model.replay_buffer, None, work.SAC_WARMUP)
+        if model.num_timesteps > work.SAC_WARMUP:
+            model.train(gradient_steps=options.batch, batch_size=options.minibatch)
+        return options.batch
+
+    while model.num_timesteps <= work.SAC_WARMUP:
+        iteration()
+    work.report(work.rate(iteration, options.seconds))
+
+
+def run(library, options):
+    """`library` is Stable-Baselines3, or SBX, which has the same interface."""
+    torch.set_num_threads(work.number(options, "threads", work.CORES if options.workload == "pixels" else 1))
+    (solve if options.job == "solve" else sac if options.workload in work.SAC else ppo)(library, options)
+
+
+if __name__ == "__main__":
+    run(stable_baselines3, work.arguments())

@@ -2,12 +2,16 @@
 
 import argparse
 import random
+import re
 import time
 
 import gymnasium
 
 HORIZON, EPOCHS, MINIBATCHES, CORES = 64, 4, 4, 2
-SLOTS = {"cheap": 64, "physics": 64, "pixels": 16, "uneven": 16, "native": 2048}
+SLOTS = {"cheap": 64, "physics": 64, "pixels": 16, "uneven": 16, "native": 2048, "paper": 16, "sac64": 16, "sac256": 16}
+PAPER = 128, 10, 64  # the horizon, epochs and minibatch of PPO as published
+SAC = {"sac64": (64, 128), "sac256": (256, 256)}  # the width of both hidden layers, and the minibatch
+SAC_HORIZON, SAC_WARMUP, SAC_BUFFER, SAC_LR = 16, 1024, 100_000, 1e-3
 SOLVED = 475  # the mean return of the last 100 episodes of training
 SOLVE_STEPS = 150_000
 SOLVERS = {"zoo": (8, 20, 1e-3), "light": (16, 8, 3e-3)}  # slots, epochs and a falling rate; the rest is RL Zoo's
@@ -51,7 +55,13 @@ def pooled(num_envs, workload, threads=1, slot=0):
     return envpool.make(name, "gymnasium", num_envs=num_envs, num_threads=threads, seed=slot)
 
 
-uneven = Uneven
+def pendulum():
+    """With actions in [-1, 1], which is the only range that rl-tools takes."""
+    space = gymnasium.spaces.Box(-1, 1, (1,))
+    return gymnasium.wrappers.TransformAction(gymnasium.make("Pendulum-v1"), lambda action: 2 * action, space)
+
+
+uneven, paper, sac64, sac256 = Uneven, physics, pendulum, pendulum
 
 
 def arguments():
@@ -63,8 +73,19 @@ def arguments():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     options.slots, options.make = SLOTS[options.workload], globals()[options.workload]
-    options.batch = options.slots * HORIZON
+    options.horizon, options.epochs, options.minibatch = HORIZON, EPOCHS, options.slots * HORIZON // MINIBATCHES
+    if options.workload == "paper":
+        options.horizon, options.epochs, options.minibatch = PAPER
+    elif options.workload in SAC:
+        options.horizon, (options.width, options.minibatch) = SAC_HORIZON, SAC[options.workload]
+    options.batch = options.slots * options.horizon
     return options
+
+
+def number(options, word, default=None):
+    """The number after a word of the setup: in lag1-threads2, that of `threads` is 2."""
+    found = re.search(rf"{word}(\d+)", options.setup)
+    return int(found[1]) if found else default
 
 
 def rate(iteration, seconds):
