@@ -32,6 +32,16 @@ static PyObject *log_in_place(PyObject *self, PyObject *values) { return apply(k
 
 /* Acting. */
 
+static PyObject *all_finite(PyObject *self, PyObject *values) {
+    Arrays arrays = {0};
+    const Py_buffer *view = take_view(&arrays, values, READ);
+    int wide = view && !strcmp(view->format, "d"), finite = 1;
+    require(&arrays, view && (wide || !strcmp(view->format, "f")), "values", "has the wrong dtype, or is not aligned");
+    for (Py_ssize_t i = 0, count = arrays.failed ? 0 : view->len / view->itemsize; i < count; i++)
+        finite &= wide ? fabs(((const double *)view->buf)[i]) < INFINITY : fabsf(((const float *)view->buf)[i]) < INFINITY;
+    return release(&arrays, 1) ? PyBool_FromLong(finite) : NULL;
+}
+
 static PyObject *normalise(PyObject *self, PyObject *arguments) {
     PyObject *table, *values, *features;
     int wide;
@@ -342,6 +352,7 @@ static PyObject *polyak(PyObject *self, PyObject *arguments) {
 
 static PyMethodDef methods[] = {
     {"exp", exp_in_place, METH_O, NULL}, {"log", log_in_place, METH_O, NULL}, {"norm", norm, METH_O, NULL},
+    {"all_finite", all_finite, METH_O, NULL},
     METHOD(normalise), METHOD(forward), METHOD(noise), METHOD(sample), METHOD(logp), METHOD(step_envs),
     METHOD(orthonormalise), METHOD(moments), METHOD(vtrace),
     METHOD(actor_critic), METHOD(q_learning), METHOD(soft_actor_critic),

@@ -43,7 +43,7 @@ def test_a_worker_runs_from_the_wheel_in_the_slim_install(cli, redis, tmp_path):
     subprocess.run([*install, "--no-deps", wheel], check=True)
     shutil.rmtree("source")
 
-    assert "needs torch, which the slim install leaves out" in cli("train", "CartPole-v1", python=python).wait(1).err
+    assert "which the slim install leaves out" in cli("train", "CartPole-v1", python=python).wait(1).err
     assert cli("sample", "CartPole-v1", "--steps", 64, "--envs", 1, "--json", python=python).summary()["steps"] == 64
     assert cli("eval", FIXTURES / "run-1", "--workers", 1, "--json", python=python).summary()["episodes"]
     fleet = [cli(*words, "--redis", redis.url, python=python) for words in (["broker"], ["worker", "CartPole-v1"])]

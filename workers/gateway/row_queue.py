@@ -101,7 +101,7 @@ def to_rows(transitions: Sequence[Transition], layouts: PolicyLayouts, first_slo
     buffer, last_timesteps = _as_timesteps(sorted(transitions, key=attrgetter("slot", "agent")), layouts)
     buffer.meta["slot"] += first_slot
     before = np.delete(np.arange(buffer.size), last_timesteps)
-    return build_rows(buffer, before, before + 1)
+    return build_rows(buffer, buffer.meta_columns(), before, before + 1)
 
 
 def _as_timesteps(transitions: Sequence[Transition], layouts: PolicyLayouts) -> tuple[RolloutBuffer, np.ndarray]:

@@ -65,6 +65,10 @@ class ActionSampler:
                 total += term
         return total.astype(np.float32)
 
+    @staticmethod
+    def surely_finite(params: np.ndarray) -> bool:
+        return math.isfinite(np.vdot(params, params))  # the quickest test that never warns of an overflow
+
     def are_valid(self, params: np.ndarray) -> bool:
         """Whether every row describes a distribution. A logit of minus infinity only rules its action out."""
         return all(head.are_valid(params) for head in self._heads)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rollmq.native._kernels import all_finite
 from rollmq.native.distribution import distribution_of, log
 from rollmq.schemas.errors import Error
 from rollmq.schemas.spaces.heads import GaussianHead
@@ -11,7 +12,7 @@ from rollmq.workers.inference.noise import uniforms
 
 
 class NativeSampler(ActionSampler):
-    log = staticmethod(log)
+    log, surely_finite = staticmethod(log), staticmethod(all_finite)
 
     def __init__(self, actions: Layout) -> None:
         super().__init__(actions)

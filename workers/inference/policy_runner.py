@@ -4,7 +4,6 @@ Every action that rollmq chooses comes from here, whether for the rollout loop, 
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -87,7 +86,7 @@ class PolicyRunner:
             params = network(obs)[0]
         else:
             params, next_state = network([*obs, state])
-        all_finite = math.isfinite(np.vdot(params, params))  # the quickest test that never warns of an overflow
+        all_finite = self._sampler.surely_finite(params)
         if mask is not None:
             params = np.where(mask, params, np.float32(-np.inf))
         if not (all_finite or self._sampler.are_valid(params)):

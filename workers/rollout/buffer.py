@@ -38,6 +38,8 @@ META = np.dtype([*_TRAJECTORY_FIELDS, *_TIMESTEP_FIELDS, ("logp", "<f8"), ("vers
 _TRAJECTORY = struct.Struct("<7qQ")
 _TIMESTEP = struct.Struct(f"<{_TRAJECTORY.size}sqqfhxx")
 _META_BYTES = META.itemsize
+_FIELDS = [(name, kind, offset) for name, (kind, offset, *_) in (META.fields or {}).items()]
+CACHED_RECORDS = 1024
 MAX_UNUSED_NAMES = 100
 
 
@@ -76,6 +78,16 @@ class RolloutBuffer:
     @property
     def timestep_bytes(self) -> int:
         return sum(column[0].nbytes for column in self._columns())
+
+    def meta_columns(self) -> dict[str, np.ndarray]:
+        """A copy of the timesteps in use, by field. Each pass over a field of the records would read them whole."""
+        words = np.empty((self.meta_words.shape[1], self.size), np.int64)
+        for start in range(0, self.size, CACHED_RECORDS):
+            stop = min(start + CACHED_RECORDS, self.size)
+            words[:, start:stop] = self.meta_words[start:stop].T
+        return {
+            name: words[at // 8].view(kind)[at % 8 // kind.itemsize :: 8 // kind.itemsize] for name, kind, at in _FIELDS
+        }
 
     def agent_number(self, name: str) -> int:
         if name not in self.agents:

@@ -15,18 +15,17 @@ class BufferView:
 
     def __init__(self, buffer: RolloutBuffer, slots: Sequence[int], steps: Sequence[int]) -> None:
         self.buffer, self._slots = buffer, np.array(slots)
-        meta = buffer.meta
-        owners = meta["owner"][: buffer.size]
+        self.meta = meta = buffer.meta_columns()
+        owners = meta["owner"]
         self._instance_of = np.searchsorted(self._slots, owners).clip(max=len(slots) - 1)
         self._included = self._slots[self._instance_of] == owners
         included = np.flatnonzero(self._included)
 
-        self._by_time = included[np.argsort(owners[included], kind="stable")]
+        self._by_time = _sorted_by(included, self._instance_of) if len(slots) > 1 else included
         self._steps = meta["step"][self._by_time]
         self._current_steps = self._per_timestep(steps)
 
-        keys = (meta["slot"][included] << 32) | meta["trajectory"][included]
-        self.by_trajectory = included[np.argsort(keys, kind="stable")]
+        self.by_trajectory = _sorted_by(_sorted_by(included, meta["trajectory"]), meta["slot"])
         t, trajectory = meta["t"][self.by_trajectory], meta["trajectory"][self.by_trajectory]
         needs_action = meta["end"][self.by_trajectory] == 0
         # Marks those of `by_trajectory` that are followed by their outcome, so that the two make a row.
@@ -53,13 +52,13 @@ class BufferView:
 
     def acted_since(self, steps: Sequence[int]) -> np.ndarray:
         """The timesteps whose action was taken at or after each instance's entry of `steps`."""
-        needs_action = self.buffer.meta["end"][self._by_time] == 0
+        needs_action = self.meta["end"][self._by_time] == 0
         in_range = (self._steps >= self._per_timestep(steps)) & (self._steps < self._current_steps)
         return self._by_time[needs_action & in_range]
 
     def unchecksummed(self, seeded_at: Sequence[int]) -> np.ndarray:
         """The timesteps that are in no checksum yet, and came with or after the last seeded reset."""
-        meta, indices = self.buffer.meta, self._by_time
+        meta, indices = self.meta, self._by_time
         since_seeding = self._steps + (meta["t"][indices] == 0) > self._per_timestep(seeded_at)
         return indices[since_seeding & (meta["checksummed"][indices] == 0)]
 
@@ -69,8 +68,18 @@ class BufferView:
             return [len(indices)]
         return np.bincount(self._instance_of[indices], minlength=len(self._slots)).tolist()
 
-    def _per_timestep(self, per_instance: Sequence[int]) -> np.ndarray:
+    def _per_timestep(self, per_instance: Sequence[int]) -> np.ndarray | int:
+        if len(per_instance) == 1:
+            return per_instance[0]
         return np.array(per_instance)[self._instance_of[self._by_time]]
+
+
+def _sorted_by(indices: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Stably. NumPy sorts 16-bit numbers by counting, which is several times quicker."""
+    own = keys[indices]
+    if len(own) and own.max() - (lowest := own.min()) < 1 << 16:
+        own = (own - lowest).astype(np.uint16)
+    return indices[np.argsort(own, kind="stable")]
 
 
 def split_bytes(values: np.ndarray, counts: list[int]) -> list[bytes]:

@@ -23,7 +23,7 @@ from rollmq.workers.rollout.timestep_writers import SingleAgentWriter
 from rollmq.workers.supervision.watchdog import RESET, SLOT, STEP
 
 if HAS_KERNELS := bool(kernels_version()):
-    from rollmq.native._kernels import step_envs
+    from rollmq.native._kernels import all_finite, step_envs
 
 MAX_TURNS = 128
 MAX_NOISE_VALUES = 1 << 17
@@ -51,7 +51,8 @@ class FastPath:
         slots = [instance.slot for instance in instances]
         env_steps, cell = [pool.envs[slot].calls[STEP] for slot in slots], pool.watchdog.cells[SLOT : SLOT + 1]
         self._envs = env_steps, np.array(slots, np.int64), cell, self._pending
-        self._leaf = self._buffer.layouts.obs.leaves[0]
+        leaf = self._buffer.layouts.obs.leaves[0]
+        self._surely_usable = all_finite if leaf.dtype.char in "fd" else lambda obs: not leaf.may_be_unusable(obs)
         self._turns_done = 0
         self._must_stop = False  # at the end of this turn, because an env has failed or needs a closer look
         self.failures: dict[Instance, EnvFailure] = {}
@@ -64,7 +65,7 @@ class FastPath:
         """Returns the error that kept the policy from acting, if there was one."""
         buffer, pending = self._buffer, self._pending
         choose, deterministic = self._selector.runner.choose, self._selector.order.deterministic
-        each_for_env, may_be_unusable = buffer.layouts.env_action.each_for_env, self._leaf.may_be_unusable
+        each_for_env = buffer.layouts.env_action.each_for_env
         obs = buffer.obs[0].take(pending, 0)
         acted_on, choices, policy_error = [], [], None
         for noise in self._selector.noise_ahead(pending, self._turns(max_steps)):
@@ -76,7 +77,7 @@ class FastPath:
             acted_on.append(pending.copy())
             self._step_all(each_for_env(choices[-1].actions))
             obs = buffer.obs[0].take(pending, 0)
-            if self._must_stop or may_be_unusable(obs) or time.monotonic() > deadline:
+            if self._must_stop or not self._surely_usable(obs) or time.monotonic() > deadline:
                 break
         self._pool.watchdog.leave()
         if choices:
@@ -119,7 +120,7 @@ class FastPath:
             writer.add_step(result)
         except (Exception, SystemExit) as error:
             return failure_of(error, "step")
-        if writer.needs_reset and self._leaf.may_be_unusable(self._buffer.obs[0][self._buffer.size - 1]):
+        if writer.needs_reset and not self._surely_usable(self._buffer.obs[0][self._buffer.size - 1, ...]):
             self._must_stop = True  # an episode's last observation is not among those of the turn
         elif writer.needs_reset and writer.step < instance.quota.stop_step:
             watchdog.enter(RESET, instance.slot)

@@ -42,7 +42,7 @@ def update_checksums(views: Sequence[BufferView], seeded_at: Sequence[int], chec
         buffer, indices = view.buffer, view.unchecksummed(seeded_at)
         counts = view.counts(indices)
         buffer.meta["checksummed"][indices] = 1
-        for values in (*(leaf.take(indices, 0) for leaf in buffer.obs), buffer.meta["reward"][indices]):
+        for values in (*(leaf.take(indices, 0) for leaf in buffer.obs), view.meta["reward"][indices]):
             for own, data in zip(checksums, split_bytes(values, counts), strict=True):
                 own[column_number] = zlib.crc32(data, own[column_number])
             column_number += 1

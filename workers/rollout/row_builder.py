@@ -7,9 +7,9 @@ from rollmq.workers.envs.adapter import TERMINATED, TRUNCATED
 from rollmq.workers.rollout.buffer import RolloutBuffer
 
 
-def build_rows(buffer: RolloutBuffer, before: np.ndarray, after: np.ndarray) -> Rows:
+def build_rows(buffer: RolloutBuffer, meta: dict[str, np.ndarray], before: np.ndarray, after: np.ndarray) -> Rows:
     """A row for each timestep `before` an action, and the timestep `after` it, which has the action's outcome."""
-    meta, layouts = buffer.meta, buffer.layouts
+    layouts = buffer.layouts
     end = meta["end"][after]
     columns = {
         "slot": meta["slot"][before],

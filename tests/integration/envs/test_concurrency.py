@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import rollmq
+from rollmq.native import kernels_version
 from rollmq.schemas.wire.messages import Identity
 from rollmq.workers import protocol
 from rollmq.workers.envs.factory import resolve
@@ -37,7 +38,7 @@ def concurrent(env, concurrency, **settings):
         return Rollout(spec, ProcessPool(env_source(env), spec, Watchdog(), new_tag("envs")))
 
     sampler = MemorySampler(env, workers=0, env_concurrency=concurrency, **settings)
-    worker = protocol.Worker(Identity("w", "here", 0), rollout, sampler.fleet.fetch)
+    worker = protocol.Worker(Identity("w", "here", 0, kernels=kernels_version()), rollout, sampler.fleet.fetch)
     sampler.fleet.workers["w"] = worker
     try:
         yield sampler

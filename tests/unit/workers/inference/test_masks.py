@@ -77,7 +77,9 @@ def test_a_bad_mask_is_named(form, message):
 
 
 def test_a_loaded_policy_obeys_masks(tmp_path):
-    (tmp_path / "p.onnx").write_bytes(policy_graph(MemorySampler(partial(Masked, in_obs=True), envs=1, engine="torch"))._data)
+    (tmp_path / "p.onnx").write_bytes(
+        policy_graph(MemorySampler(partial(Masked, in_obs=True), envs=1, engine="torch"))._data
+    )
     policy = rollmq.load(tmp_path / "p.onnx")
     for action, mask in enumerate(np.eye(3, dtype=np.int8)):
         assert policy.act({"seen": np.zeros(4), "action_mask": mask}) == action
