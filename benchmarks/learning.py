@@ -206,7 +206,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(EXPERIMENTS)}; by default all")
     parser.add_argument("--workers", type=int, default=1, help="changes the time taken, and no figure")
     parser.add_argument("--record", action="store_true")
-    parser.add_argument("--engine", default="torch", help="native suits only the experiments with PPO, A2C or IMPALA")
+    parser.add_argument("--engine", default="auto", help="the record keeps the figures of any other apart")
     options = parser.parse_args()
     for name in set(options.names) - EXPERIMENTS.keys():
         parser.error(f"no experiment is called {name!r}. Choose from: {', '.join(EXPERIMENTS)}")
@@ -220,7 +220,7 @@ def main() -> int:
                 figures.append(figure)
         missed |= not all(figure.met for figure in figures)
         if options.record:
-            record(name if options.engine == "torch" else f"{name}, {options.engine}", figures, lab)
+            record(name if options.engine == "auto" else f"{name}, {options.engine}", figures, lab)
     return int(missed)
 
 

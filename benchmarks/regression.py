@@ -29,6 +29,13 @@ def export(revision, folder):
     for layer in LAYERS:
         with contextlib.suppress(FileExistsError):
             (folder / "rollmq" / layer).symlink_to(f"../{layer}")
+    if (folder / "setup.py").exists():
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", "built", "."], cwd=folder, check=True
+        )
+        for kernels in folder.glob("built/rollmq/native/*.so"):
+            kernels.rename(folder / "native" / kernels.name)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder / "rollmq", *(folder / name for name in LAYERS)])
 
 
 def summary(*arguments):

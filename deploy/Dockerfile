@@ -1,7 +1,8 @@
 # From the root of a clone:
 #   docker build -f deploy/Dockerfile --target worker -t rollmq-worker .
 #   docker build -f deploy/Dockerfile --target learner -t rollmq-learner .
-FROM python:3.12-slim AS wheel
+# Not the slim image, which has no compiler for the native engine's kernels.
+FROM python:3.12 AS wheel
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 

@@ -3,7 +3,7 @@
 kernels.h has the layouts. An array that does not fit raises a ValueError.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from numpy import ndarray
@@ -17,7 +17,7 @@ MAX_LAYERS: int
 MAX_WIDTH: int
 
 _Distribution: TypeAlias = tuple[ndarray, ndarray, int]  # the int32 entries, their ranges, the width of the parameters
-_Transitions: TypeAlias = tuple[ndarray, ...]  # features, actions, reward, discount, next features
+_Transitions: TypeAlias = Sequence[ndarray]  # features, actions, reward, discount, next features
 _Sums: TypeAlias = tuple[float, float, float, float, float]  # of the metrics, over the rows from `first` to `stop`
 
 def exp(values: ndarray, /) -> None: ...
@@ -36,7 +36,9 @@ def logp(of: _Distribution, squash: ndarray | None, params: ndarray, actions: nd
 # Steps the envs from `first` on, and adds a timestep for each. It stops at a result that is not ordinary, and returns
 # that env's index, the result, and whether it was raised. After the last env, the index is the number of envs.
 def step_envs(
-    ordinary: tuple[type, tuple[type, ...], str],  # the type of an observation, those of a reward, the key of a mask
+    ordinary: tuple[
+        type, Any, tuple[type, ...], str
+    ],  # an observation's type and dtype, a reward's types, a mask's key
     envs: tuple[list[Callable[[Any], Any]], ndarray, Any, ndarray],  # `step`s, slots, the watchdog's cell, timesteps
     meta: ndarray,  # as int64
     obs: ndarray,
@@ -87,7 +89,7 @@ def soft_actor_critic(
     stop: int,
     gradient: ndarray,
     /,
-) -> _Sums: ...  # policy loss, value loss, entropy
+) -> _Sums: ...  # policy loss, value loss, entropy, temperature
 def norm(values: ndarray, /) -> float: ...
 def adam(
     weights: ndarray,

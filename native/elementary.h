@@ -41,7 +41,8 @@ INLINE Vector vector_log(Vector x) {
 
 /* cos(2 pi turns), for turns from 0 to 1, as the sine of an angle of at most a quarter turn. */
 INLINE Vector vector_cos(Vector turns) {
-    static const float series[] = {1.f / 6227020800.f, -1.f / 39916800, 1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6, 1};
+    static const float series[] = {1.605904384e-10f, -1.f / 39916800, 1.f / 362880, -1.f / 5040,
+                                   1.f / 120,        -1.f / 6,        1};
     Vector angle = choose(turns < 0.5f, 0.25f - turns, turns - 0.75f) * 6.28318531f;
     return polynomial(angle * angle, series, 7) * angle;
 }

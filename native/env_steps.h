@@ -10,19 +10,22 @@ typedef struct {
 
 /* What makes a result ordinary. */
 typedef struct {
-    PyObject *array_type, *number_types, *mask_key;
+    PyObject *array_type, *dtype, *number_types, *mask_key;
     const Py_buffer *obs; /* the buffer's column */
 } Expected;
 
+static PyObject *dtype_name; /* set when the module is imported */
+
 static int is_one_row(const Py_buffer *value, const Py_buffer *column) {
-    if (value->ndim != column->ndim - 1 || strcmp(value->format, column->format)) return 0;
+    if (value->ndim != column->ndim - 1 || value->itemsize != column->itemsize) return 0;
     return !value->ndim || !memcmp(value->shape, column->shape + 1, (size_t)value->ndim * sizeof *value->shape);
 }
 
-/* Copies the observation and the reward if the episode goes on and nothing needs a closer look. May set an exception. */
+/* Copies the observation and the reward if the episode goes on and all is as expected. May set an exception. */
 static int take_if_ordinary(PyObject *result, const Expected *expected, char *obs, float *reward) {
     if (!PyTuple_Check(result) || PyTuple_Size(result) != 5) return 0;
-    PyObject *value = PyTuple_GetItem(result, 0), *number = PyTuple_GetItem(result, 1), *info = PyTuple_GetItem(result, 4);
+    PyObject *value = PyTuple_GetItem(result, 0), *number = PyTuple_GetItem(result, 1);
+    PyObject *info = PyTuple_GetItem(result, 4);
     if (PyObject_IsTrue(PyTuple_GetItem(result, 2)) || PyObject_IsTrue(PyTuple_GetItem(result, 3))) return 0;
     if (info != Py_None && (!PyDict_Check(info) || PyDict_Contains(info, expected->mask_key))) return 0;
     if (!PyFloat_Check(number) && PyObject_IsInstance(number, expected->number_types) != 1) return 0;
@@ -31,7 +34,9 @@ static int take_if_ordinary(PyObject *result, const Expected *expected, char *ob
 
     Py_buffer view;
     if ((PyObject *)Py_TYPE(value) != expected->array_type) return 0;
-    if (PyObject_GetBuffer(value, &view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) return 0;
+    PyObject *dtype = PyObject_GetAttr(value, dtype_name); /* quicker than asking for the buffer's format */
+    Py_XDECREF(dtype);
+    if (dtype != expected->dtype || PyObject_GetBuffer(value, &view, PyBUF_C_CONTIGUOUS)) return 0;
     int fits = is_one_row(&view, expected->obs);
     if (fits) memcpy(obs, view.buf, (size_t)view.len), *reward = (float)amount;
     PyBuffer_Release(&view);
@@ -54,9 +59,9 @@ static PyObject *step_envs(PyObject *self, PyObject *arguments) {
     PyObject *steps, *slots, *cell, *pending, *meta, *obs, *actions;
     Py_ssize_t size, index;
     Expected expected;
-    if (!PyArg_ParseTuple(arguments, "(OOO)(O!OOO)OOnO!n", &expected.array_type, &expected.number_types,
-                          &expected.mask_key, &PyList_Type, &steps, &slots, &cell, &pending, &meta, &obs, &size,
-                          &PyList_Type, &actions, &index))
+    if (!PyArg_ParseTuple(arguments, "(OOOO)(O!OOO)OOnO!n", &expected.array_type, &expected.dtype,
+                          &expected.number_types, &expected.mask_key, &PyList_Type, &steps, &slots, &cell, &pending,
+                          &meta, &obs, &size, &PyList_Type, &actions, &index))
         return NULL;
     Arrays arrays = {0};
     const Py_ssize_t count = PyList_Size(steps);

@@ -66,7 +66,8 @@ INLINE float *input_row(Pass *pass, size_t row) { return pass->values[0] + row *
 
 /* Fills `width` inputs of each row, from the input `at` on. */
 KERNEL void set_inputs(Pass *pass, size_t at, const float *values, size_t rows, size_t width) {
-    for (size_t row = 0; row < rows; row++) memcpy(input_row(pass, row) + at, values + row * width, width * sizeof(float));
+    for (size_t row = 0; row < rows; row++)
+        memcpy(input_row(pass, row) + at, values + row * width, width * sizeof(float));
 }
 
 /* Returns the gradient of the outputs, as zeros in padded rows, for the caller to fill in. */
@@ -157,7 +158,8 @@ KERNEL void orthonormalise(float *vectors, size_t count, size_t width) {
         float *own = vectors + turn / 2 * width;
         for (const float *other = vectors; other < own; other += width) {
             Vector overlap = broadcast((float)-dot(own, other, width));
-            for (size_t at = 0; at < width; at += LANES) store(own + at, fused(overlap, load(other + at), load(own + at)));
+            for (size_t at = 0; at < width; at += LANES)
+                store(own + at, fused(overlap, load(other + at), load(own + at)));
         }
         float length = (float)sqrt(dot(own, own, width));
         for (size_t at = 0; length > 0 && at < width; at++) own[at] /= length;

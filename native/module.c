@@ -38,7 +38,7 @@ static PyObject *all_finite(PyObject *self, PyObject *values) {
     int wide = view && !strcmp(view->format, "d"), finite = 1;
     require(&arrays, view && (wide || !strcmp(view->format, "f")), "values", "has the wrong dtype, or is not aligned");
     for (Py_ssize_t i = 0, count = arrays.failed ? 0 : view->len / view->itemsize; i < count; i++)
-        finite &= wide ? fabs(((const double *)view->buf)[i]) < INFINITY : fabsf(((const float *)view->buf)[i]) < INFINITY;
+        finite &= fabs(wide ? ((const double *)view->buf)[i] : ((const float *)view->buf)[i]) < INFINITY;
     return release(&arrays, 1) ? PyBool_FromLong(finite) : NULL;
 }
 
@@ -103,13 +103,15 @@ static PyObject *noise(PyObject *self, PyObject *arguments) {
 static PyObject *sample_or_logp(PyObject *arguments, int samples) {
     PyObject *entries, *ranges, *squash, *params, *given, *out;
     Py_ssize_t width;
-    if (!PyArg_ParseTuple(arguments, "(OOn)OOOO", &entries, &ranges, &width, &squash, &params, &given, &out)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "(OOn)OOOO", &entries, &ranges, &width, &squash, &params, &given, &out))
+        return NULL;
     Arrays arrays = {0};
     Distribution d = read_distribution(&arrays, entries, ranges, width);
     const float *p = floats(&arrays, params, "params", ANY_SIZE, READ);
     size_t rows = count_rows(&arrays, "params", d.width);
     if (squash != Py_None) d.squash = flags(&arrays, squash, "squash", rows);
-    const float *x = floats(&arrays, given, samples ? "noise" : "actions", rows * (samples ? d.width : d.entries), READ);
+    size_t given_size = rows * (samples ? d.width : d.entries);
+    const float *x = floats(&arrays, given, samples ? "noise" : "actions", given_size, READ);
     float *y = floats(&arrays, out, samples ? "actions" : "logp", rows * (samples ? d.entries : 1), WRITE);
     int finite = !arrays.failed && samples && kernels->sample(&d, p, x, rows, y);
     if (!arrays.failed && !samples) kernels->logp(&d, p, x, rows, y);
@@ -365,6 +367,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m
 PyMODINIT_FUNC PyInit__kernels(void) {
     const char *cpu = getenv("ROLLMQ_CPU");
     kernels = (cpu && !strcmp(cpu, "portable")) || !vector_kernels() ? portable_kernels() : vector_kernels();
+    if (!(dtype_name = PyUnicode_InternFromString("dtype"))) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "INSTRUCTIONS", kernels->name) ||
                    PyModule_AddIntMacro(module, VERSION) || PyModule_AddIntMacro(module, PAD) ||

@@ -1,6 +1,7 @@
 /* The losses of DQN and SAC on one minibatch, and their gradients. */
 
-enum { CHOSEN_Q = 0 }; /* DQN's metric beside VALUE_LOSS. SAC has POLICY_LOSS, VALUE_LOSS and ENTROPY */
+enum { CHOSEN_Q = 0 }; /* DQN's metric beside VALUE_LOSS */
+enum { ALPHA = 3 };    /* SAC's beside POLICY_LOSS, VALUE_LOSS and ENTROPY */
 
 KERNEL const float *forward_rows(Pass *pass, const float *features, size_t first, size_t rows) {
     set_inputs(pass, 0, features + first * pass->mlp->widths[0], rows, pass->mlp->widths[0]);
@@ -24,7 +25,8 @@ KERNEL int q_learning_gradient(const Mlp *mlp, const float *weights, const float
             size_t best = 0;
             float highest = -INFINITY;
             for (size_t at = 0; at < choices; at++)
-                if (next_mask[row * choices + at] && q[i * width + at] > highest) best = at, highest = q[i * width + at];
+                if (next_mask[row * choices + at] && q[i * width + at] > highest)
+                    best = at, highest = q[i * width + at];
             targets[i] = fmaf(batch->discount[row], next_value[i * width + best], batch->reward[row]);
         }
 
@@ -113,7 +115,7 @@ KERNEL void improve_actor(SoftPasses *p, const float *features, const float *noi
     for (size_t i = 0; i < rows; i++) {
         int lower = lower_critic(p, i);
         sums[POLICY_LOSS] += fmaf(alpha, p->logp[i], -p->values[lower][i * PAD]);
-        sums[ENTROPY] -= p->logp[i];
+        sums[ENTROPY] -= p->logp[i], sums[ALPHA] += alpha;
         for (size_t entry = 0; entry < m->entries; entry++, noise++) {
             size_t mean_at = i * width + (size_t)m->columns[2 * entry];
             size_t std_at = i * width + (size_t)m->columns[2 * entry + 1];

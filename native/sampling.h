@@ -4,7 +4,7 @@
 
 /* Sets `lanes` to the number of rows from `first` on that one vector holds. */
 #define FOR_EACH_VECTOR(first, lanes, rows) \
-    for (size_t first = 0, lanes; lanes = (rows) - first < LANES ? (rows) - first : LANES, first < (rows); first += lanes)
+    for (size_t first = 0, lanes; (lanes = rows - first < LANES ? rows - first : LANES); first += lanes)
 
 INLINE Vector load_column(const float *values, size_t width, size_t lanes) {
     Vector column = {0};
@@ -95,18 +95,19 @@ INLINE Vector squashed_logp(Vector mean, Vector log_std, Vector action, float mi
     return gaussian_logp(mean, log_std, before_tanh) - vector_log(half * (1 + unit) * (1 - unit));
 }
 
-KERNEL void logp_of_actions(const Distribution *d, const float *params, const float *actions, size_t rows, float *logp) {
+KERNEL void logp_of_actions(const Distribution *d, const float *params, const float *actions, size_t rows,
+                            float *logp) {
     FOR_EACH_VECTOR(first, lanes, rows) {
         Vector total = {0}, zero = {0};
         for (size_t entry = 0; entry < d->entries; entry++) {
             const Entry e = d->entry[entry];
-            Vector x = COLUMN(params, e.column), action = load_column(actions + first * d->entries + entry, d->entries, lanes);
+            Vector x = COLUMN(params, e.column);
+            Vector action = load_column(actions + first * d->entries + entry, d->entries, lanes);
             if (e.head == GAUSSIAN) {
                 Vector log_std = COLUMN(params, e.std_column), term = gaussian_logp(x, log_std, action);
                 const float *range = d->ranges + 2 * entry;
-                if (d->squash)
-                    term = choose(squashed_rows(d, first, lanes), squashed_logp(x, log_std, action, range[0], range[1]), term);
-                total += term;
+                Vector squashed = d->squash ? squashed_logp(x, log_std, action, range[0], range[1]) : term;
+                total += choose(squashed_rows(d, first, lanes), squashed, term);
             } else if (e.head == BERNOULLI) {
                 Vector against = choose(action > 0, -x, x);
                 total -= choose(against > 0, against, zero) + vector_log(1 + vector_exp(choose(x > 0, -x, x)));

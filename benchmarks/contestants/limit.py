@@ -8,18 +8,21 @@ import work
 
 def graph(env):
     import rollmq
-    from rollmq.learner.export.onnx_export import OnnxExporter
+    from rollmq._config.per_command_settings import SamplerSettings
+    from rollmq.learner.export.serialiser import PolicySerialiser
     from rollmq.schemas.spaces.gymnasium_spaces import describe_both
-    from rollmq.workers.inference.onnx_network import OnnxNetwork
+    from rollmq.workers.inference.loading import load_network
 
     spaces = [getattr(env, f"single_{name}", getattr(env, name)) for name in ("observation_space", "action_space")]
-    return OnnxExporter(describe_both(*spaces), OnnxNetwork)(rollmq.Policy(*spaces))
+    return PolicySerialiser(SamplerSettings(), load_network).for_workers(
+        "", describe_both(*spaces), rollmq.Policy(*spaces)
+    )
 
 
 def share(options, count, data, barrier, results):
-    from rollmq.workers.inference.onnx_network import OnnxNetwork
+    from rollmq.workers.inference.loading import load_network
 
-    forward = OnnxNetwork(data).run if data else None
+    forward = load_network(data).run if data else None
     envs = [options.make(count)] if options.workload == "native" else [options.make() for _ in range(count)]
     turns = [[env.action_space.sample() for env in envs] for _ in range(work.HORIZON)]
     seen = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]

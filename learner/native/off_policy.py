@@ -15,13 +15,15 @@ from rollmq.learner.native.agent import NativeAgent, Places, noise_key, tower_pl
 from rollmq.learner.native.descent import Descent, mean_metrics
 from rollmq.learner.policies.specification import ACTOR_GAIN, LOG_STD_RANGE, is_bounded_box
 from rollmq.native import _kernels
-from rollmq.native.distribution import exp, log, standard_normal
+from rollmq.native.distribution import log, standard_normal
 from rollmq.native.features import features
 from rollmq.native.mlp import Place, layer_places, mlp_size
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
+from rollmq.schemas.spaces.layout import Arrays
 
 TOWER = "policy.module.tower"
 LOG_ALPHA = "helpers.temperature.0"
+DRAWN_VALUES = 1 << 16  # minibatches are drawn together, up to so many features. That decides the bits
 
 
 def prepare_dqn(agent: NativeAgent, settings: DQN) -> None:
@@ -37,12 +39,12 @@ def prepare_dqn(agent: NativeAgent, settings: DQN) -> None:
 def dqn(agent: NativeAgent, batch: Batch, settings: DQN, context: Context) -> dict[str, float]:
     model, steps = (agent.widths(agent.layouts.action.params_width), agent.relu), []
     with Descent(agent, context.progress) as descent:
-        for number, drawn, inputs, actions, next_inputs in _minibatches(agent, batch, context.rng):
-            data = inputs, actions, drawn.reward, drawn.discount, next_inputs
-            kernel = functools.partial(_kernels.q_learning, model, data, drawn.next_mask, agent.weights, agent.targets)
-            steps.append(descent.step(kernel, len(actions)))
-            if number % settings.target_every == 0:
-                agent.targets[:] = agent.weights
+        for numbers, drawn, columns in _transitions(agent, batch, context.rng):
+            for number, next_mask, *data in zip(numbers, *_split(numbers, drawn.next_mask, *columns), strict=True):
+                kernel = functools.partial(_kernels.q_learning, model, data, next_mask, agent.weights, agent.targets)
+                steps.append(descent.step(kernel, settings.minibatch))
+                if number % settings.target_every == 0:
+                    agent.targets[:] = agent.weights
     agent.tensors["policy.epsilon"][...] = epsilon = settings.epsilon(context.progress)
     metrics = mean_metrics(steps, {"value_loss": 1, "mean_q": 0, "grad_norm": -1})
     return metrics | replay_metrics(agent) | {"epsilon": epsilon, "lr": descent.rate}
@@ -80,24 +82,31 @@ def sac(agent: NativeAgent, batch: Batch, settings: SAC, context: Context) -> di
     critics = agent.weights[-_kernels.PAD - len(agent.targets) : -_kernels.PAD]
     steps = []
     with Descent(agent, context.progress) as descent:
-        for _, drawn, inputs, actions, next_inputs in _minibatches(agent, batch, context.rng):
-            unit_actions, alpha = (actions.take(free, 1) - middle) / half, exp(agent.tensors[LOG_ALPHA]).item()
-            data = inputs, unit_actions, drawn.reward, drawn.discount, next_inputs
-            noise = standard_normal(noise_key(context.rng), 2 * unit_actions.size)
-            kernel = functools.partial(_kernels.soft_actor_critic, model, data, noise, agent.weights, agent.targets)
-            steps.append([*descent.step(kernel, len(actions)), alpha])
-            _kernels.polyak(agent.targets, critics, settings.tau)
-    metrics = mean_metrics(steps, {"value_loss": 1, "policy_loss": 0, "entropy": 2, "alpha": -1})
+        for numbers, _, (inputs, actions, *rest) in _transitions(agent, batch, context.rng):
+            unit_actions = (actions.take(free, 1) - middle) / half
+            all_noise = standard_normal(noise_key(context.rng), 2 * unit_actions.size)
+            for noise, *data in zip(*_split(numbers, all_noise, inputs, unit_actions, *rest), strict=True):
+                kernel = functools.partial(_kernels.soft_actor_critic, model, data, noise, agent.weights, agent.targets)
+                steps.append(descent.step(kernel, settings.minibatch))
+                _kernels.polyak(agent.targets, critics, settings.tau)
+    metrics = mean_metrics(steps, {"value_loss": 1, "policy_loss": 0, "entropy": 2, "alpha": 3})
     return metrics | replay_metrics(agent) | {"lr": descent.rate}
 
 
-def _minibatches(
+def _transitions(
     agent: NativeAgent, batch: Batch, rng: np.random.Generator
-) -> Iterator[tuple[int, Transitions, np.ndarray, np.ndarray, np.ndarray]]:
-    """For each update that is due: its number, its transitions, and their features, actions and next features."""
+) -> Iterator[tuple[range, Transitions, Arrays]]:
+    """For several of the updates that are due: their numbers, their transitions, and the columns that kernels take."""
     inputs = functools.partial(features, agent.layouts.obs, agent.normaliser)
-    for number, drawn in due_transitions(agent, batch, rng):
-        yield number, drawn, inputs(drawn.obs), agent.distribution.from_leaves(drawn.action), inputs(drawn.next_obs)
+    together = max(DRAWN_VALUES // (agent.settings.minibatch * agent.layouts.obs.feature_width), 1)
+    for numbers, drawn in due_transitions(agent, batch, rng, together):
+        actions = agent.distribution.from_leaves(drawn.action)
+        yield numbers, drawn, [inputs(drawn.obs), actions, drawn.reward, drawn.discount, inputs(drawn.next_obs)]
+
+
+def _split(numbers: range, *columns: np.ndarray) -> Arrays:
+    """With a row for each update."""
+    return [column.reshape(len(numbers), -1) for column in columns]
 
 
 def _free_entries(agent: NativeAgent) -> np.ndarray:

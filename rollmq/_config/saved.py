@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,8 @@ from rollmq.schemas.fingerprint import Fingerprint, differing
 from rollmq.schemas.json_checks import as_json
 from rollmq.schemas.run_file_names import FINGERPRINT, SETTINGS, SETTINGS_FORMAT, policy_file
 from rollmq.schemas.settings import TrainSettings, flag
+
+log = logging.getLogger("rollmq")
 
 # They belong to one start on one machine, and the URL may hold a password.
 NOT_STORED = ("redis", "keys", "heartbeat", "prometheus", "workers", "out", "resume", "insecure", "allow_other_code")
@@ -121,6 +124,8 @@ def with_stored(env: Any, given: dict[str, Any], stored: dict[str, Any]) -> tupl
     else:
         merged["set"] = {}
     if _were_converted(stored["env_args"], merged["env_args"]):
+        if encode_arguments(merged["env_args"]) != stored["env_args"]:
+            log.warning("This run began with plain lists and numbers in `env_args`, so its env still gets those")
         merged["env_args"] = stored["env_args"]
     if merged["engine"] == "auto":
         merged["engine"] = stored["engine"]

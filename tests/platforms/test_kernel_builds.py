@@ -13,7 +13,7 @@ pytestmark = pytest.mark.kernels
 
 SETUP = runpy.run_path(str(ROOT / "setup.py"))
 # What the driver prints on any CPU. Stored runs resume to their own weights only while it stays the same.
-HASH = "b7c6326b37ec65f9"
+HASH = "9fce4dd766cc139c"
 
 
 def hashes(compiler, *options, runner=()):

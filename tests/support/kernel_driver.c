@@ -59,7 +59,8 @@ static void train_on_policy(const Kernels *kernels, int round) {
     model.critic.widths[model.critic.layers] = 1;
 
     size_t size = mlp_size(&model.actor) + mlp_size(&model.critic) + padded(outputs);
-    float *weights = numbers(size, 0.2f), *gradient = numbers(size, 1), *mean = numbers(size, 0), *square = numbers(size, 0);
+    float *weights = numbers(size, 0.2f), *gradient = numbers(size, 1);
+    float *mean = numbers(size, 0), *square = numbers(size, 0);
     float *features = numbers(rows * model.actor.widths[0], 3), *actions = numbers(rows * entries, 0), *columns[4];
     for (int i = 0; i < 4; i++) columns[i] = numbers(rows, 2);
     for (size_t i = 0; i < rows * entries; i++) actions[i] = (float)below(2);

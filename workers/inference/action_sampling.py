@@ -66,7 +66,7 @@ class ActionSampler:
         return total.astype(np.float32)
 
     @staticmethod
-    def surely_finite(params: np.ndarray) -> bool:
+    def surely_finite(params: np.ndarray, /) -> bool:
         return math.isfinite(np.vdot(params, params))  # the quickest test that never warns of an overflow
 
     def are_valid(self, params: np.ndarray) -> bool:

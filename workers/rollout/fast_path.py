@@ -27,7 +27,6 @@ if HAS_KERNELS := bool(kernels_version()):
 
 MAX_TURNS = 128
 MAX_NOISE_VALUES = 1 << 17
-_ORDINARY = np.ndarray, NUMBERS, MASK
 
 
 def can_take_fast_path(selector: ActionSelector, instances: Sequence[Instance]) -> bool:
@@ -53,6 +52,7 @@ class FastPath:
         self._envs = env_steps, np.array(slots, np.int64), cell, self._pending
         leaf = self._buffer.layouts.obs.leaves[0]
         self._surely_usable = all_finite if leaf.dtype.char in "fd" else lambda obs: not leaf.may_be_unusable(obs)
+        self._ordinary = np.ndarray, leaf.dtype, NUMBERS, MASK
         self._turns_done = 0
         self._must_stop = False  # at the end of this turn, because an env has failed or needs a closer look
         self.failures: dict[Instance, EnvFailure] = {}
@@ -97,7 +97,7 @@ class FastPath:
         while first < count:
             buffer.reserve(count - first)
             index, result, raised = step_envs(
-                _ORDINARY, self._envs, buffer.meta_words, buffer.obs[0], buffer.size, actions, first
+                self._ordinary, self._envs, buffer.meta_words, buffer.obs[0], buffer.size, actions, first
             )
             buffer.size += index - first
             if index < count:

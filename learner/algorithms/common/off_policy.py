@@ -35,7 +35,7 @@ class Minibatch:
 def replay_minibatches(agent: Agent, batch: Batch, rng: np.random.Generator) -> Iterator[Minibatch]:
     """Stores the batch, and yields a minibatch for each update that is now due."""
     layouts = agent.layouts
-    for number, drawn in due_transitions(agent, batch, rng):
+    for (number,), drawn in due_transitions(agent, batch, rng):
         yield Minibatch(
             number=number,
             obs=layouts.obs.nest(agent.normalised(drawn.obs)),

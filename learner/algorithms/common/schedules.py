@@ -22,14 +22,16 @@ def shuffled_minibatches(agent: Any, data: Any, size: int, rng: np.random.Genera
     return np.array_split(rng.permutation(len(data.starts)), count)
 
 
-def due_transitions(agent: Any, batch: Batch, rng: np.random.Generator) -> Iterator[tuple[int, Transitions]]:
-    """Stores the batch, and yields the number and the minibatch of each update that is now due."""
+def due_transitions(
+    agent: Any, batch: Batch, rng: np.random.Generator, together: int = 1
+) -> Iterator[tuple[range, Transitions]]:
+    """Stores the batch. Yields the numbers of the updates that are due, so many at a time, with their minibatches."""
     buffer, settings = _buffer_of(agent), agent.settings
     done = _updates_due(agent)
     buffer.add(batch, settings.gamma, settings.n_step)
-    size = math.ceil(settings.minibatch / agent.process_group.size)
-    for number in range(done + 1, _updates_due(agent) + 1):
-        yield number, buffer.sample(size, rng)
+    size, due = math.ceil(settings.minibatch / agent.process_group.size), range(done + 1, _updates_due(agent) + 1)
+    for first in range(0, len(due), together):
+        yield (numbers := due[first : first + together]), buffer.sample(size * len(numbers), rng)
 
 
 def replay_metrics(agent: Any) -> dict[str, float]:

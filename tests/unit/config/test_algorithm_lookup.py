@@ -25,7 +25,7 @@ def test_a_preset_is_valid_and_yields_to_the_user(algo, env):
     given = algorithm_config.with_preset(env, {"algo": algo, "envs": 3, "set": {"max-grad-norm": 7}})
     config = algorithm_config.trainer_config(TrainSettings(**given))
     assert (config.settings.steps_per_batch, config.hyperparameters.max_grad_norm) == (3 * preset.get("horizon", 64), 7)
-    assert config.hyperparameters.lr == preset["set"]["lr"] and given["steps"] == preset["steps"]
+    assert given["set"] == preset["set"] and given.get("steps") == preset.get("steps")
     assert isinstance(config.hyperparameters, ReplaySettings) == (algo in ("dqn", "sac"))
 
 
@@ -45,7 +45,7 @@ def test_the_length_of_a_batch_of_episodes_is_not_guessed(caplog):
     assert not caplog.text
 
 
-NO_PRESET = "so defaults apply. It has one where ENV is Acrobot-v1, LunarLander-v3"
+NO_PRESET = "so defaults apply. It has one where ENV is CartPole-v1, Acrobot-v1"
 
 
 @pytest.mark.parametrize(

@@ -65,10 +65,13 @@ def test_a_run_of_settings_format_2_resumes():
     assert json.loads(Path("run/fingerprint.json").read_text())["values"] == values  # stored hashes keep their meaning
 
 
-def test_a_run_that_began_with_a_list_for_a_tuple_resumes_with_it():
+def test_a_run_that_began_with_a_list_for_a_tuple_resumes_with_it(caplog):
     def make(size):
         return Counter(size[0] if type(size) is list else pytest.fail("The run began with a list."))
 
     settings = {"envs": 1, "horizon": 4, "out": "run"}
     rollmq.train(make, iterations=1, env_args={"size": [3]}, **settings)
-    assert rollmq.train(make, iterations=2, resume=True, env_args={"size": (3,)}, **settings).bit_exact
+    rollmq.train(make, iterations=2, resume=True, env_args={"size": [3]}, **settings)
+    assert "plain lists" not in caplog.text
+    assert rollmq.train(make, iterations=3, resume=True, env_args={"size": (3,)}, **settings).bit_exact
+    assert "began with plain lists" in caplog.text

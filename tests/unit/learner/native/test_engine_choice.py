@@ -11,6 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import rollmq
+from support.envs.exact import RUNS, Drift
 from support.envs.single_agent import counter
 from support.memory_fleet import MemorySampler, fingerprint, settle
 from support.native import kernels_or_skip
@@ -99,3 +100,16 @@ def test_a_worker_that_lacks_the_engine_is_refused_whenever_it_joins(kernels, re
             True
         ] * refused
         sampler.fleet.join(kernels=kernels)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_has_its_known_weights_on_any_cpu(name):
+    settings, expected = RUNS[name]
+    assert rollmq.train(Drift, **settings).weights_sha256[:16] == expected
+
+
+def test_a_stored_native_run_resumes_to_the_weights_of_an_unbroken_one():
+    """It has a lag, so its checkpoint also holds a policy as it travels to workers."""
+    shutil.copytree(FIXTURES / "run-2-native", "run")
+    assert rollmq.load("run").act([0.5, 0.5])["gear"] in range(3)
+    assert rollmq.train(Drift, resume=True, out="run").weights_sha256.startswith(RUNS["ppo"][1])

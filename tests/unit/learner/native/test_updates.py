@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from rollmq._config.algorithm_lookup import trainer_config
 from rollmq.learner.algorithms import Context
+from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer, Transitions
 from rollmq.learner.training import torch_engine
 from rollmq.schemas.settings import TrainSettings
 from support.envs.single_agent import NESTED, Counter, counter
@@ -107,6 +108,20 @@ def test_two_updates_leave_torchs_checkpoint_and_metrics(algo, given, action, la
 REPLAY = {"warmup": 0, "buffer": 500, "minibatch": 70, "updates_per_step": 0.03, "n_step": 3, "normalise_obs": True}
 
 
+@pytest.fixture(autouse=True)
+def minibatches_drawn_apart(monkeypatch):
+    """The native engine draws several at once, which otherwise uses the generator's numbers in another order."""
+
+    def sample(buffer, count, rng, one=ReplayBuffer.sample):
+        fields = zip(*(vars(one(buffer, 70, rng)).values() for _ in range(count // 70)), strict=True)
+        return Transitions(*map(joined, fields))
+
+    def joined(parts):
+        return [*map(joined, zip(*parts, strict=True))] if isinstance(parts[0], list) else np.concatenate(parts)
+
+    monkeypatch.setattr(ReplayBuffer, "sample", sample)
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("action", ["Discrete", "masked Discrete"])
 def test_dqn_is_torchs(action, seed):
@@ -119,7 +134,7 @@ def test_sac_is_torchs(action, seed, monkeypatch):
     halves, normal = [], off_policy.standard_normal
 
     def kept_for_torch(key, count):
-        halves.extend(np.split(noise := normal(key, count), 2))
+        halves.extend((noise := normal(key, count)).reshape(-1, 70 * (2 if action == "Box" else 5)))
         return noise
 
     monkeypatch.setattr(off_policy, "standard_normal", kept_for_torch)
