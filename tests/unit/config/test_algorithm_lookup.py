@@ -25,7 +25,7 @@ def test_a_preset_is_valid_and_yields_to_the_user(algo, env):
     given = algorithm_config.with_preset(env, {"algo": algo, "envs": 3, "set": {"max-grad-norm": 7}})
     config = algorithm_config.trainer_config(TrainSettings(**given))
     assert (config.settings.steps_per_batch, config.hyperparameters.max_grad_norm) == (3 * preset.get("horizon", 64), 7)
-    assert given["set"] == preset["set"] and given.get("steps") == preset.get("steps")
+    assert given["set"] == preset["set"] | {"max_grad_norm": 7} and given.get("steps") == preset.get("steps")
     assert isinstance(config.hyperparameters, ReplaySettings) == (algo in ("dqn", "sac"))
 
 
