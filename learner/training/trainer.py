@@ -35,8 +35,10 @@ class Trainer:
     """`checkpoint` is always the state between two iterations, whatever interrupts one."""
 
     def __init__(self, sampler: BatchSampler, config: TrainerConfig, checkpoint: Checkpoint | None) -> None:
-        if config.settings.engine == "torch":  # before the wait for workers, which hides most of this import's time
-            importlib.import_module("rollmq.learner.export.onnx_export")
+        # Before the wait for workers, which hides most of the time that these imports take.
+        exporter = "mlp_onnx" if config.settings.engine == "native" else "onnx_export"
+        for module in (f"rollmq.learner.export.{exporter}", "onnxruntime"):
+            importlib.import_module(module)
         spaces = sampler.spaces
         if config.settings.self_play and not spaces.multi_agent:
             raise UsageError("--self-play needs a PettingZoo env.")
