@@ -91,6 +91,15 @@ def pendulum(lab: Lab) -> Iterator[Figure]:
     return _defaults(lab, "Pendulum-v1", -250)
 
 
+def unaided(lab: Lab) -> Iterator[Figure]:
+    """How often PPO reaches those two targets with its plain defaults, in place of the one setting of each preset."""
+    for env, default, target in (("CartPole-v1", "normalise_obs=true", 475), ("Pendulum-v1", "gamma=0.98", -250)):
+        runs = (lab.train(f"{env} --set {default} --seed {seed}") for seed in range(10))
+        returns = [lab.eval(run, "--episodes 100")["mean_return"] for run in runs]
+        yield Figure(f"{env}, seeds of 10 that reach {target}", sum(value >= target for value in returns))
+        yield Figure(f"{env}, the worst seed", min(returns))
+
+
 def maml(lab: Lab) -> Iterator[Figure]:
     tasks = "--tasks examples/navigation.py:sample_tasks"
     run = lab.train(f"examples/navigation.py:Navigation --algo maml {tasks} --iterations 100 --envs 400")
@@ -179,7 +188,8 @@ def hopper(lab: Lab) -> Iterator[Figure]:
 
 _PRESETS = (impala, dqn, sac, acrobot, lander, cheetah, hopper)
 EXPERIMENTS: dict[str, Callable[[Lab], Iterator[Figure]]] = {
-    function.__name__: function for function in (cartpole, pendulum, *_PRESETS, maml, spread, tictactoe, memory, flush)
+    function.__name__: function
+    for function in (cartpole, pendulum, unaided, *_PRESETS, maml, spread, tictactoe, memory, flush)
 }
 
 

@@ -45,7 +45,7 @@ def test_the_length_of_a_batch_of_episodes_is_not_guessed(caplog):
     assert not caplog.text
 
 
-NO_PRESET = "so defaults apply. It has one where ENV is CartPole-v1, Acrobot-v1"
+NO_PRESET = "so defaults apply. It has one where ENV is CartPole-v1, Pendulum-v1"
 
 
 @pytest.mark.parametrize(
