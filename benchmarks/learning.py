@@ -18,6 +18,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollmq.learner.algorithms import defaults
+
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks/results/learning.json"
 CURVES = ROOT / "benchmarks/results/curves.json"
@@ -92,9 +94,11 @@ def pendulum(lab: Lab) -> Iterator[Figure]:
 
 
 def unaided(lab: Lab) -> Iterator[Figure]:
-    """How often PPO reaches those two targets with its plain defaults, in place of the one setting of each preset."""
-    for env, default, target in (("CartPole-v1", "normalise_obs=true", 475), ("Pendulum-v1", "gamma=0.98", -250)):
-        runs = (lab.train(f"{env} --set {default} --seed {seed}") for seed in range(10))
+    """How often PPO reaches those two targets with its plain defaults, in place of their presets."""
+    for env, target in (("CartPole-v1", 475), ("Pendulum-v1", -250)):
+        plain = (f"--set {key}={json.dumps(getattr(defaults.PPO, key))}" for key in defaults.PRESETS["ppo"][env]["set"])
+        flags = " ".join([env, *plain])
+        runs = (lab.train(f"{flags} --seed {seed}") for seed in range(10))
         returns = [lab.eval(run, "--episodes 100")["mean_return"] for run in runs]
         yield Figure(f"{env}, seeds of 10 that reach {target}", sum(value >= target for value in returns))
         yield Figure(f"{env}, the worst seed", min(returns))

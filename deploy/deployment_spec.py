@@ -1,4 +1,4 @@
-"""One run as four command lines, which every engine starts in its own way."""
+"""One run as four command lines, which every platform starts in its own way."""
 
 import re
 import zlib
@@ -32,7 +32,7 @@ class DeploymentSpec:
         return f"rollmq-{slug}" if slug == self.run else f"rollmq-{slug}-{zlib.crc32(self.run.encode()):08x}"
 
     def words(self, role: str) -> list[str]:
-        """A role's command, up to the flags that depend on the engine."""
+        """A role's command, up to the flags that depend on the platform."""
         own = {
             "broker": ["broker"],
             "worker": ["worker", self.env, f"--procs={self.procs}"],
@@ -41,7 +41,7 @@ class DeploymentSpec:
         return ["rollmq", *own[role], f"--run={self.run}", "--connect-timeout=300"]
 
     def in_containers(self, redis: str, broker: str) -> dict[str, list[str]]:
-        """Each role's whole command, given the two hosts' names. Both engines write a literal $ as $$."""
+        """Each role's whole command, given the two hosts' names. Both platforms write a literal $ as $$."""
         own = {
             "broker": [f"--bind=0.0.0.0:{BROKER_PORT}", f"--advertise={broker}:{BROKER_PORT}"],
             "worker": [f"--heartbeat={HEARTBEAT}"],

@@ -113,7 +113,7 @@ class EnvSettings(FleetSettings):
         "auto", "Compress the rows that workers send. auto uses lz4 for images.", "auto|none|lz4|zstd", fixed=False
     )
     worker_device: str | None = setting(
-        None, "Make workers run the policy with torch on this device. By default they use ONNX Runtime.", "cpu|cuda"
+        None, "Make workers run the policy with torch on this device. By default they need no torch.", "cpu|cuda"
     )
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from rollmq.learner.export import module_validation
 from rollmq.learner.export.mlp_policy import mlp_policy
-from rollmq.learner.native.support import obstacle_in_network
+from rollmq.learner.native.support import obstacle_in_network, obstacle_in_recurrence
 from rollmq.learner.policies.networks import architecture_of
 from rollmq.learner.policies.normalisation import Normalised
 from rollmq.native.network import NativeNetwork
@@ -21,20 +21,25 @@ class MlpConverter:
         self._layouts = PolicyLayouts(spaces)
         self._check_rows = module_validation.CheckRows(self._layouts.obs)
 
-    def __call__(self, policy: Any) -> MlpPolicy | None:
+    def __call__(self, policy: Any) -> MlpPolicy | str:
+        """Or why the native engine cannot run it."""
         is_normalised, layouts = isinstance(policy, Normalised), self._layouts
         built = architecture_of(policy.module if is_normalised else policy) if isinstance(policy, nn.Module) else None
-        if not built or built.recurrent or obstacle_in_network(layouts, built.hidden):
-            return None
+        if not built:
+            return "has only `rollmq.Policy` with its own layers and without hooks, and this module is not that"
+        if obstacle := obstacle_in_recurrence(built.recurrent) or obstacle_in_network(layouts, built.hidden):
+            return obstacle
         weights = module_validation.checked_weights(policy)
         tensors = weights if is_normalised else {f"module.{name}": value for name, value in weights.items()}
         rows, info = self._check_rows(policy), module_validation.graph_info(policy, layouts, block=0)
         try:
             converted = mlp_policy(tensors, layouts, built.hidden, built.activation == "relu", info)
-        except (KeyError, ValueError):  # it was made for other spaces, which the export to ONNX will explain
-            return None
+        except (KeyError, ValueError):
+            return "cannot run a policy that was made for other spaces"
         # Its structure does not show all that a forward depends on, such as a patched class or a global hook.
         wanted = module_validation.outputs(module_validation.safe_to_run(policy, layouts.obs, built_in=True), rows)
         with np.errstate(all="ignore"):
             difference = module_validation.difference(NativeNetwork(converted).run(rows), wanted)
-        return converted if difference <= module_validation.DRIFT else None
+        if difference <= module_validation.DRIFT:
+            return converted
+        return "computes something else than this module does, whose forward must have been patched"

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from rollmq.native import kernels_version
+from rollmq.learner.native.support import obstacle_in_install
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.policy_file import MlpPolicy, Network, PolicyGraph, encode_mlp, graph_of
 from rollmq.schemas.settings import SamplingSettings
@@ -24,7 +24,8 @@ class PolicySerialiser:
         self._for_workers: dict[str, Callable[[Any], bytes]] = {}
         self._for_files: dict[str, Callable[[Any], bytes] | None] = {}  # None for a policy that does not export
         self._mlp_exporters: dict[str, Callable[[MlpPolicy], bytes]] = {}
-        self._mlp_converters: dict[str, Callable[[Any], MlpPolicy | None]] = {}
+        self._mlp_converters: dict[str, Callable[[Any], MlpPolicy | str]] = {}
+        self._told: set[str] = set()
 
     def for_workers(self, name: str, spaces: Spaces, policy: Any) -> bytes:
         if mlp := policy if isinstance(policy, MlpPolicy) else self._converted(name, spaces, policy):
@@ -60,17 +61,21 @@ class PolicySerialiser:
         settings, engine = self._settings, self._settings.module_engine
         if engine == "torch" or settings.worker_device or settings.external:
             return None
-        if name not in self._mlp_converters and kernels_version() and not isinstance(policy, PolicyGraph):
+        if isinstance(policy, PolicyGraph):
+            result: MlpPolicy | str = "runs only torch modules, and this policy was loaded from a file"
+        elif not (result := obstacle_in_install()):
             from rollmq.learner.export.mlp_conversion import MlpConverter
 
-            self._mlp_converters[name] = MlpConverter(spaces)
-        converted = self._mlp_converters[name](policy) if name in self._mlp_converters else None
-        if engine == "native" and not converted:
-            raise UsageError(
-                '`engine="native"` runs only an unchanged `rollmq.Policy` for these spaces, without a CNN or '
-                'recurrence, and only if rollmq was installed with a C compiler. Otherwise use `engine="torch"`.'
-            )
-        return converted
+            if name not in self._mlp_converters:
+                self._mlp_converters[name] = MlpConverter(spaces)
+            result = self._mlp_converters[name](policy)
+        if isinstance(result, str) and engine == "native":
+            raise UsageError(f'The native engine {result}. With `engine="auto"`, workers run it in ONNX Runtime.')
+        runtime = f"in ONNX Runtime, because the native engine {result}" if isinstance(result, str) else "natively"
+        if runtime not in self._told:
+            self._told.add(runtime)
+            log.info("Workers run the policy %s", runtime)
+        return None if isinstance(result, str) else result
 
     def _mlp_as_onnx(self, name: str, policy: MlpPolicy) -> bytes:
         from rollmq.learner.export.mlp_onnx import MlpExporter

@@ -1,7 +1,6 @@
 """Whether the native engine can serve a run. Each function returns why it cannot, or nothing."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from rollmq.learner.algorithms.defaults import PRESETS
 from rollmq.learner.policies.specification import needs_cnn
@@ -20,13 +19,17 @@ def obstacle_in_settings(settings: TrainSettings) -> str:
         return "takes neither --device nor --worker-device"
     if settings.ranks > 1:
         return "has only one learner process, and this run has several ranks"
-    if not kernels_version():
-        return "needs the compiled kernels, which were not built. Install rollmq again with a C compiler to get them"
     return ""
 
 
-def obstacle_in_hyperparameters(chosen: Any) -> str:
-    return "has only MLPs, and this policy is recurrent" if chosen.recurrent else ""
+def obstacle_in_install() -> str:
+    if kernels_version():
+        return ""
+    return "needs the compiled kernels, which were not built. Install rollmq again with a C compiler to get them"
+
+
+def obstacle_in_recurrence(cell: str | None) -> str:
+    return "has only MLPs, and this policy is recurrent" if cell else ""
 
 
 def obstacle_in_network(layouts: PolicyLayouts, hidden: Sequence[int]) -> str:
@@ -40,4 +43,4 @@ def obstacle_in_network(layouts: PolicyLayouts, hidden: Sequence[int]) -> str:
 
 
 def refusal(obstacle: str) -> UsageError:
-    return UsageError(f"The native engine {obstacle}. A new run can use --engine torch.")
+    return UsageError(f"This run has the native engine, which {obstacle}. A new run can use --engine torch.")

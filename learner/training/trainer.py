@@ -1,7 +1,9 @@
 """One iteration of training: publish the policy, collect a batch, and update."""
 
+import contextlib
 import importlib
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +23,7 @@ from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean, 
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.learner.training.unused_hyperparameters import warn_of_unused_hyperparameters
 from rollmq.schemas.batch import Batch
-from rollmq.schemas.errors import UsageError
+from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import PolicyGraph
 
 log = logging.getLogger("rollmq")
@@ -45,7 +47,8 @@ class Trainer:
         config = config.for_layouts(sampler.layouts.values())
         self.sampler, self._config, self._settings, self._engine = sampler, config, config.settings, engine_of(config)
         self.engine_name = config.settings.engine
-        self.agents = self._engine.build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
+        with _memory_errors():
+            self.agents = self._engine.build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
         facts = {name: self._engine.network_facts(agent) for name, agent in self.agents.items()}
         if not config.settings.rank:
             log.info("%s", config.engine_notice)
@@ -140,7 +143,8 @@ class Trainer:
 
         rank = [ranks.rank] if ranks.rank else []  # the first rank draws what a single learner would
         context = partial(Context, progress, tasks=tasks, sample=sample, lagged=self._settings.samples_ahead)
-        losses = self._engine.update(config, agent, batch, context, self.checkpoint.state.iteration, index, *rank)
+        with _memory_errors():
+            losses = self._engine.update(config, agent, batch, context, self.checkpoint.state.iteration, index, *rank)
         for name in sorted(losses.keys() & {*RUN_METRICS, *metrics}):
             raise UsageError(f"The algorithm's `update` returns {name!r}, a metric of the run's own. Rename it.")
         if later_batches:
@@ -193,6 +197,18 @@ class Trainer:
             progress = _without_newest_tasks(state.progress, iterations_ago, self._settings.flush_every_iteration)
             self.checkpoint = replace(self.checkpoint, state=msgspec.structs.replace(state, progress=progress))
         self.roll_back()
+
+
+@contextlib.contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "allocate memory" not in str(error):  # as torch says it
+            raise
+        raise Error(
+            f"The learner ran out of memory ({error!s:.200}). Lower --set hidden, --set minibatch or the batch's size."
+        ) from error
 
 
 def _log_size(subject: str, facts: NetworkFacts) -> None:

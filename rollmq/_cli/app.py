@@ -241,7 +241,7 @@ _UNDEPLOYED = {*EXTERNAL_SETTINGS, *NOT_DEPLOYED, *SET_BY_DEPLOY}
 @with_settings(DeploySettings, only=DeploySettings.__dataclass_fields__.keys() - _UNDEPLOYED)
 def deploy(
     given: dict[str, Any],
-    platform: Annotated[str, typer.Argument(metavar="ENGINE", help="compose, kubernetes, slurm or ray.")],
+    platform: Annotated[str, typer.Argument(metavar="PLATFORM", help="compose, kubernetes, slurm or ray.")],
     env: Env,
 ) -> None:
     """Write the file that starts a run on a cluster.

@@ -79,10 +79,12 @@ def hyperparameters_for(algorithm: Algorithm, settings: TrainSettings) -> Any:
 
 def trainer_config(settings: TrainSettings, asked: Collection[str] = ()) -> TrainerConfig:
     """Chooses the engine, as far as that can be done without the env's spaces."""
-    obstacle = "" if settings.engine == "torch" else support.obstacle_in_settings(settings)
+    obstacle = (
+        "" if settings.engine == "torch" else support.obstacle_in_settings(settings) or support.obstacle_in_install()
+    )
     if settings.engine != "torch" and not obstacle:
         config = _native_config(settings, frozenset(asked))
-        obstacle = support.obstacle_in_hyperparameters(config.hyperparameters)
+        obstacle = support.obstacle_in_recurrence(config.hyperparameters.recurrent)
     if obstacle and settings.engine == "native":
         raise support.refusal(obstacle)
     if obstacle or settings.engine == "torch":
@@ -96,7 +98,7 @@ def _native_config(settings: TrainSettings, asked: frozenset[str]) -> TrainerCon
     from rollmq.native._kernels import INSTRUCTIONS
 
     algorithm, chosen_here = native_algorithm(settings.algo), settings.engine == "auto"
-    reason = "it has this algorithm and network" if chosen_here else "the run's settings name it"
+    reason = "it has this algorithm and network" if chosen_here else _why_given(settings)
     return TrainerConfig(
         replace(settings, engine="native"),
         algorithm,
@@ -111,7 +113,7 @@ def _torch_config(settings: TrainSettings, asked: frozenset[str], obstacle: str)
     import_late("rollmq.learner.training.torch_engine")
     algorithm, reason = (
         find_algorithm(settings.algo),
-        f"the native one {obstacle}" if obstacle else "the run's settings name it",
+        f"the native one {obstacle}" if obstacle else _why_given(settings),
     )
     return TrainerConfig(
         replace(settings, engine="torch"),
@@ -121,3 +123,7 @@ def _torch_config(settings: TrainSettings, asked: frozenset[str], obstacle: str)
         asked,
         engine_notice=f"Using the torch engine, because {reason}",
     )
+
+
+def _why_given(settings: TrainSettings) -> str:
+    return "a resumed run keeps its engine" if settings.resume else "--engine names it"

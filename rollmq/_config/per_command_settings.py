@@ -54,7 +54,7 @@ SET_BY_DEPLOY = ("resume", "heartbeat", "connect_timeout")
 
 @dataclass(frozen=True)
 class DeploySettings(TrainSettings):
-    out: str | None = setting(None, "The folder to write the engine's file to. Default: this one.", "DIR")
+    out: str | None = setting(None, "The folder to write the platform's file to. Default: this one.", "DIR")
     keys: str | None = setting(None, "The folder from `rollmq keygen`. Default: keys.", "DIR")
     workers: Count = setting(2, "How many containers, tasks or actors run workers.")
     procs: Count = setting(1, "How many worker processes each of them runs.")

@@ -35,7 +35,7 @@ class Facts(NamedTuple):
 
     has_env: bool = True
     whole_episodes: bool = False
-    containers: bool = True  # of the engine that `deploy` writes for
+    containers: bool = True  # of the platform that `deploy` writes for
 
 
 class Rule(NamedTuple):
@@ -123,5 +123,5 @@ def _sampling_rules(s: SamplingSettings, facts: Facts) -> Iterator[Rule]:
 def _deploy_rules(facts: Facts) -> Iterator[Rule]:
     yield Rule(True, ("heartbeat", "connect_timeout"), "`deploy` sets its own. Edit the file that it writes")
     yield Rule(
-        not facts.containers, ("worker_memory", "worker_image", "learner_image"), "this engine has no containers"
+        not facts.containers, ("worker_memory", "worker_image", "learner_image"), "this platform has no containers"
     )

@@ -1,4 +1,4 @@
-"""`rollmq deploy`: from one run's settings to an engine's file."""
+"""`rollmq deploy`: from one run's settings to a platform's file."""
 
 import dataclasses
 import json
@@ -19,34 +19,35 @@ from rollmq._monitor.metric_exporters import prometheus_address
 from rollmq.brokers.security import credentials
 from rollmq.deploy import compose, kubernetes, ray, slurm
 from rollmq.deploy.deployment_spec import DeploymentSpec
+from rollmq.learner.native import support
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.settings import TrainSettings, flag
 
 log = logging.getLogger("rollmq")
 
-ENGINES: dict[str, Any] = {"compose": compose, "kubernetes": kubernetes, "slurm": slurm, "ray": ray}
-_SET_BY_ENGINES = ("run", "keys", "workers", "out", *SET_BY_DEPLOY)
+PLATFORMS: dict[str, Any] = {"compose": compose, "kubernetes": kubernetes, "slurm": slurm, "ray": ray}
+_SET_BY_PLATFORMS = ("run", "keys", "workers", "out", *SET_BY_DEPLOY)
 
 
 def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
     """Returns what to tell the user."""
-    if not (engine := ENGINES.get(name)):
-        raise UsageError(f"Unknown engine {name!r}. {suggest(name, ENGINES)}")
+    if not (platform := PLATFORMS.get(name)):
+        raise UsageError(f"Unknown platform {name!r}. {suggest(name, PLATFORMS)}")
     given = gather(DeploySettings, keywords)
-    contained = engine in (compose, kubernetes)
+    contained = platform in (compose, kubernetes)
     settings = _checked(env, given, contained)
     whole_episodes = bool(settings.episodes_per_iteration) or settings.algo == "maml"
     warn_of_unused(settings, given, Facts(whole_episodes=whole_episodes, containers=contained))
-    file, keys = Path(settings.out or ".").expanduser() / engine.FILE, Path(settings.keys or "keys").expanduser()
+    file, keys = Path(settings.out or ".").expanduser() / platform.FILE, Path(settings.keys or "keys").expanduser()
     if keys.is_file():
         raise UsageError(f"`deploy` hands out every role's key. Give --keys their folder, such as {keys.parent}.")
     credentials.read(keys / "worker.key", "worker")
-    own = {field.name: field for field in dataclasses.fields(TrainSettings) if field.name not in _SET_BY_ENGINES}
+    own = {field.name: field for field in dataclasses.fields(TrainSettings) if field.name not in _SET_BY_PLATFORMS}
     deployment = DeploymentSpec(
         env=env,
         flags=tuple(word for key in own if key in given for word in _words(own[key], given[key])),
         run=settings.run,
-        keys=os.path.relpath(keys, file.parent) if engine is compose else str(keys),
+        keys=os.path.relpath(keys, file.parent) if platform is compose else str(keys),
         workers=settings.workers,
         procs=settings.procs,
         memory=settings.worker_memory,
@@ -55,7 +56,7 @@ def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
         worker_image=settings.worker_image,
         learner_image=settings.learner_image,
     )
-    text = engine.render(deployment)
+    text = platform.render(deployment)
     try:
         if file.exists() and file.read_bytes() != text.encode():
             raise UsageError(f"{file} exists, and may hold your changes. Remove it, or choose another --out.")
@@ -63,15 +64,19 @@ def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
         file.write_text(text, "utf-8")
     except OSError as error:
         raise Error(f"Cannot write {file}: {error.strerror}. Choose another --out.") from None
-    return [f"# Wrote {file}. Start it with:", *engine.steps(deployment, shlex.quote(str(file)))]
+    return [f"# Wrote {file}. Start it with:", *platform.steps(deployment, shlex.quote(str(file)))]
 
 
 def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings:
     settings = DeploySettings(**given)
     settings.spec()
+    obstacle = support.obstacle_in_settings(settings)
     if isinstance(settings.algo, str) and "." not in settings.algo:  # the user's own code may exist only over there
         algorithm = import_late("rollmq._config.algorithm_lookup").find_algorithm(settings.algo)
-        convert(algorithm.settings, settings.set, f"--set, for {settings.algo}: ")
+        chosen = convert(algorithm.settings, settings.set, f"--set, for {settings.algo}: ")
+        obstacle = obstacle or support.obstacle_in_recurrence(chosen.get("recurrent"))
+    if obstacle and settings.engine == "native":
+        raise support.refusal(obstacle)
     if settings.prometheus:
         prometheus_address(settings.prometheus, settings.insecure)
     if ":" not in env and env not in gymnasium.registry:

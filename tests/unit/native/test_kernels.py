@@ -181,9 +181,8 @@ def test_every_array_and_index_is_checked(name):
     kernel(*arguments)
 
 
-def test_the_environment_can_turn_the_vector_instructions_off():
+@pytest.mark.parametrize(("value", "known"), [("portable", True), ("Portable", False)])
+def test_the_environment_can_turn_the_vector_instructions_off(value, known):
     code = "from rollmq.native import _kernels; print(_kernels.INSTRUCTIONS)"
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"ROLLMQ_CPU": "portable"})
-        == b"portable\n"
-    )
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | {"ROLLMQ_CPU": value}, capture_output=True)
+    assert done.stdout == b"portable\n" if known else b"Ignoring ROLLMQ_CPU=Portable" in done.stderr

@@ -64,7 +64,7 @@ def test_a_policy_whose_forward_was_changed_goes_to_onnx(monkeypatch):
     assert [published(one, policy).startswith(MLP_PREFIX) for one in (automatic, native, onnx)] == [True, True, False]
     monkeypatch.setattr(torch.nn.Tanh, "forward", lambda self, x: x.sin())
     assert not published(automatic, policy).startswith(MLP_PREFIX)
-    with pytest.raises(rollmq.UsageError, match=r"only an unchanged `rollmq\.Policy`"):
+    with pytest.raises(rollmq.UsageError, match="forward must have been patched"):
         native.publish(policy)
 
 

@@ -113,3 +113,14 @@ def test_a_stored_native_run_resumes_to_the_weights_of_an_unbroken_one():
     shutil.copytree(FIXTURES / "run-2-native", "run")
     assert rollmq.load("run").act([0.5, 0.5])["gear"] in range(3)
     assert rollmq.train(Drift, resume=True, out="run").weights_sha256.startswith(RUNS["ppo"][1])
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_a_minibatch_beyond_any_memory_is_named(engine):
+    with pytest.raises(rollmq.Error, match=r"out of memory.*--set minibatch"):
+        rollmq.train("CartPole-v1", algo="dqn", engine=engine, set={"minibatch": 10**15, "warmup": 0}, **SMALL)
+
+
+def test_deploy_refuses_what_the_native_engine_would(run_cli):
+    flags = "--engine", "native", "--set", "recurrent=gru"
+    assert "this policy is recurrent" in run_cli("deploy", "compose", "CartPole-v1", *flags, status=2).err
