@@ -187,7 +187,7 @@ def cheetah(lab: Lab) -> Iterator[Figure]:
 
 
 def hopper(lab: Lab) -> Iterator[Figure]:
-    yield _preset(lab, "Hopper-v5", 2000, "--lag 0", [0])[-1]._replace(name="seed 0")
+    yield from _preset(lab, "Hopper-v5", 2000, "--lag 0")
 
 
 _PRESETS = (impala, dqn, sac, acrobot, lander, cheetah, hopper)

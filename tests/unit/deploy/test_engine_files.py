@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import rollmq
-from rollmq._cli.commands.deploy import ENGINES, deploy
+from rollmq._cli.commands.deploy import PLATFORMS, deploy
 from support.paths import ROOT
 
 SAMPLE = {"steps": 200_000, "envs": 32, "lag": 1, "workers": 2, "run": "sample"}
@@ -19,7 +19,7 @@ NASTY = "a b'\"$(touch hit)`touch hit`${HOME}$$ #:{x}%j\\é\n#SBATCH --x"
 
 def written(engine, env="CartPole-v1", **settings):
     deploy(engine, env, settings)
-    return Path(settings.get("out", "."), ENGINES[engine].FILE).read_text()
+    return Path(settings.get("out", "."), PLATFORMS[engine].FILE).read_text()
 
 
 def learners_words(engine, text):
@@ -43,15 +43,15 @@ def learners_words(engine, text):
     return [word.replace("$$", "$") for word in learner["command"]]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", PLATFORMS)
 def test_the_samples_are_what_the_command_writes_and_hold_no_secret(engine, keys):
     text = written(engine, **SAMPLE)
-    assert text == (ROOT / "deploy/samples" / ENGINES[engine].FILE).read_text()
+    assert text == (ROOT / "deploy/samples" / PLATFORMS[engine].FILE).read_text()
     fields = [json.loads(file.read_text()) for file in keys.glob("*.key")]
     assert not [one for one in fields if one["secret"] in text or one["redis_password"] in text]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", PLATFORMS)
 def test_a_users_text_reaches_the_learner_as_text(engine, keys):
     words = learners_words(engine, written(engine, run=NASTY, env_args={"k": NASTY, "n": "1"}, no_replay=True))
     arguments = dict(word.removeprefix("--env-arg=").split("=", 1) for word in words if word.startswith("--env-arg"))
