@@ -63,7 +63,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ppo": {
         # With normalised observations, about one seed in four lets the cart drift off the track again.
         "CartPole-v1": {"set": {"normalise_obs": False}},
-        "Pendulum-v1": {"set": {"lr": 4e-3, "gamma": 0.97, "clip": 0.1, "minibatch": 256}},
+        "Pendulum-v1": {"set": {"activation": "relu", "gamma": 0.97, "minibatch": 256}},
         "Acrobot-v1": {"steps": 200_000, "set": {"lr": 3e-3, "gamma": 0.99, "gae_lambda": 0.95, "epochs": 5}},
         "LunarLander-v3": {
             "steps": 1_000_000,
