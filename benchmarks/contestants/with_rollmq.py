@@ -34,6 +34,12 @@ def training():
     return {"set": ppo | ({"lr": 3e-4, "gamma": 0.99, "gae_lambda": 0.95} if options.workload == "paper" else {})}
 
 
+def each_has_one_env(iteration):
+    """The workers that start first hold the others' envs for a while."""
+    workers = iteration._run._trainer.sampler.collector.status.fleet["workers"]
+    return [worker["slots"] for worker in workers] == [1] * options.slots
+
+
 with tempfile.TemporaryDirectory() as out:
     if options.job == "solve":
         slots, epochs, lr = work.SOLVERS[options.setup[:-1]]
@@ -55,6 +61,9 @@ with tempfile.TemporaryDirectory() as out:
         train()  # under a lag, the first two batches were sampled together
         while options.workload in work.SAC and counts[-1] < work.SAC_WARMUP:
             train()
+        while options.setup == "processes" and not each_has_one_env(next(iterations)):
+            pass
+        train()
         work.report(work.rate(train, options.seconds))
         iterations.close()
     else:
