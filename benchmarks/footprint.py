@@ -69,7 +69,7 @@ def main():
         turn()
         worker = round(megabytes(pids))
     quick, grown = spread([seconds_for_help() for _ in range(9)]), {name: tenfold(name) for name in SIZES}
-    targets = {"a worker under 150 MB": worker < 150, "--help under 0.5 s": quick["median"] < 0.5}
+    targets = {"a worker of at most 130 MB": worker <= 130, "--help under 0.5 s": quick["median"] < 0.5}
     for name, found in grown.items():
         targets[f"ten times the {name}"] = found["time"]["median"] <= 1.2 and found["memory"] <= 10
     finish("footprint", {"worker_megabytes": worker, "help_seconds": quick, "tenfold": grown}, targets)
