@@ -137,7 +137,7 @@ def test_a_loaded_policy_normalises_as_training_did_and_needs_no_torch(unbroken)
     x = (obs - weights["moments.0.mean"]) / np.sqrt(weights["moments.0.variance"] + 1e-8)
     for layer in ("body.0", "body.2", "head"):
         x = x @ weights[f"module.actor.{layer}.weight"].T + weights[f"module.actor.{layer}.bias"]
-        x = x if layer == "head" else np.tanh(x)
+        x = x if layer == "head" else np.maximum(x, 0)  # the preset has relu
     policy = rollmq.load(unbroken.out, seed=0)
     np.testing.assert_allclose(policy.act(obs), x, atol=1e-5)
     assert policy.action_space.contains(policy.act([1, 0, 3])) and policy.act(obs[0], deterministic=False) != x[0]
