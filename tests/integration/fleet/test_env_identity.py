@@ -7,6 +7,7 @@ import pytest
 
 import rollmq
 from rollmq.workers.supervision.process_tree import TAG, process_tree
+from support.forking import program_pid
 from support.processes import until
 from support.user_files import env_file
 
@@ -53,6 +54,6 @@ def test_a_restart_after_an_edit_mixes_no_code(write, concurrency, module):
         assert sampler.collect(1)["reward"].tolist() == [1]
         for process in process_tree(os.environ[TAG]):
             if f"rollmq.{module}" in process.cmdline():
-                process.send_signal(signal.SIGKILL)
+                os.kill(program_pid(process.pid), signal.SIGKILL)  # its launcher's death would reach it too late
         with pytest.raises(rollmq.Error, match=r"edited during the run \(rewards\.py\)"):
             sampler.collect(1)
