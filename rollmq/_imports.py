@@ -8,6 +8,7 @@ from rollmq.schemas.errors import Error
 
 _NOT_SLIM = ("cryptography", "fastapi", "onnx", "pydantic", "safetensors", "starlette", "torch", "uvicorn", "yaml")
 _EXTRAS = dict.fromkeys(("imageio_ffmpeg", "matplotlib", "prometheus_client", "tensorboard"), "watch")
+_EXTRAS |= {"mlflow": "mlflow", "optuna": "sweep", "wandb": "wandb"}
 
 
 def import_late(module: str) -> Any:

@@ -33,6 +33,7 @@ DEFAULT_ADDRESS = "127.0.0.1:7878"  # of a gateway
 LOOPBACK = "127.0.0.1:0"  # where a broker listens by default, on free ports
 DEFAULT_WAIT = 300.0
 DEFAULT_MAX_LAG = 4
+DEFAULT_EVAL_EPISODES = 20
 
 
 def setting(default: Any, help: str, metavar: str = "N", *, flag: str = "", fixed: bool = True) -> Any:
@@ -70,6 +71,12 @@ class FleetSettings(ConnectionSettings):
     env_args: dict[str, Any] = setting(
         {}, "A keyword argument for the env. The value is read as JSON if it can be.", "KEY=VALUE", flag="env-arg"
     )
+    wrappers: tuple[str, ...] = setting(
+        (),
+        "Wrap the env in one of Gymnasium's wrappers, or in FILE.py:NAME. Arguments go in brackets, as in a call.",
+        "NAME[(KEY=VALUE, ...)]",
+        flag="wrapper",
+    )
     heartbeat: str | None = setting(None, "Touch this file every second, for a liveness probe.", "FILE", fixed=False)
 
 
@@ -92,6 +99,18 @@ class EnvSettings(FleetSettings):
     )
     info_keys: tuple[str, ...] = setting(
         (), "Keep this key of the env's `info` as a column and a metric.", "KEY", flag="info-key"
+    )
+    episode_keys: tuple[str, ...] = setting(
+        (),
+        "Report this key of the env's `info` for whole episodes. Dots lead into nested dicts.",
+        "KEY[:last|sum|mean]",
+        flag="episode-key",
+        fixed=False,
+    )
+    frame_stack: Annotated[int, Meta(ge=1, le=1024)] = setting(1, "Give the policy the last N observations.")
+    drop_obs: tuple[str, ...] = setting((), "Leave this key out of a Dict observation.", "KEY")
+    critic_only: tuple[str, ...] = setting(
+        (), "Show this key of a Dict observation to the critic alone. `state` is a PettingZoo env's state().", "KEY"
     )
     no_replay: bool = setting(
         False, "Never repeat steps to restore a lost env. Use it for envs with side effects.", fixed=False
@@ -208,6 +227,11 @@ class SamplingSettings(ListenerSettings, EnvSettings):
             worker_device=self.worker_device or "",
             allow_other_code=self.allow_other_code,
             no_replay=self.no_replay,
+            wrappers=self.wrappers,
+            frame_stack=self.frame_stack,
+            drop_obs=tuple(sorted(set(self.drop_obs))),
+            critic_only=tuple(sorted(set(self.critic_only))),
+            episode_keys=tuple(dict.fromkeys(self.episode_keys)),
         )
 
     def _check_for_workers(self) -> None:
@@ -263,6 +287,31 @@ class TrainSettings(RunSettings):
         None, "Play against frozen copies of the policy, and add a copy every N iterations."
     )
     policy: Any = setting(None, "A function that builds your own torch module from the two spaces.", "FILE.py:FACTORY")
+    policy_args: dict[str, Any] = setting(
+        {}, "A keyword argument for --policy. The value is read as JSON if it can be.", "KEY=VALUE", flag="policy-arg"
+    )
+    init_from: str | None = setting(
+        None, "Start from the weights and normalisers of this run or snapshot.", "DIR", fixed=False
+    )
+    eval_every: Count | None = setting(
+        None, "Evaluate the policy every so many steps, and keep the best one in best/.", "STEPS", fixed=False
+    )
+    eval_episodes: Count = setting(DEFAULT_EVAL_EPISODES, "How many episodes an evaluation plays.", fixed=False)
+    eval_envs: Count | None = setting(
+        None, "How many further envs evaluation has. Default: as many as --envs or as its episodes.", fixed=False
+    )
+    eval_tasks: Any = setting(
+        None, "The tasks of evaluation: a JSON file with a list. Default: those of training.", "FILE", fixed=False
+    )
+    eval_opponent: str | None = setting(
+        None, "The frozen opponent in evaluation. Default with --self-play: random.", "random|DIR", fixed=False
+    )
+    stop_at: float | None = setting(
+        None, "End the run once an evaluation's mean return reaches this.", "RETURN", fixed=False
+    )
+    keep_every: Count | None = setting(
+        None, "Keep the policy every so many steps, in snapshots/STEP/.", "STEPS", fixed=False
+    )
     engine: Engine = setting(
         "auto", "What computes the policy. auto takes the compiled engine, native, where it can.", "auto|native|torch"
     )
@@ -273,6 +322,8 @@ class TrainSettings(RunSettings):
     )
     ranks: Count = setting(1, "How many learner processes there are. Under torchrun, it is torchrun's number.")
     tensorboard: bool = setting(False, "Write TensorBoard's files into the run's folder.", fixed=False)
+    wandb: str | None = setting(None, "Track the run in this project of Weights & Biases.", "PROJECT", fixed=False)
+    mlflow: str | None = setting(None, "Track the run in this MLflow server or store.", "URI", fixed=False)
     prometheus: str | None = setting(None, "Serve metrics for Prometheus at this address.", "HOST:PORT", fixed=False)
 
     @property

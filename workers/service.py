@@ -17,7 +17,7 @@ from rollmq.schemas.errors import Timeout
 from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.policy_file import TORCH_PREFIX, Network
 from rollmq.schemas.wire.messages import HEARTBEAT_SECONDS, Identity, RunState
-from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.schemas.wire.run_spec import SPEC_REVISION, RunSpec
 from rollmq.workers.envs.pools import InlinePool, Pool, ThreadPool
 from rollmq.workers.envs.subprocess_pool import ProcessPool
 from rollmq.workers.fragment_source import FragmentSource
@@ -72,6 +72,7 @@ class Service:
             ports=ports,
             restarts=launch.restarts,
             kernels=kernels_version(),
+            spec_revision=SPEC_REVISION,
         )
         self._worker = Worker(identity, self._make_source, self._fetch)
         self._deserialise: Callable[[bytes], Network] | None = None

@@ -4,57 +4,15 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
+from rollmq._api.loaded_policy import LoadedPolicy
 from rollmq._config.saved import lacks_onnx, read_settings
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
-from rollmq.schemas.policy_file import Network, PolicyGraph
-from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.run_file_names import RECORDING, SETTINGS, policy_file
 from rollmq.schemas.spaces.description import DEFAULT_POLICY
-from rollmq.schemas.spaces.gymnasium_spaces import to_gym
-from rollmq.schemas.spaces.json_values import read_value
-from rollmq.workers.inference.onnx_network import OnnxNetwork
-from rollmq.workers.inference.request_runner import RequestRunner
 
 log = logging.getLogger("rollmq")
-
-
-class LoadedPolicy(PolicyGraph):
-    """It normalises observations as training did. `Sampler.publish` takes it too."""
-
-    def __init__(self, data: bytes, seed: int | None = None) -> None:
-        self._network = OnnxNetwork(data)
-        super().__init__(data, self._network.info.spaces)
-        self._layouts = PolicyLayouts(self._spaces)
-        self._runner = RequestRunner(self._layouts, self._network, np.random.default_rng(seed))
-        self._state: np.ndarray | None = None
-        self.observation_space, self.action_space = to_gym(self._spaces.observation), to_gym(self._spaces.action)
-
-    def reset(self) -> None:
-        """Clears a recurrent policy's memory. Call it when an episode starts."""
-        self._state = None
-
-    def act(self, obs: Any, *, deterministic: bool = True, mask: Any = None) -> Any:
-        """The action for one observation, or the actions for a batch of them, within the space's bounds."""
-        layout, runner = self._layouts.obs, self._runner
-        shape = np.shape(layout.pick(obs)[0])
-        batch_shape = shape[:1] if len(shape) == len(layout.leaves[0].shape) + 1 else ()
-        leaves = read_value(layout, obs, *batch_shape)
-        allowed = runner.mask(leaves, mask, *batch_shape)
-        leaves = leaves if batch_shape else [array[None] for array in leaves]
-        kept = self._state is not None and len(self._state) == len(leaves[0])
-        choice = runner.choose(leaves, allowed, self._state if kept else None, deterministic)
-        actions, samples, self._state = self._layouts.env_action, choice.actions, choice.next_state
-        return actions.nest(actions.for_env(samples)) if batch_shape else actions.each_for_env(samples)[0]
-
-
-def network_of(policy: LoadedPolicy) -> Network:
-    """A loaded policy is public, so this is not among its attributes."""
-    return policy._network  # noqa: SLF001
 
 
 def policy_names(folder: Path) -> list[str]:

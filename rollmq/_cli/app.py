@@ -106,7 +106,7 @@ _CHECKED = ("env_args", "seed", "max_episode_steps", "envs_per_instance", "agent
 
 
 @command()
-@with_settings(RunSettings, only=(*_CHECKED, "env_concurrency", "tasks"))
+@with_settings(RunSettings, only=(*_CHECKED, "env_concurrency", "tasks", "wrappers", "frame_stack", "drop_obs"))
 def check(given: dict[str, Any], env: Env, as_json: AsJson = False) -> None:
     """Test an env before you train on it.
 

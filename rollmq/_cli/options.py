@@ -26,7 +26,14 @@ _SECTIONS = {
         "env_concurrency",
         "agent_policies",
         "info_keys",
+        "episode_keys",
+        "wrappers",
+        "frame_stack",
+        "drop_obs",
+        "critic_only",
     ),
+    "Evaluation": ("eval_every", "eval_episodes", "eval_envs", "eval_tasks", "eval_opponent", "stop_at", "keep_every"),
+    "Monitoring": ("tensorboard", "wandb", "mlflow", "prometheus"),
     "Sampling": (
         "workers",
         "horizon",
@@ -55,6 +62,7 @@ _SECTIONS = {
 _NEARLY_JSON = re.compile(
     r"true|false|none|null|[-+]?(inf|nan|\d*\.\d+|\d+\.|\d+(_\d+)+)|[(\[{].*[)\]}]", re.IGNORECASE
 )
+_COUNTS = ("N", "STEPS")
 _LONG_HELP = 12  # options
 
 
@@ -130,7 +138,7 @@ def _parse(field: dataclasses.Field, value: Any) -> Any:
     if value is False or value is None or value == []:
         return None
     if field.default is not dataclasses.MISSING:
-        return value.replace("_", "") if isinstance(value, str) and field.metadata["metavar"] == "N" else value
+        return value.replace("_", "") if isinstance(value, str) and field.metadata["metavar"] in _COUNTS else value
     result = {}
     for pair in value:
         key, equals, text = pair.partition("=")
@@ -143,6 +151,7 @@ def _parse(field: dataclasses.Field, value: Any) -> Any:
 def _json_or_text(text: str, name: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    if name.startswith("--env-arg") and _NEARLY_JSON.fullmatch(text):
-        print(f"Warning: {name} is not JSON, so the env gets the text {text!r}.", file=sys.stderr)
+    if name.startswith(("--env-arg", "--policy-arg")) and _NEARLY_JSON.fullmatch(text):
+        taker = "env" if name.startswith("--env-arg") else "policy"
+        print(f"Warning: {name} is not JSON, so the {taker} gets the text {text!r}.", file=sys.stderr)
     return text

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.settings import (
+    DEFAULT_EVAL_EPISODES,
     DEFAULT_WAIT,
     LOOPBACK,
     ConnectionSettings,
@@ -65,7 +66,9 @@ class DeploySettings(TrainSettings):
 
 @dataclass(frozen=True)
 class EvalSettings(EnvSettings):
-    episodes: Count = setting(20, "How many episodes to play. They are spread evenly over the tasks.")
+    episodes: Count = setting(
+        DEFAULT_EVAL_EPISODES, "How many episodes to play. They are spread evenly over the tasks."
+    )
     tasks: Any = setting(
         None, "The tasks: a JSON file with a list, or FILE.py:function. Default: the run's last tasks.", "FILE"
     )

@@ -25,6 +25,9 @@ log = logging.getLogger("rollmq")
 NOT_STORED = ("redis", "keys", "heartbeat", "prometheus", "workers", "out", "resume", "insecure", "allow_other_code")
 NAMES_CODE = ("algo", "policy", "tasks", "spaces_from")
 CALLABLE = "<callable>"  # stands for code that has no name
+# What runs had before these settings were stored.
+_LATER_SETTINGS = {"engine": "torch", "frame_stack": 1, "policy_args": {}, "eval_envs": None, "eval_opponent": None}
+_LATER_SETTINGS |= {"wrappers": [], "drop_obs": [], "critic_only": [], "episode_keys": [], "eval_tasks": None}
 
 
 def code_name(code: Any) -> Any:
@@ -56,7 +59,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
             raise Error(f"{folder} has format {found}, and this rollmq reads up to {SETTINGS_FORMAT}. Upgrade it.")
         if found < 2:
             stored["set"]["scale_actions"] = False  # those runs began without it
-        stored.setdefault("engine", "torch")
+        stored = _LATER_SETTINGS | stored
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Error(f"{folder / SETTINGS} is damaged: {error!r}") from None
     return stored

@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from rollmq._api.loading import load, network_of, policy_names
+from rollmq._api.loaded_policy import network_of
+from rollmq._api.loading import load, policy_names
 from rollmq.schemas.errors import Error, SpaceError, UsageError, suggest
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.run_file_names import policy_file

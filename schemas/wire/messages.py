@@ -54,6 +54,7 @@ class Assignment(Struct, frozen=True, tag="plan"):
     refusal: str = ""
     credit: int = 0  # in a stream, the steps that it may make beyond those of the messages `received`
     credit_from: int = 0  # the order that it must have before it spends that
+    evaluates: bool = False  # its supervisor is to run a second process beside it, for the run's evaluation
 
 
 class Identity(Struct, frozen=True):
@@ -66,6 +67,8 @@ class Identity(Struct, frozen=True):
     ports: tuple[str, ...] = ()  # a gateway's
     restarts: int = 0  # of the processes that it replaces
     kernels: int = 0  # the version of its compiled kernels, or 0 if it has none
+    spec_revision: int = 0
+    wrappers: tuple[str, ...] = ()  # that its own command line names
 
 
 class Failure(Struct, frozen=True):

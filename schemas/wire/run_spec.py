@@ -10,6 +10,7 @@ from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.spaces.description import DEFAULT_POLICY
 from rollmq.schemas.wire.orders import Fragment, Whole
 
+SPEC_REVISION = 1  # of the fields that a worker knows
 MAX_AGENT_NAME = 100
 DEFAULT_RESEED_STEPS = 1000
 DEFAULT_STEP_TIMEOUT = 600.0
@@ -51,7 +52,7 @@ class PolicyMapping:
 
 
 class RunSpec(Struct, frozen=True, kw_only=True):
-    """It names no code. A message may leave out any field that has a default."""
+    """No code is imported on its word. A message may leave out any field that has a default."""
 
     slots: int
     instance_size: int = 1  # the slots of one env object
@@ -71,6 +72,24 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     worker_device: str = ""  # where workers run the policy in torch; without one they use ONNX Runtime
     allow_other_code: bool = False
     no_replay: bool = False  # the env must make no step but those that are ordered
+    wrappers: tuple[str, ...] = ()  # compared with those of a worker's own command line, and never imported
+    frame_stack: int = 1
+    drop_obs: tuple[str, ...] = ()
+    critic_only: tuple[str, ...] = ()
+    episode_keys: tuple[str, ...] = ()
+    first_slot: Whole = 0  # what a factory is told that slot 0 is, so that evaluation's envs take other ports
+
+    @property
+    def newer_settings(self) -> list[str]:
+        """The flags in use that a worker without `SPEC_REVISION` would ignore."""
+        used = {
+            "--wrapper": self.wrappers,
+            "--frame-stack": self.frame_stack > 1,
+            "--drop-obs": self.drop_obs,
+            "--critic-only": self.critic_only,
+            "--episode-key": self.episode_keys,
+        }
+        return [flag for flag, value in used.items() if value]
 
     @property
     def instances(self) -> range:

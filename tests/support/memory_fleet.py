@@ -24,6 +24,7 @@ from rollmq.schemas.errors import Error
 from rollmq.schemas.policy_file import TORCH_PREFIX
 from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import Broker, Death, Identity, RunState
+from rollmq.schemas.wire.run_spec import SPEC_REVISION
 from rollmq.workers import protocol
 from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.handle import NO_OBSERVER
@@ -157,7 +158,9 @@ class Fleet:
                 return Rollout(spec, ShuffledPool(pool, self.rng))
             return SlowedRollout(spec, pool, self.rng, self.fast_path_events)
 
-        identity = Identity(name, "here", 0, **{"kernels": kernels_version()} | identity)
+        identity = Identity(
+            name, "here", 0, **{"kernels": kernels_version(), "spec_revision": SPEC_REVISION} | identity
+        )
         self.workers[name] = protocol.Worker(identity, rollout, self.fetch)
         return name
 

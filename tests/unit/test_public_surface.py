@@ -7,7 +7,7 @@ import torch
 import typer
 
 import rollmq
-from rollmq._api.loading import LoadedPolicy
+from rollmq._api.loaded_policy import LoadedPolicy
 from rollmq._cli.app import app
 from rollmq._config.algorithm_lookup import BUILT_IN_ALGORITHMS, find_algorithm
 from rollmq._config.per_command_settings import SamplerSettings

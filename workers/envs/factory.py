@@ -72,7 +72,7 @@ class Factory:
         keywords = decode_arguments(self.arguments(spec)) | copy.deepcopy(self.objects)
         if not isinstance(self.source, Registration):
             parameters = inspect.signature(self.source).parameters
-            own = {"slot": slot, "num_envs": spec.instance_size}
+            own = {"slot": spec.first_slot + slot, "num_envs": spec.instance_size}
             given: dict[str, Any] = {name: own[name] for name in own.keys() & parameters}
             if "render_mode" in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
                 given |= rendering

@@ -33,6 +33,7 @@ class EnvSource(msgspec.Struct, frozen=True):
     overrides: dict[str, Any] = {}  # the worker's own --env-arg, encoded
     setup: bytes = b""
     video: str = ""
+    wrappers: tuple[str, ...] = ()  # the worker's own --wrapper
 
     def factory(self) -> "Factory":
         # A supervisor has no use for Gymnasium.
@@ -46,8 +47,8 @@ class EnvSource(msgspec.Struct, frozen=True):
         return dataclasses.replace(found, objects=objects, video=self.video)
 
 
-def named_env_source(env: str, overrides: dict[str, Any]) -> EnvSource:
-    return EnvSource(_import_path(), env, encode_arguments(overrides))
+def named_env_source(env: str, overrides: dict[str, Any], wrappers: tuple[str, ...] = ()) -> EnvSource:
+    return EnvSource(_import_path(), env, encode_arguments(overrides), wrappers=wrappers)
 
 
 def env_source(env: str | Callable[..., Any], env_args: dict[str, Any] | None = None) -> EnvSource:

@@ -139,6 +139,8 @@ class Membership:
             self.refuse(worker, f"its env is {theirs} and the run's is {ours}, so their spaces and rows would differ")
         elif self._kernels and identity.kernels != self._kernels:
             self.refuse(worker, _lacks_engine(worker))
+        elif not identity.spec_revision and (flags := self._spec.newer_settings):
+            self.refuse(worker, f"its rollmq is too old to know {' and '.join(flags)}. Upgrade it")
         elif worker.max_instances < 1:
             self.refuse(worker, f"its --max-slots is below the {size} slots of one env object")
         if not self._leases.any_granted:

@@ -24,7 +24,11 @@ from rollmq.schemas.run_file_names import METRICS, TASKS
 
 log = logging.getLogger("rollmq")
 
-_OF_THE_ENV = ("env_args", "max_episode_steps", "envs_per_instance", "env_concurrency", "no_replay", "step_timeout")
+_OF_THE_POLICY = ("agent_policies", "frame_stack", "drop_obs", "critic_only")
+_OF_THE_ENV = (
+    *("env_args", "wrappers", "episode_keys", "max_episode_steps"),
+    *("envs_per_instance", "env_concurrency", "no_replay", "step_timeout"),
+)
 
 
 def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +75,7 @@ def _env_of(stored: dict[str, Any]) -> str | None:
 
 def _with_inherited(given: dict[str, Any], stored: dict[str, Any], same_env: bool) -> EvalSettings:
     """The settings that were given, over those of the run that describe its env."""
-    names = ("agent_policies", *_OF_THE_ENV) if same_env else ("agent_policies",)
+    names = (*_OF_THE_POLICY, *_OF_THE_ENV) if same_env else _OF_THE_POLICY
     inherited = convert(EvalSettings, {name: stored[name] for name in names})
     env_args = inherited.get("env_args", {}) | given.get("env_args", {})
     settings = EvalSettings(**inherited | given | {"env_args": env_args})

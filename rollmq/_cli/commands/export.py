@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from rollmq._api.loading import load, network_of, policy_names
+from rollmq._api.loaded_policy import network_of
+from rollmq._api.loading import load, policy_names
 from rollmq.learner.export.standalone_onnx import is_standalone, standalone
 from rollmq.learner.storage.file_io import replace_file
 from rollmq.schemas.errors import Error, UsageError

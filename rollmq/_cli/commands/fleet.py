@@ -23,7 +23,7 @@ log = logging.getLogger("rollmq")
 
 def run_workers(env: str, keywords: dict[str, Any]) -> None:
     settings = WorkerSettings(**gather(WorkerSettings, keywords))
-    source = named_env_source(env, settings.env_args)
+    source = named_env_source(env, settings.env_args, settings.wrappers)
     probe = liveness_probe(settings.heartbeat)
     url, keys = redis_access(settings, "worker")
     reach(url, settings.connect_timeout)

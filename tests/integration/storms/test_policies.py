@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rollmq
-from rollmq._api.loading import LoadedPolicy
+from rollmq._api.loaded_policy import LoadedPolicy
 from rollmq.learner.algorithms import dqn, sac
 from rollmq.learner.export import module_validation
 from support.memory_fleet import STORM, MemorySampler, fingerprint

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 import rollmq
-from rollmq._api.loading import LoadedPolicy
+from rollmq._api.loaded_policy import LoadedPolicy
 from rollmq.learner.algorithms import dqn, sac
 from support.envs.batched import Masked, vector
 from support.envs.single_agent import Counter, counter
