@@ -24,6 +24,7 @@ class DeploymentSpec:
     gpu: bool
     worker_image: str
     learner_image: str
+    wrappers: tuple[str, ...] = ()  # which workers must name too
 
     @property
     def name(self) -> str:
@@ -35,7 +36,7 @@ class DeploymentSpec:
         """A role's command, up to the flags that depend on the platform."""
         own = {
             "broker": ["broker"],
-            "worker": ["worker", self.env, f"--procs={self.procs}"],
+            "worker": ["worker", self.env, *(f"--wrapper={text}" for text in self.wrappers), f"--procs={self.procs}"],
             "learner": ["train", self.env, *self.flags, "--workers=0", "--resume", "--json"],
         }
         return ["rollmq", *own[role], f"--run={self.run}", "--connect-timeout=300"]

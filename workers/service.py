@@ -73,6 +73,7 @@ class Service:
             restarts=launch.restarts,
             kernels=kernels_version(),
             spec_revision=SPEC_REVISION,
+            wrappers=launch.env.wrappers if launch.env else (),
         )
         self._worker = Worker(identity, self._make_source, self._fetch)
         self._deserialise: Callable[[bytes], Network] | None = None

@@ -18,9 +18,15 @@ log = logging.getLogger("rollmq")
 
 
 class PolicySerialiser:
-    def __init__(self, settings: SamplingSettings, load_onnx: Callable[[bytes], Network]) -> None:
+    def __init__(
+        self,
+        settings: SamplingSettings,
+        load_onnx: Callable[[bytes], Network],
+        policy_args: dict[str, Any] | None = None,
+    ) -> None:
         """`load_onnx` is the workers' own runtime, in which each export is tried."""
         self._settings, self._spec, self._load_onnx = settings, settings.spec(), load_onnx
+        self._policy_args = policy_args
         self._for_workers: dict[str, Callable[[Any], bytes]] = {}
         self._for_files: dict[str, Callable[[Any], bytes] | None] = {}  # None for a policy that does not export
         self._mlp_exporters: dict[str, Callable[[MlpPolicy], bytes]] = {}
@@ -87,7 +93,7 @@ class PolicySerialiser:
     def _torch(self, spaces: Spaces) -> Callable[[Any], bytes]:
         from rollmq.learner.export.torch_serialisation import TorchSerialiser
 
-        return TorchSerialiser(spaces, self._spec)
+        return TorchSerialiser(spaces, self._spec, self._policy_args)
 
     def _onnx(self, spaces: Spaces, optional: bool = False) -> Callable[[Any], bytes]:
         from rollmq.learner.export.onnx_export import OnnxExporter

@@ -1,5 +1,7 @@
 """Serialises policies for workers that run torch (--worker-device). Only tensors and numbers travel, never code."""
 
+import functools
+import inspect
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from rollmq.learner.policies.dtypes import has_half_precision
 from rollmq.learner.policies.interface import build_policy
 from rollmq.learner.policies.networks import Architecture, architecture_of, widen_half_precision
 from rollmq.learner.policies.normalisation import Normalised
+from rollmq.schemas.env_arguments import decode_arguments
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import TORCH_PREFIX, GraphInfo, Network
 from rollmq.schemas.rows import PolicyLayouts
@@ -43,6 +46,7 @@ class _Label(msgspec.Struct, frozen=True, rename={"architecture": "design"}):
     normalised: bool | None  # none for a module that is not behind a normaliser
     numbers: dict[str, bool | int | float]  # plain attributes, such as a temperature, by their paths
     proof: bytes = b""  # the params that the module gives for `_proof_inputs`
+    policy_args: dict[str, Any] = {}  # for the user's factory, as `encode_arguments` gives them
 
 
 class TorchNetwork(Network):
@@ -75,8 +79,8 @@ class _FirstPublish:
 class TorchSerialiser:
     """In the learner."""
 
-    def __init__(self, spaces: Spaces, spec: RunSpec) -> None:
-        self._layouts, self._spec = PolicyLayouts(spaces), spec
+    def __init__(self, spaces: Spaces, spec: RunSpec, policy_args: dict[str, Any] | None = None) -> None:
+        self._layouts, self._spec, self._policy_args = PolicyLayouts(spaces), spec, policy_args or {}
         self._first: dict[tuple, _FirstPublish] = {}
         self._check_rows = module_validation.CheckRows(self._layouts.obs)
 
@@ -95,9 +99,9 @@ class TorchSerialiser:
             runnable = module_validation.safe_to_run(policy, obs, bool(architecture))
             proof = module_validation.outputs(runnable, _proof_inputs(policy, obs))[0].tobytes()
         info = module_validation.graph_info(policy, self._layouts, self._first[structure].block)
-        label = np.frombuffer(msgspec.msgpack.encode(_Label(info, architecture, normalised, numbers, proof)), np.uint8)
+        label = msgspec.msgpack.encode(_Label(info, architecture, normalised, numbers, proof, self._policy_args))
         arrays = {name: np.array(value, order="C") for name, value in weights.items()}
-        return TORCH_PREFIX + safetensors.numpy.save(arrays | {_LABEL: label})
+        return TORCH_PREFIX + safetensors.numpy.save(arrays | {_LABEL: np.frombuffer(label, np.uint8)})
 
     def _first_publish(self, policy: nn.Module) -> _FirstPublish:
         block, trial = self._batch_invariant_block(policy), module_validation.trial_copy(policy, self._layouts.obs)
@@ -156,7 +160,7 @@ class TorchDeserialiser:
         arrays = safetensors.numpy.load(data.removeprefix(TORCH_PREFIX))
         label = msgspec.msgpack.decode(arrays.pop(_LABEL).tobytes(), type=_Label)
         layouts = PolicyLayouts(label.info.spaces)
-        module = module_validation.copy_of(self._template(label.architecture, layouts.spaces))
+        module = module_validation.copy_of(self._template(label.architecture, layouts.spaces, label.policy_args))
         _set_numbers(module, label.numbers)
         if label.normalised is not None:
             module = Normalised(module, layouts.obs, label.normalised).to(self._device)
@@ -176,14 +180,22 @@ class TorchDeserialiser:
                 )
         return network
 
-    def _template(self, architecture: Architecture | None, spaces: Spaces) -> nn.Module:
+    def _template(self, architecture: Architecture | None, spaces: Spaces, policy_args: dict[str, Any]) -> nn.Module:
         if (architecture, spaces) not in self._templates:
-            if not (factory := architecture.build if architecture else self._factory):
-                raise UsageError(f"The run's policy is a module of your own. {_NAME_IT}")
+            factory = architecture.build if architecture else self._own_factory(decode_arguments(policy_args))
             built = build_policy(factory, to_gym(spaces.observation), to_gym(spaces.action))
             widen_half_precision(built)
             self._templates[architecture, spaces] = built.to(self._device)
         return self._templates[architecture, spaces]
+
+    def _own_factory(self, arguments: dict[str, Any]) -> Callable[..., Any]:
+        if not self._factory:
+            raise UsageError(f"The run's policy is a module of your own. {_NAME_IT}")
+        try:
+            inspect.signature(self._factory).bind(None, None, **arguments)
+        except TypeError as error:
+            raise UsageError(f"This worker's factory cannot build the run's policy: {error}. {_NAME_IT}") from None
+        return functools.partial(self._factory, **arguments)
 
 
 def _proof_inputs(policy: nn.Module, obs: Layout) -> Arrays:

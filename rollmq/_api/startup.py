@@ -31,6 +31,7 @@ from rollmq.schemas.settings import SamplingSettings, TrainSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.schemas.wire.wrapper_calls import with_absolute_paths, wrapper_words
 from rollmq.workers.inference.loading import load_network
 from rollmq.workers.supervision.launch_spec import EnvSource, GatewayPorts, Launch, env_source, policy_source
 from rollmq.workers.supervision.liveness_file import liveness_probe
@@ -55,14 +56,15 @@ class StartedSampler:
         settings: SamplingSettings,
         *,
         make_policy: Any = None,
+        policy_args: dict[str, Any] | None = None,
         resumed: "TrainingState | None" = None,
         video: str = "",
     ) -> None:
-        """`make_policy` builds the user's own module, for workers that run torch."""
+        """`make_policy` builds the user's own module, with the encoded `policy_args`, for workers that run torch."""
         stack = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, _close_in, os.getpid(), stack)
         try:
-            self._start(stack, env, settings, make_policy, resumed, video)
+            self._start(stack, env, settings, make_policy, policy_args, resumed, video)
         except BaseException:
             self._finalizer()
             raise
@@ -73,6 +75,7 @@ class StartedSampler:
         env: Any,
         settings: SamplingSettings,
         make_policy: Any,
+        policy_args: dict[str, Any] | None,
         resumed: "TrainingState | None",
         video: str,
     ) -> None:
@@ -80,7 +83,9 @@ class StartedSampler:
         check_env(env, settings)
         make_policy = make_policy if spec.worker_device else None
         local_workers = _local_workers(settings, spec) if env is not None else 0
-        source = msgspec.structs.replace(env_source(env, settings.env_args), video=video) if local_workers else None
+        source = None
+        if local_workers:
+            source = msgspec.structs.replace(env_source(env, settings.env_args, spec.wrappers), video=video)
         policy = policy_source(make_policy if source else None)
         keys = credentials.read(settings.keys, "learner") if settings.keys else None
         heartbeat = liveness_probe(settings.heartbeat)
@@ -92,10 +97,10 @@ class StartedSampler:
         self.endpoint = endpoint = _reach_redis(settings, spec, keys, supervisor)
         learner = LearnerIdentity(secrets.token_hex(8), _env_id(env), local_workers, fingerprint_of(env, settings))
         coordinator = Coordinator(learner, settings, progress, spaces)
-        thread = CollectorThread(coordinator, endpoint, _worker_arguments(env, make_policy), heartbeat)
+        thread = CollectorThread(coordinator, endpoint, _worker_arguments(env, spec, make_policy), heartbeat)
         stack.callback(thread.close)
         collector = ThreadCollector(coordinator, thread, health=lambda: supervisor.error if supervisor else None)
-        self.sampler = BatchSampler(collector, progress, PolicySerialiser(settings, load_network))
+        self.sampler = BatchSampler(collector, progress, PolicySerialiser(settings, load_network, policy_args))
 
         if supervisor:
             launch = partial(Launch, redis=endpoint.login, run=endpoint.run, parent=learner.incarnation, keys=keys)
@@ -120,7 +125,7 @@ class StartedSampler:
 
 def fingerprint_of(env: Any, settings: SamplingSettings) -> Fingerprint:
     own_code = [settings.algo, settings.policy] if isinstance(settings, TrainSettings) else []
-    return learner_fingerprint(env, settings.spec().env_args, left_out(settings.env_args), own_code)
+    return learner_fingerprint(env, settings.spec().env_args, left_out(settings.env_args), own_code, settings.wrappers)
 
 
 def _close_in(pid: int, stack: contextlib.ExitStack) -> None:
@@ -160,9 +165,9 @@ def _reach_redis(
     return Endpoint(url, login, f"{settings.run}/{spec.rank}" if spec.ranks > 1 else settings.run, keys)
 
 
-def _worker_arguments(env: Any, make_policy: Any) -> list[str]:
+def _worker_arguments(env: Any, spec: RunSpec, make_policy: Any) -> list[str]:
     """What a further worker's command line must name."""
-    words = [code_name(env) if isinstance(env, str) else "ENV"]
+    words = [code_name(env) if isinstance(env, str) else "ENV", *wrapper_words(with_absolute_paths(spec.wrappers))]
     if make_policy:
         words += ["--policy", code_name(make_policy) if isinstance(make_policy, str) else "FILE.py:FACTORY"]
     return words

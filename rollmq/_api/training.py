@@ -44,7 +44,9 @@ def training_run(env: Any, keywords: dict[str, Any]) -> TrainingRun:
 def _start_fleet(
     env: Any, settings: TrainSettings, folder: Path, resumed: TrainingState | None
 ) -> Iterator[RunningFleet]:
-    started = startup.StartedSampler(env, settings, make_policy=settings.policy, resumed=resumed)
+    started = startup.StartedSampler(
+        env, settings, make_policy=settings.policy, policy_args=settings.policy_args, resumed=resumed
+    )
     with started as sampler, contextlib.ExitStack() as stack:
         atexit.unregister(_close_unfinished)
         atexit.register(_close_unfinished)  # after the sampler's own hook, so that it runs before it

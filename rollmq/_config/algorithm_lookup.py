@@ -15,7 +15,7 @@ from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.learner.training.unused_hyperparameters import NETWORK_SHAPE
 from rollmq.schemas.errors import UsageError, sentence, suggest
 from rollmq.schemas.settings import TrainSettings
-from rollmq.workers.user_code.importing import find_policy_factory, import_code
+from rollmq.workers.user_code.importing import find_policy_factory, import_code, with_policy_arguments
 
 BUILT_IN_ALGORITHMS = ("ppo", "a2c", "impala", "dqn", "sac", "maml")
 
@@ -115,11 +115,12 @@ def _torch_config(settings: TrainSettings, asked: frozenset[str], obstacle: str)
         find_algorithm(settings.algo),
         f"the native one {obstacle}" if obstacle else _why_given(settings),
     )
+    factory = find_policy_factory(settings.policy)
     return TrainerConfig(
         replace(settings, engine="torch"),
         algorithm,
         hyperparameters_for(algorithm, settings),
-        find_policy_factory(settings.policy),
+        factory and with_policy_arguments(factory, settings.policy_args),
         asked,
         engine_notice=f"Using the torch engine, because {reason}",
     )

@@ -18,7 +18,9 @@ from rollmq._config.per_command_settings import (
     SampleSettings,
     ServeSettings,
 )
+from rollmq._config.wrappers import check_wrapping, wrapper_texts
 from rollmq.learner.storage.file_io import read_bytes
+from rollmq.schemas.env_arguments import LEFT_OUT, encode_arguments
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.settings import SamplingSettings, TrainSettings, flag
 
@@ -94,7 +96,9 @@ def convert(kind: type, given: Mapping[str, Any], where: str = "") -> dict[str, 
             raise UsageError(f"{where}The setting {name!r} is given twice, in two spellings. Remove one.")
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         value = value.item() if getattr(value, "shape", None) == () else value
-        if str(fields[name].type).startswith("tuple") and isinstance(value, str | int):
+        if name == "wrappers":
+            value = wrapper_texts(value)
+        elif str(fields[name].type).startswith("tuple") and isinstance(value, str | int):
             value = [part.strip() for part in value.split(",")] if isinstance(value, str) else [value]
         try:
             result[name] = (
@@ -102,7 +106,20 @@ def convert(kind: type, given: Mapping[str, Any], where: str = "") -> dict[str, 
             )
         except msgspec.ValidationError as error:
             raise UsageError(f"{where}{key} cannot be {value!r:.80}: {_wanted(fields[name], error)}.") from None
+        if name == "policy_args":
+            result[name] = _encoded_policy_args(result[name])
     return result
+
+
+def _encoded_policy_args(arguments: dict[str, Any]) -> dict[str, Any]:
+    """So that a tuple is still a tuple after a resume, and in a worker."""
+    encoded = encode_arguments(arguments)
+    for key in (key for key, data in encoded.items() if data == LEFT_OUT):
+        raise UsageError(
+            f"policy_args[{key!r}] is {arguments[key]!r:.80}, which cannot be stored with the run. Pass data, such as "
+            f"a name, or else policy=functools.partial(factory, {key}=...)."
+        )
+    return encoded
 
 
 def _advice(key: str, fields: Mapping[str, Any]) -> str:
@@ -126,8 +143,19 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
 
 
+def check_changes(settings: SamplingSettings) -> None:
+    """The settings that change the env, or the user's policy, must have something to change."""
+    check_wrapping(settings)
+    if isinstance(settings, TrainSettings) and settings.policy_args and settings.policy is None:
+        raise UsageError(
+            "--policy-arg is for the factory that --policy names. Add --policy FILE.py:FACTORY, or shape the built-in "
+            "network with --set, as in --set hidden=256,256."
+        )
+
+
 def check_env(env: Any, settings: SamplingSettings) -> None:
     """A run needs exactly one source of its spaces: an env, a fleet that has one, or `spaces_from`."""
+    check_changes(settings)
     if settings.spaces_from is not None:
         if env is not None:
             raise UsageError(

@@ -128,7 +128,9 @@ class Fleet:
 
     def __init__(self, env, settings, workers, faults, seed, make_policy=None, video="", watch=False):
         self.watch = watch  # for state that envs share, which most tests' envs do on purpose
-        self.factory = replace(resolve(env, {}), objects=left_out(settings.env_args), video=video)
+        self.factory = replace(
+            resolve(env, {}, wrappers=settings.wrappers), objects=left_out(settings.env_args), video=video
+        )
         self.settings, self.faults, self.rng = settings, faults, random.Random(seed)
         self.now, self.in_flight, self.workers, self.paused, self.graphs = 0.0, [], {}, {}, {}
         self.names, self.notices, self.exits, self.crashes = itertools.count(), [], [], 0
@@ -147,7 +149,8 @@ class Fleet:
         self.finished = {}
 
     def join(self, env=None, **identity):
-        name, factory = f"w{next(self.names)}", resolve(env, {}, local=False) if env else self.factory
+        name, wrappers = f"w{next(self.names)}", identity.setdefault("wrappers", self.settings.wrappers)
+        factory = resolve(env, {}, local=False, wrappers=wrappers) if env else self.factory
 
         def rollout(spec):
             watch = StateWatch(factory, spec, partial(try_copies, factory, spec, Watchdog())) if self.watch else None
@@ -286,14 +289,14 @@ class StartedInMemory:
     endpoint = Endpoint("redis://memory.invalid", "redis://memory.invalid", "default")
     gateway_addresses = ()
 
-    def __init__(self, env, settings, *, make_policy=None, resumed=None, video=""):
+    def __init__(self, env, settings, *, make_policy=None, policy_args=None, resumed=None, video=""):
         check_env(env, settings)
         assert env is not None and not settings.external, "a fleet in memory has its own env, and no gateway"
         make_policy = make_policy if settings.worker_device else None
         self.fleet = Fleet(env, settings, settings.workers or 1, Faults(), 0, make_policy, video)
         progress = resumed.progress if resumed else SamplerProgress(self.fleet.coordinator.order_tracker.snapshot)
         self.fleet.restart_learner(progress, resumed and resumed.spaces, fingerprint=fingerprint_of(env, settings))
-        self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings, load_network))
+        self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings, load_network, policy_args))
 
     def close(self):
         self.sampler.closed = True

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,6 +17,8 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from rollmq.schemas.env_arguments import decode_arguments
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.schemas.wire.wrapper_calls import parse_wrapper
+from rollmq.workers.envs.wrapping.wrappers import Wrapper, find_wrapper
 from rollmq.workers.user_code.fingerprinting import LoadedCode
 from rollmq.workers.user_code.importing import find_callable, import_code, install_hint
 
@@ -42,6 +44,7 @@ class Factory:
     overrides: dict[str, Any] = field(default_factory=dict)  # this worker's own --env-arg, encoded
     objects: dict[str, Any] = field(default_factory=dict)  # the arguments that are not data, in a local worker
     video: str = ""  # the file for a video of slot 0
+    wrappers: tuple[Wrapper, ...] = ()  # from the inside out
 
     @property
     def env_id(self) -> str:
@@ -79,16 +82,28 @@ class Factory:
             env = _explained(self.source, _overridden(keywords, given, slot))
             if hasattr(base := getattr(env, "unwrapped", env), "send"):  # as both libraries' vector envs have
                 _refuse_old_libraries(kind.__module__ for kind in type(base).__mro__)
-            return env
+            return self._wrapped(env)
         given = dict(rendering)
         # Given to Gymnasium, so that it can also raise the registered limit. ale-py's vector env takes none.
         if spec.max_episode_steps and (spec.instance_size == 1 or self.source.namespace != "ALE"):
             given["max_episode_steps"] = spec.max_episode_steps
         keywords = _overridden(keywords, given, slot)
         if spec.instance_size == 1:
-            return _explained(partial(gymnasium.make, self.source), keywords)
+            return self._wrapped(_explained(partial(gymnasium.make, self.source), keywords))
         _refuse_old_libraries([str(self.source.vector_entry_point)])
-        return _explained(partial(gymnasium.make_vec, self.source, spec.instance_size), keywords)
+        make = partial(gymnasium.make_vec, self.source, spec.instance_size)
+        made_of_plain_envs = not self.source.vector_entry_point or keywords.get("vectorization_mode") in (
+            "sync",
+            "async",
+        )
+        if self.wrappers and made_of_plain_envs and not any(one.is_for_vector_envs for one in self.wrappers):
+            return _explained(make, keywords | {"wrappers": [*keywords.get("wrappers", ()), *self.wrappers]})
+        return self._wrapped(_explained(make, keywords))
+
+    def _wrapped(self, env: Any) -> Any:
+        for wrapper in self.wrappers:
+            env = wrapper(env)
+        return env
 
 
 def _overridden(keywords: dict[str, Any], given: dict[str, Any], slot: int) -> dict[str, Any]:
@@ -134,13 +149,18 @@ def _explained(make: Callable[..., Any], keywords: dict[str, Any]) -> Any:
 
 
 def resolve(
-    env: str | Callable[..., Any], overrides: dict[str, Any], code: LoadedCode | None = None, local: bool = True
+    env: str | Callable[..., Any],
+    overrides: dict[str, Any],
+    code: LoadedCode | None = None,
+    local: bool = True,
+    wrappers: Sequence[str] = (),
 ) -> Factory:
-    """Imports what ENV names, and builds nothing. A `local` worker was started by its learner."""
+    """Imports what ENV and the wrappers name, and builds nothing. A `local` worker was started by its learner."""
     code = code or LoadedCode()
     source = _import_source(env) if isinstance(env, str) else env
-    code.add_env(env, local)
-    return Factory(source, code, overrides)
+    found = tuple(find_wrapper(parse_wrapper(text)) for text in wrappers)
+    code.add_env(env, local, wrappers)
+    return Factory(source, code, overrides, wrappers=found)
 
 
 def _import_source(env: str) -> Registration | Callable[..., Any]:

@@ -43,7 +43,7 @@ class EnvSource(msgspec.Struct, frozen=True):
 
         sys.path[:], code = self.path, LoadedCode()
         env, objects = script_setup.restore(self.setup) if self.setup else (self.name, {})
-        found = resolve(env, self.overrides, code, local=bool(self.setup))
+        found = resolve(env, self.overrides, code, local=bool(self.setup), wrappers=self.wrappers)
         return dataclasses.replace(found, objects=objects, video=self.video)
 
 
@@ -51,12 +51,16 @@ def named_env_source(env: str, overrides: dict[str, Any], wrappers: tuple[str, .
     return EnvSource(_import_path(), env, encode_arguments(overrides), wrappers=wrappers)
 
 
-def env_source(env: str | Callable[..., Any], env_args: dict[str, Any] | None = None) -> EnvSource:
+def env_source(
+    env: str | Callable[..., Any], env_args: dict[str, Any] | None = None, wrappers: tuple[str, ...] = ()
+) -> EnvSource:
     """For the workers of the program that calls it."""
     from rollmq.workers.user_code import script_setup
 
     check_env_type(env)
-    return EnvSource(_import_path(), setup=script_setup.capture(env, left_out(env_args or {})))
+    return EnvSource(
+        _import_path(), setup=script_setup.capture(env, left_out(env_args or {}), wrappers), wrappers=wrappers
+    )
 
 
 def check_env_type(env: Any) -> None:

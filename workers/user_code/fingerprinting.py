@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import gymnasium
 from msgspec.structs import replace
 
 from rollmq.schemas.fingerprint import Fingerprint
+from rollmq.schemas.wire.wrapper_calls import parse_wrapper
 from rollmq.workers.user_code.generator_use import GLOBAL_GENERATORS
 from rollmq.workers.user_code.lasting_state import lasting_counters
 from rollmq.workers.user_code.script_constants import changed_constants
@@ -27,7 +28,9 @@ _NO_EFFECT = {
 }
 
 
-def learner_fingerprint(env: Any, arguments: dict[str, Any], objects: dict[str, Any], own_code: list) -> Fingerprint:
+def learner_fingerprint(
+    env: Any, arguments: dict[str, Any], objects: dict[str, Any], own_code: list, wrappers: Sequence[str] = ()
+) -> Fingerprint:
     """`arguments` are the env's encoded ones, `objects` those left out, and `own_code` the algorithm and the policy."""
     learner_files, in_script = SourceFiles(), dict[str, str]()
     for code in filter(None, own_code):
@@ -39,7 +42,7 @@ def learner_fingerprint(env: Any, arguments: dict[str, Any], objects: dict[str, 
     files = SourceFiles()
     data = {name: value for name, value in arguments.items() if name not in objects}
     values = {ARGUMENTS: _arguments_hash(data), OBJECTS: _add_value(files, dict(sorted(objects.items())))}
-    fingerprint = fingerprint.merged(add_env(files, env))
+    fingerprint = fingerprint.merged(add_env(files, env, wrappers))
     values[CONSTANTS] = value_hash(changed_constants(files), set())
     return fingerprint.merged(Fingerprint(values=values))
 
@@ -54,9 +57,9 @@ class LoadedCode:
         self._known_modules, self._lock = set(sys.modules), threading.Lock()
         self._fingerprint, self._described = Fingerprint(), set[type]()
 
-    def add_env(self, env: Any, local: bool) -> None:
+    def add_env(self, env: Any, local: bool, wrappers: Sequence[str] = ()) -> None:
         """A `local` worker has its env from the learner, so only what it loads from files can differ."""
-        own = add_env(self.files, env)
+        own = add_env(self.files, env, wrappers)
         if not local:
             self._fingerprint = replace(own, values=own.values | {CONSTANTS: value_hash({}, set())})
         self._add_new_modules()
@@ -90,8 +93,16 @@ class LoadedCode:
         self._known_modules = set(loaded)
 
 
-def add_env(files: SourceFiles, env: Any) -> Fingerprint:
-    """Adds the files that ENV leads to, and returns its fingerprint so far."""
+def add_env(files: SourceFiles, env: Any, wrappers: Sequence[str] = ()) -> Fingerprint:
+    """Adds the files that ENV and its wrappers lead to, and returns its fingerprint so far."""
+    fingerprint = _add_unwrapped(files, env)
+    for call in map(parse_wrapper, wrappers):
+        if call.source:
+            files.add(call.source)
+    return replace(fingerprint, files=dict(files.hashes))
+
+
+def _add_unwrapped(files: SourceFiles, env: Any) -> Fingerprint:
     source, _, name = env.rpartition(":") if isinstance(env, str) else ("", "", "")
     if isinstance(env, str) and not (source and name.isidentifier()):
         return _add_id(files, source, name)

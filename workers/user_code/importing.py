@@ -1,15 +1,17 @@
 """Imports the code that a user names on the command line: envs, policies, algorithms and task functions."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rollmq.schemas.env_arguments import decode_arguments
 from rollmq.schemas.errors import EnvError, UsageError, suggest
 from rollmq.workers.user_code import file_modules
 
@@ -30,20 +32,41 @@ def find_callable(path: str) -> Callable[..., Any]:
 
 
 def find_policy_factory(given: Any) -> Callable[..., Any] | None:
-    """From its name, or itself."""
+    """From its name, or itself. It may need further arguments."""
     factory = find_callable(given) if isinstance(given, str) else given
     if factory is None:
         return None
     try:
         if hasattr(factory, "state_dict") and not isinstance(factory, type):
             raise TypeError("it is a module that is already built")
-        inspect.signature(factory).bind(None, None)
+        inspect.signature(factory).bind_partial(None, None)
     except TypeError as error:
         raise UsageError(
             "`policy` is a function or class that builds a module from the observation and action spaces, "
             f"as in factory(observation_space, action_space), but {error}."
         ) from None
     return factory
+
+
+def with_policy_arguments(factory: Callable[..., Any], encoded: Mapping[str, Any]) -> Callable[..., Any]:
+    arguments = decode_arguments(encoded)
+    if problem := call_problem(inspect.signature(factory), 2, arguments):
+        raise UsageError(f"The factory of --policy {problem} It gets the two spaces, and each --policy-arg KEY=VALUE.")
+    return functools.partial(factory, **arguments) if arguments else factory
+
+
+def call_problem(signature: inspect.Signature, positional: int, keywords: Mapping[str, Any]) -> str:
+    """Why a call with so many arguments and these keywords would fail, as the rest of a sentence about the callee."""
+    parameters = list(signature.parameters.values())
+    if not any(one.kind is one.VAR_KEYWORD for one in parameters):
+        known = [one.name for one in parameters[positional:] if one.kind is not one.VAR_POSITIONAL]
+        for key in sorted(keywords.keys() - known):
+            return f"has no parameter {key!r}. {suggest(key, known) if known else 'It takes no keywords.'}"
+    try:
+        signature.bind(*[None] * positional, **keywords)
+    except TypeError as error:
+        return f"cannot be called: {error}."
+    return ""
 
 
 def import_code(source: str) -> ModuleType:

@@ -29,10 +29,10 @@ class _Setup(NamedTuple):
     pickled: bytes  # the env, its arguments and the registry together, so that they share their globals
 
 
-def capture(env: Any, objects: dict[str, Any]) -> bytes:
+def capture(env: Any, objects: dict[str, Any], wrappers: tuple[str, ...] = ()) -> bytes:
     """`objects` are the env's arguments that are not data."""
     files, registry = SourceFiles(), dict(gymnasium.registry)
-    add_env(files, env)
+    add_env(files, env, wrappers)
     constants = changed_constants(files)
     for name, value in constants.items():
         pickled(value, name, "Change it inside the env's factory.")

@@ -16,6 +16,7 @@ from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.messages import Broker, Busy, Report
+from rollmq.schemas.wire.wrapper_calls import same_wrappers, wrapper_flags
 
 BROKER_TIMEOUT = 2.0
 HOLD_SECONDS = 3.0  # how long free slots wait for a local worker that is starting
@@ -141,6 +142,8 @@ class Membership:
             self.refuse(worker, _lacks_engine(worker))
         elif not identity.spec_revision and (flags := self._spec.newer_settings):
             self.refuse(worker, f"its rollmq is too old to know {' and '.join(flags)}. Upgrade it")
+        elif not same_wrappers(self._spec.wrappers, identity.wrappers):
+            self.refuse(worker, _other_wrappers(self._spec.wrappers, identity.wrappers))
         elif worker.max_instances < 1:
             self.refuse(worker, f"its --max-slots is below the {size} slots of one env object")
         if not self._leases.any_granted:
@@ -208,6 +211,13 @@ class Membership:
     def _remove(self, worker: WorkerState) -> None:
         self._leases.release_all(worker)
         del self.workers[worker.identity.name]
+
+
+def _other_wrappers(ours: tuple[str, ...], theirs: tuple[str, ...]) -> str:
+    if not theirs:
+        return f"the run's env has wrappers, and a worker imports only what it is told. Add: {wrapper_flags(ours)}"
+    fix = f"Start it with exactly these, in this order: {wrapper_flags(ours)}" if ours else "Leave that out"
+    return f"it has {wrapper_flags(theirs):.500}, and the run has {'other' if ours else 'no'} wrappers. {fix}"
 
 
 def _lacks_engine(worker: WorkerState) -> str:

@@ -73,8 +73,8 @@ def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
     size = settings.envs_per_instance
     spec = dataclasses.replace(settings, envs=size, env_concurrency="processes", reseed_steps=10 * MAX_STEPS).spec()
     tasks = task_schedule(resolve_tasks(settings.tasks), settings.seed).tasks_for(1) or ()
-    resolve(env, {})
-    source = env_source(env, settings.env_args)
+    resolve(env, {}, wrappers=settings.wrappers)
+    source = env_source(env, settings.env_args, settings.wrappers)
     order_tracker, findings = OrderTracker(spec, initial_snapshot(spec), replay=True), []
     with contextlib.closing(Supervisor()) as supervisor:  # for its reaper
         first = _Trial(source, spec, order_tracker, supervisor.tree_tag)

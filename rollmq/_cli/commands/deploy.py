@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 
-from rollmq._config.loading import convert, gather
+from rollmq._config.loading import check_changes, convert, gather
 from rollmq._config.per_command_settings import NOT_DEPLOYED, SET_BY_DEPLOY, DeploySettings
 from rollmq._config.unused_settings import Facts, warn_of_unused
 from rollmq._imports import import_late
@@ -22,6 +22,7 @@ from rollmq.deploy.deployment_spec import DeploymentSpec
 from rollmq.learner.native import support
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.settings import TrainSettings, flag
+from rollmq.schemas.wire.wrapper_calls import parse_wrapper
 
 log = logging.getLogger("rollmq")
 
@@ -45,6 +46,7 @@ def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
     own = {field.name: field for field in dataclasses.fields(TrainSettings) if field.name not in _SET_BY_PLATFORMS}
     deployment = DeploymentSpec(
         env=env,
+        wrappers=settings.wrappers,
         flags=tuple(word for key in own if key in given for word in _words(own[key], given[key])),
         run=settings.run,
         keys=os.path.relpath(keys, file.parent) if platform is compose else str(keys),
@@ -70,6 +72,7 @@ def deploy(name: str, env: str, keywords: dict[str, Any]) -> list[str]:
 def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings:
     settings = DeploySettings(**given)
     settings.spec()
+    check_changes(settings)
     obstacle = support.obstacle_in_settings(settings)
     if isinstance(settings.algo, str) and "." not in settings.algo:  # the user's own code may exist only over there
         algorithm = import_late("rollmq._config.algorithm_lookup").find_algorithm(settings.algo)
@@ -89,7 +92,8 @@ def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings
             )
     if not isinstance(settings.tasks, str | None):
         raise UsageError("`deploy` passes settings as flags. Save the tasks as JSON, and name that file.")
-    for code in map(str, (env, settings.algo, settings.policy, settings.tasks)):
+    sources = [parse_wrapper(text).source for text in settings.wrappers]
+    for code in map(str, (env, settings.algo, settings.policy, settings.tasks, *sources)):
         if contained and code.startswith(("~", "..")):
             raise UsageError(f"{code} will not be there in a container. Give its path in the image, from /app.")
     return settings
