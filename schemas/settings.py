@@ -290,13 +290,13 @@ class TrainSettings(RunSettings):
     policy_args: dict[str, Any] = setting(
         {}, "A keyword argument for --policy. The value is read as JSON if it can be.", "KEY=VALUE", flag="policy-arg"
     )
-    init_from: str | None = setting(
-        None, "Start from the weights and normalisers of this run or snapshot.", "DIR", fixed=False
-    )
+    init_from: str | None = setting(None, "Start from the weights and normalisers of this run or snapshot.", "DIR")
     eval_every: Count | None = setting(
         None, "Evaluate the policy every so many steps, and keep the best one in best/.", "STEPS", fixed=False
     )
-    eval_episodes: Count = setting(DEFAULT_EVAL_EPISODES, "How many episodes an evaluation plays.", fixed=False)
+    eval_episodes: Count | None = setting(
+        None, f"How many episodes an evaluation plays. Default: {DEFAULT_EVAL_EPISODES}.", fixed=False
+    )
     eval_envs: Count | None = setting(
         None, "How many further envs evaluation has. Default: as many as --envs or as its episodes.", fixed=False
     )

@@ -69,6 +69,7 @@ class Identity(Struct, frozen=True):
     kernels: int = 0  # the version of its compiled kernels, or 0 if it has none
     spec_revision: int = 0
     wrappers: tuple[str, ...] = ()  # that its own command line names
+    pair: str = ""  # it shares this with the process that evaluates beside it, also after either is replaced
 
 
 class Failure(Struct, frozen=True):
@@ -139,6 +140,8 @@ class OptionalColumns(Struct, frozen=True, array_like=True):
 
     mask: Annotated[int, Meta(ge=0, le=1 << 24)] = 0
     state: Annotated[int, Meta(ge=0, le=1 << 24)] = 0
+    # The shape of each info key, if any of them is an array.
+    info_shapes: tuple[tuple[Annotated[int, Meta(ge=1, le=1 << 24)], ...], ...] = ()
 
 
 class DataMessage(Struct, frozen=True, tag="parcel"):
@@ -153,6 +156,7 @@ class DataMessage(Struct, frozen=True, tag="parcel"):
     codec: Codec = "none"
     sizes: tuple[Whole, ...] = ()  # of the other frames before they were compressed
     inexact_causes: tuple[str, ...] = ()  # why the worker's envs would not give these rows again
+    episode_values: tuple[bytes, ...] = ()  # for each policy; none if the sender does not look at `info`
 
 
 ToLearner = Report | Busy | Death | Broker | NewTasks
