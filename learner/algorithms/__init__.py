@@ -17,7 +17,7 @@ from rollmq.learner.algorithms.common.hyperparameters import (
     ReplaySettings,
 )
 from rollmq.learner.algorithms.common.interface import Algorithm, Context, SamplingNeeds
-from rollmq.learner.algorithms.common.schedules import replay_metrics, shuffled_minibatches
+from rollmq.learner.algorithms.common.schedules import excess_kl, replay_metrics, scheduled_values, shuffled_minibatches
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import UsageError
 
@@ -53,11 +53,13 @@ __all__ = [
     "defaults",
     "estimate_advantages",
     "evaluate_actions",
+    "excess_kl",
     "mean_metrics",
     "policy_params",
     "polyak_update",
     "replay_metrics",
     "replay_minibatches",
+    "scheduled_values",
     "shuffled_minibatches",
     "standardise",
 ]

@@ -10,6 +10,7 @@ from rollmq.learner.algorithms.common.hyperparameters import (
     NonNegative,
     Positive,
     ReplaySettings,
+    Schedule,
 )
 
 __all__ = ["A2C", "DQN", "IMPALA", "PPO", "PRESETS", "SAC"]
@@ -20,6 +21,9 @@ class PPO(ActorCriticSettings):
     epochs: Count = 10
     minibatch: Count = 512
     clip: Positive = 0.2
+    clip_schedule: Schedule = None
+    final_clip: NonNegative | None = None
+    target_kl: Positive | None = None
 
 
 @dataclass(frozen=True)

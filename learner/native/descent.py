@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from rollmq.learner.algorithms.common.interface import ADAM_BETAS, OPTIMISER_EPSILON, not_finite
-from rollmq.learner.algorithms.common.schedules import learning_rate
+from rollmq.learner.algorithms.common.schedules import learning_rate, scheduled_values
 from rollmq.learner.native.agent import NativeAgent
 from rollmq.native import _kernels
 from rollmq.native.mlp import aligned_zeros
@@ -29,6 +29,7 @@ class Descent:
 
     def __init__(self, agent: NativeAgent, progress: float) -> None:
         self._agent, self.rate = agent, learning_rate(agent.settings, progress)
+        self.scheduled = scheduled_values(agent.settings, progress)
         self.gradient = aligned_zeros(len(agent.weights))
         self._spares: list[np.ndarray] = []
         self._pool = ThreadPoolExecutor(agent.threads - 1, "rollmq-update") if agent.threads > 1 else None
@@ -41,13 +42,23 @@ class Descent:
             self._pool.shutdown()
 
     def step(self, kernel: Kernel, rows: int) -> list[float]:
-        """Returns the mean of each of the kernel's metrics, and then the gradient's norm before clipping."""
-        agent, gradient = self._agent, self.gradient
+        metrics = self.measure(kernel, rows)
+        self.move(norm=metrics[-1])
+        return metrics
+
+    def measure(self, kernel: Kernel, rows: int) -> list[float]:
+        """Finds the gradient. Returns the mean of each of the kernel's metrics, and then the gradient's norm."""
+        gradient = self.gradient
         parts = min(rows // PART_ROWS, rows * len(gradient) // PART_WORK, MAX_PARTS)
         sums = self._in_parts(kernel, rows, parts) if parts > 1 else kernel(0, rows, gradient)
-        norm, limit = _kernels.norm(gradient), agent.settings.max_grad_norm
+        norm = _kernels.norm(gradient)
         if not math.isfinite(sum(sums) + norm):
             raise not_finite((sums[0] + sums[1]) / rows, norm)
+        return [total / rows for total in sums] + [norm]
+
+    def move(self, norm: float) -> None:
+        """Clips the gradient that was last measured, and takes the optimiser's step."""
+        agent, gradient, limit = self._agent, self.gradient, self._agent.settings.max_grad_norm
         factor, moments = limit / max(norm, limit), agent.moments
         agent.steps += 1
         if "square_avg" in moments:
@@ -56,7 +67,6 @@ class Descent:
         else:
             arrays = agent.weights, gradient, moments["exp_avg"], moments["exp_avg_sq"]
             _kernels.adam(*arrays, factor, self.rate, *ADAM_BETAS, OPTIMISER_EPSILON, agent.steps)
-        return [total / rows for total in sums] + [norm]
 
     def _in_parts(self, kernel: Kernel, rows: int, parts: int) -> list[float]:
         spans, threads = [*itertools.pairwise(rows * part // parts for part in range(parts + 1))], self._agent.threads

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollmq.learner.algorithms import Batch, Context, shuffled_minibatches
+from rollmq.learner.algorithms import Batch, Context, excess_kl, shuffled_minibatches
 from rollmq.learner.native.agent import NativeAgent, moments_of, tower_places
 from rollmq.learner.native.descent import Descent, mean_metrics
 from rollmq.learner.policies.specification import ACTOR_GAIN, CLIP, VARIANCE_FLOOR, actor_columns
@@ -24,6 +24,8 @@ ACTOR, CRITIC = "policy.module.actor", "policy.module.critic"
 MASKED_LOGIT = np.float32(-1e9)
 _LOSSES = {"policy_loss": 0, "value_loss": 1, "entropy": 2}
 _NORM = {"grad_norm": -1}
+_APPROX_KL = 3
+_LEAST_CLIP = 1e-30  # a schedule may end at 0, which to the kernel means no clipping
 
 
 class Experience(NamedTuple):
@@ -68,18 +70,31 @@ prepare_a2c = functools.partial(prepare, moments=("square_avg",))
 def ppo(agent: NativeAgent, batch: Batch, settings: Any, context: Context) -> dict[str, float]:
     data, explained_variance = estimate_advantages(agent, batch, context.lagged)
     with Descent(agent, context.progress) as descent:
-        step = _Steps(agent, descent, data, clip=settings.clip)
+        step = _Steps(agent, descent, data, clip=max(descent.scheduled.get("clip", settings.clip), _LEAST_CLIP))
+        steps: list[list[float]] = []
+        stopped_at = None
         for _ in range(settings.epochs):
-            last_epoch = [*map(step, shuffled_minibatches(agent, data, settings.minibatch, context.rng))]
-    metrics = mean_metrics(last_epoch, _LOSSES | {"approx_kl": 3, "clip_fraction": 4} | _NORM)
-    return metrics | {"explained_variance": explained_variance, "lr": descent.rate}
+            minibatches = shuffled_minibatches(agent, data, settings.minibatch, context.rng)
+            for minibatch in minibatches:
+                measured = step.measure(minibatch)
+                if settings.target_kl and steps and (stopped_at := excess_kl(agent, measured[_APPROX_KL])):
+                    break
+                descent.move(norm=measured[-1])
+                steps.append(measured)
+            if stopped_at:
+                break
+    metrics = mean_metrics(steps[-len(minibatches) :], _LOSSES | {"approx_kl": _APPROX_KL, "clip_fraction": 4} | _NORM)
+    if settings.target_kl:
+        metrics |= {"approx_kl": stopped_at or metrics["approx_kl"], "epochs": len(steps) / len(minibatches)}
+    return metrics | {"explained_variance": explained_variance, "lr": descent.rate} | descent.scheduled
 
 
 def a2c(agent: NativeAgent, batch: Batch, settings: Any, context: Context) -> dict[str, float]:
     data, explained_variance = estimate_advantages(agent, batch, context.lagged)
     with Descent(agent, context.progress) as descent:
         only_step = _Steps(agent, descent, data)(np.arange(len(batch)))
-    return mean_metrics([only_step], _LOSSES | _NORM) | {"explained_variance": explained_variance, "lr": descent.rate}
+    metrics = mean_metrics([only_step], _LOSSES | _NORM)
+    return metrics | {"explained_variance": explained_variance, "lr": descent.rate} | descent.scheduled
 
 
 def impala(agent: NativeAgent, batch: Batch, settings: Any, context: Context) -> dict[str, float]:
@@ -96,6 +111,7 @@ def impala(agent: NativeAgent, batch: Batch, settings: Any, context: Context) ->
         "importance_weight": moments_of(data.weight)[0].item(),
         "explained_variance": explained_variance,
         "lr": descent.rate,
+        **descent.scheduled,
     }
 
 
@@ -146,8 +162,12 @@ class _Steps:
             [scale[:, gaussians[:, 1]], scale[:, gaussians[:, 2]]]
         )
         model = agent.widths(len(columns)), agent.relu, entries[:, 0].copy(), units
-        loss = clip, agent.settings.vf_coef, agent.settings.ent_coef, standardise
+        loss = clip, agent.settings.vf_coef, descent.scheduled.get("ent_coef", agent.settings.ent_coef), standardise
         self._descent, self._arguments = descent, (model, data, loss, agent.weights)
 
     def __call__(self, rows: np.ndarray) -> list[float]:
         return self._descent.step(functools.partial(_kernels.actor_critic, *self._arguments, rows), len(rows))
+
+    def measure(self, rows: np.ndarray) -> list[float]:
+        """The metrics of a step that is not yet made."""
+        return self._descent.measure(functools.partial(_kernels.actor_critic, *self._arguments, rows), len(rows))

@@ -17,6 +17,7 @@ from rollmq.learner.policies.networks import BUILT_IN, ActorOnlyPolicy, Policy
 from rollmq.learner.training.engine import MakeContext, NetworkFacts
 from rollmq.learner.training.seed_sequences import SeedFor
 from rollmq.learner.training.trainer_config import TrainerConfig
+from rollmq.learner.training.unused_hyperparameters import warn_of_unreported_schedules
 from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import PolicyLayouts
@@ -70,6 +71,8 @@ def update(config: TrainerConfig, agent: Agent, batch: Batch, context: MakeConte
         # Afterwards, so that the update saw the observations as the workers did.
         agent.policy.update_statistics(rows_of(batch).obs, agent.process_group)
         agent.process_group.broadcast_buffers(agent.policy.module)
+    if not any(counters):  # the run's first update
+        warn_of_unreported_schedules(config, metrics)
     return metrics
 
 

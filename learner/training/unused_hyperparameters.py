@@ -1,8 +1,9 @@
 """Warns of what `--set` asked for, and the agents that were built have no use for."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from rollmq.learner.algorithms.common.schedules import SCHEDULED
 from rollmq.learner.policies.specification import is_normalised
 from rollmq.learner.training.engine import NetworkFacts
 from rollmq.learner.training.trainer_config import TrainerConfig
@@ -24,6 +25,18 @@ def warn_of_unused_hyperparameters(config: TrainerConfig, agents: Sequence[tuple
             by_reason.setdefault(by_agent[0][name], []).append(name)
     for reason, names in by_reason.items():
         log.warning("Ignoring %s: %s", ", ".join(f"--set {name}" for name in names), reason)
+
+
+def warn_of_unreported_schedules(config: TrainerConfig, metrics: Collection[str]) -> None:
+    """A user's algorithm inherits these settings, and only its metrics can show that it follows them."""
+    chosen = config.hyperparameters
+    shown_by = {"target_kl": "epochs"}
+    for name in SCHEDULED:
+        if getattr(chosen, f"{name}_schedule", None) != "constant":
+            shown_by |= {f"{name}_schedule": name, f"final_{name}": name}
+    for name, metric in shown_by.items():
+        if name in config.asked and getattr(chosen, name) is not None and metric not in metrics:
+            log.warning("The algorithm's `update` returns no %r, so it may be ignoring --set %s", metric, name)
 
 
 def _unused(config: TrainerConfig, layouts: PolicyLayouts, facts: NetworkFacts) -> Iterator[tuple[str, str]]:
@@ -51,3 +64,15 @@ def _unused(config: TrainerConfig, layouts: PolicyLayouts, facts: NetworkFacts) 
                 yield name, reason
     if facts.squashes and not chosen.scale_actions:
         yield "scale_actions", "a squashed action is always scaled to its Box"
+    for name in SCHEDULED:
+        if getattr(chosen, f"{name}_schedule", None) == "constant":
+            yield f"final_{name}", f"{name}_schedule is constant"
+    shape, anneals = getattr(chosen, "lr_schedule", None), getattr(chosen, "anneal_lr", False)
+    if shape and anneals == (shape == "constant"):
+        yield "anneal_lr", f"lr_schedule is {shape}"
+    elif not (shape or anneals) and getattr(chosen, "final_lr", None) is not None:
+        yield "anneal_lr", "final_lr gives the learning rate a linear schedule"
+    if getattr(chosen, "ent_coef_schedule", None) in ("linear", "cosine") and not (
+        getattr(chosen, "ent_coef", 1) or getattr(chosen, "final_ent_coef", None)
+    ):
+        yield "ent_coef_schedule", "ent_coef is 0 from the start to the end"

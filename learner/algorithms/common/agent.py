@@ -80,7 +80,7 @@ class Agent(nn.Module):
         return self.policy.normalise([self.to_tensor(leaf) for leaf in obs])
 
     def set_learning_rate(self, progress: float) -> float:
-        """Sets and returns `settings.lr`, which with `settings.anneal_lr` falls linearly to 0."""
+        """Sets and returns `settings.lr`, or the present value of its schedule."""
         rate = learning_rate(self.settings, progress)
         for group in self.optimiser.param_groups:
             group["lr"] = rate

@@ -12,6 +12,7 @@ Count = Annotated[int, Meta(ge=1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e30)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
+Schedule = Literal["constant", "linear", "cosine"] | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class ActorCriticSettings(NetworkSettings):
     max_grad_norm: Positive = 0.5
     normalise_reward: bool = True
     bptt: Count = 16
+    lr_schedule: Schedule = None
+    final_lr: NonNegative | None = None
+    ent_coef_schedule: Schedule = None
+    final_ent_coef: NonNegative | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class ReplaySettings(NetworkSettings):
     minibatch: Count = 256
     updates_per_step: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
     n_step: Annotated[int, Meta(ge=1, le=1000)] = 1
+    lr_schedule: Schedule = None
+    final_lr: NonNegative | None = None
 
     def __post_init__(self) -> None:
         if self.warmup > self.buffer:

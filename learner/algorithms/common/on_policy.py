@@ -102,7 +102,7 @@ def estimate_advantages(agent: Agent, batch: Batch, lagged: bool = False) -> Exp
 def evaluate_actions(
     agent: Agent, data: Experience, minibatch: np.ndarray | None = None, *, log_entropy: bool = True
 ) -> Evaluation:
-    """On a minibatch, or on all rows. The entropy is left at 0 unless it is to be logged or `ent_coef` is above 0."""
+    """On a minibatch, or on all rows. The entropy is left at 0 unless it is to be logged or has a weight."""
     inputs, action_layout = data.inputs, agent.layouts.action
     sequences = slice(None) if minibatch is None else minibatch
     if inputs.state is None:
@@ -112,7 +112,8 @@ def evaluate_actions(
         rows, params, value = _unroll(agent, inputs, data.starts[sequences], data.lengths[sequences])
     action = action_layout.nest([leaf.index_select(0, rows) for leaf in inputs.action])
     distribution = Distribution(action_layout, params, None if inputs.mask is None else inputs.mask[rows])
-    with torch.set_grad_enabled(in_loss := agent.settings.ent_coef > 0):
+    in_loss = agent.settings.ent_coef > 0 or bool(getattr(agent.settings, "final_ent_coef", None))
+    with torch.set_grad_enabled(in_loss):
         entropy = distribution.entropy().mean() if in_loss or log_entropy else params.new_zeros(())
     return Evaluation(rows, distribution.log_prob(action), entropy, value)
 

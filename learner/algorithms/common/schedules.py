@@ -10,9 +10,40 @@ from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer, Transit
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import UsageError
 
+SCHEDULED = ("lr", "clip", "ent_coef")  # each has the settings NAME_schedule and final_NAME
+KL_MARGIN = 1.5  # over `target_kl`, as in Stable-Baselines3
+
+
+def scheduled_values(settings: Any, progress: float) -> dict[str, float]:
+    """The value of each of `lr`, `clip` and `ent_coef` that has a schedule, when this share of the run is done."""
+    values, progress = {}, min(progress, 1)
+    for name in SCHEDULED:
+        final = getattr(settings, f"final_{name}", None)
+        implied = final is not None or (name == "lr" and getattr(settings, "anneal_lr", False))
+        shape = getattr(settings, f"{name}_schedule", None) or ("linear" if implied else "constant")
+        if shape in ("linear", "cosine") and hasattr(settings, name):
+            left = _half_cosine(progress) if shape == "cosine" and 0 < progress < 1 else 1 - progress
+            values[name] = getattr(settings, name) * left + (final or 0.0) * (1 - left)
+    return values
+
+
+def _half_cosine(progress: float) -> float:
+    """(1 + cos(pi * progress)) / 2, by the sine's series, because libm's last bit differs between systems."""
+    angle, series = math.pi * (0.5 - progress), 1.0
+    for order in range(24, 0, -2):
+        series = 1 - series * angle * angle / (order * (order + 1))
+    return min(max((1 + angle * series) / 2, 0.0), 1.0)
+
 
 def learning_rate(settings: Any, progress: float) -> float:
-    return settings.lr * (1 - progress if settings.anneal_lr else 1)
+    return scheduled_values(settings, progress).get("lr", settings.lr)
+
+
+def excess_kl(agent: Any, approx_kl: float) -> float | None:
+    """The mean of the ranks' estimates, if it is so far above `target_kl` that the update should stop."""
+    estimates = agent.process_group.gather(approx_kl)
+    mean = sum(estimates) / len(estimates)
+    return mean if mean > KL_MARGIN * agent.settings.target_kl else None
 
 
 def shuffled_minibatches(agent: Any, data: Any, size: int, rng: np.random.Generator) -> list[np.ndarray]:

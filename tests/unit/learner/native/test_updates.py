@@ -105,6 +105,36 @@ def test_two_updates_leave_torchs_checkpoint_and_metrics(algo, given, action, la
     BothEngines(algo, action, 2, ent_coef=0.1, lr=1e-3, **given).compare(2, lagged)
 
 
+@pytest.mark.parametrize("algo", ["ppo", "a2c", "impala"])
+def test_a_schedule_makes_the_update_of_its_present_value(algo):
+    given = {"lr": 1e-3, "lr_schedule": "cosine", "final_lr": 1e-4, "ent_coef": 0, "final_ent_coef": 0.8}
+    own = {"epochs": 2, "clip": 0.05, "final_clip": 0.01} if algo == "ppo" else {}
+    scheduled = BothEngines(algo, "nested", 2, **given, **own)
+    metrics = scheduled.compare(1)
+    assert metrics["ent_coef"] == 0.1 and metrics.get("clip", 0.045) == pytest.approx(0.045)
+    present = {name: metrics[name] for name in ("lr", "clip", "ent_coef") if name in metrics}
+    constant = BothEngines(algo, "nested", 2, anneal_lr=False, **present, **({"epochs": 2} if own else {}))
+    assert constant.compare(1).keys() == metrics.keys() - {"clip", "ent_coef"}
+    for one in (engine, torch_engine):
+        np.testing.assert_equal(scheduled.tensors(one), constant.tensors(one))
+
+
+def test_target_kl_stops_both_before_the_same_step():
+    given = {"epochs": 20, "minibatch": 40, "lr": 3e-3}
+    stopped = BothEngines("ppo", "nested", 2, target_kl=0.02, **given)
+    metrics = stopped.compare(1, lagged=True)
+    assert metrics["approx_kl"] > 0.03 and 1 < metrics["epochs"] < 20
+    steps = metrics["epochs"] * round(len(stopped.batch) / 40)
+    assert stopped.tensors(engine)["default/optimiser/0/step"] == round(steps)
+
+
+@pytest.mark.parametrize("one", [engine, torch_engine])
+def test_a_target_kl_that_is_not_reached_changes_no_bit(one):
+    plain, limited = (BothEngines("ppo", "nested", 2, epochs=2, minibatch=40, target_kl=kl) for kl in (None, 1e9))
+    assert plain.update(one, 0) | {"epochs": 2} == limited.update(one, 0)
+    np.testing.assert_equal(plain.tensors(one), limited.tensors(one))
+
+
 REPLAY = {"warmup": 0, "buffer": 500, "minibatch": 70, "updates_per_step": 0.03, "n_step": 3, "normalise_obs": True}
 
 

@@ -49,13 +49,20 @@ CASES = [
     ({"algo": "sac"}, {"scale_actions": False}, [(VECTOR, VECTOR)], "scale_actions"),
     ({"policy": recurrent}, {"bptt": 4}, [(VECTOR, CHOICE)], ""),
     ({}, {"normalise_obs": "false"}, [(CHOICE, CHOICE)], ""),
+    ({}, {"lr_schedule": "cosine", "anneal_lr": True, "final_lr": 0, "final_clip": 0.1}, [(VECTOR, CHOICE)], ""),
+    ({}, {"lr_schedule": "cosine", "anneal_lr": False}, [(VECTOR, CHOICE)], "anneal_lr"),
+    ({}, {"final_lr": 0, "anneal_lr": False}, [(VECTOR, CHOICE)], "anneal_lr"),
+    ({}, {"lr_schedule": "constant", "anneal_lr": True, "final_lr": 0}, [(VECTOR, CHOICE)], "anneal_lr final_lr"),
+    ({}, {"clip_schedule": "constant", "final_clip": 0.1}, [(VECTOR, CHOICE)], "final_clip"),
+    ({}, {"ent_coef_schedule": "constant", "final_ent_coef": 0.1}, [(VECTOR, CHOICE)], "final_ent_coef"),
+    ({}, {"ent_coef_schedule": "linear"}, [(VECTOR, CHOICE)], "ent_coef_schedule"),
 ]
 
 # Every update of every algorithm that has one of these uses it.
 ALWAYS_USED = """
     anneal_lr buffer cg_damping cg_rows cg_steps clip ent_coef epochs explore_share final_epsilon gae_lambda gamma
     initial_alpha inner_lr lr max_grad_norm max_kl minibatch n_step normalise_reward target_every tau updates_per_step
-    vf_coef warmup
+    vf_coef warmup clip_schedule lr_schedule target_kl
 """
 
 
