@@ -16,7 +16,7 @@ from rollmq.schemas.errors import Error, SpaceError, UsageError, suggest
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.run_file_names import policy_file
 from rollmq.schemas.spaces.description import DEFAULT_POLICY
-from rollmq.schemas.spaces.json_values import json_annotation, read_action, write_value
+from rollmq.schemas.spaces.json_values import json_annotation, read_action, stack_advice, write_value
 from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.spaces.spaces_file import write_space
 from rollmq.workers.inference.request_runner import RequestRunner
@@ -116,7 +116,8 @@ class Served:
         try:
             obs = msgspec.convert(obs, self._obs_type)
         except msgspec.ValidationError as error:
-            raise SpaceError(f"obs does not fit its space: {str(error).replace('`$', '`obs')}") from None
+            advice = stack_advice(self.runner.layouts.obs, obs)
+            raise SpaceError(f"obs does not fit its space: {str(error).replace('`$', '`obs')}{advice}") from None
         leaves = read_action(self.runner.layouts.obs, obs)  # as with actions, only a Box may leave its bounds
         width = self.runner.state_width
         with np.errstate(over="ignore"):

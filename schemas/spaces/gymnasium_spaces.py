@@ -41,9 +41,12 @@ def _describe(space: Any, name: str, depth: int) -> Space:
     for kind, leaf_type in LEAF_KINDS.items():
         if isinstance(space, leaf_type.GYM_TYPE):
             return _describe_leaf(kind, space, name)
+    is_key = depth == 1 and name.endswith("']") and "observation_space[" in name
     raise SpaceError(
         f"{name} is a {type(space).__module__}.{type(space).__name__}, which rollmq cannot carry. Wrap the env so "
         "that it uses Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
+        + " Or leave that key out, with --drop-obs KEY."
+        * is_key
     )
 
 

@@ -1,6 +1,7 @@
 """Observations and actions as JSON: nested as their space is, with each array as lists or as base64 of its bytes."""
 
 import base64
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,24 @@ from rollmq.schemas.spaces.leaves import Leaf
 
 def read_value(layout: Layout, value: Any, *batch_shape: int) -> Arrays:
     """From JSON or from Python. The arrays are finite, and may share the value's memory."""
-    return [_read_leaf(leaf, _part(leaf, value), batch_shape) for leaf in layout.leaves]
+    try:
+        return [_read_leaf(leaf, _part(leaf, value), batch_shape) for leaf in layout.leaves]
+    except SpaceError as error:
+        raise SpaceError(f"{error}{stack_advice(layout, value, *batch_shape)}") from None
+
+
+def stack_advice(layout: Layout, value: Any, *batch_shape: int) -> str:
+    """What to add to an error about a value that looks like one frame of a stacked observation."""
+    for leaf in layout.leaves:
+        with contextlib.suppress(SpaceError, ValueError, TypeError, RuntimeError):
+            may_be_stack = leaf.name.startswith("obs") and len(leaf.shape) >= (1 if leaf.categorical else 2)
+            if may_be_stack and np.shape(_part(leaf, value)) == (*batch_shape, *leaf.shape[1:]):
+                count = leaf.shape[0]
+                return (
+                    f". A policy that was trained with --frame-stack {count} takes the last {count} observations along "
+                    "a new first axis, oldest first"
+                )
+    return ""
 
 
 def read_action(layout: Layout, value: Any, *batch_shape: int) -> Arrays:

@@ -14,6 +14,7 @@ from rollmq.schemas.spaces.gymnasium_spaces import describe_both
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import TERMINATED, TRUNCATED, EnvSpec, select_info
+from rollmq.workers.envs.wrapping.observations import kept_space
 
 
 class BatchedAdapter:
@@ -26,7 +27,8 @@ class BatchedAdapter:
         self._sim, self._keys = sim, (MASK, *spec.info_keys)
         self._waiting = np.zeros(sim.num_envs, np.bool_)  # for an action, or for us to reset them
         self._all = np.arange(sim.num_envs)
-        spaces = EnvSpaces({DEFAULT_POLICY: describe_both(sim.single_observation_space, sim.single_action_space)})
+        observed = kept_space(sim.single_observation_space, spec)
+        spaces = EnvSpaces({DEFAULT_POLICY: describe_both(observed, sim.single_action_space)})
         seedable = getattr(sim, "seedable", True)
         self.env_spec = EnvSpec("batched", spaces, seedable and getattr(sim, "replayable", True), seedable)
 

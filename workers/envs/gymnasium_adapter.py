@@ -12,6 +12,7 @@ from rollmq.schemas.spaces.gymnasium_spaces import describe_both
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import EnvSpec, find_attribute, reset_with, select_info
+from rollmq.workers.envs.wrapping.observations import kept_space
 
 
 class GymnasiumAdapter:
@@ -24,7 +25,7 @@ class GymnasiumAdapter:
         self._trim = trim_info
         if not trim_info:
             self.step = env.step  # type: ignore[method-assign]
-        spaces = EnvSpaces({DEFAULT_POLICY: describe_both(env.observation_space, env.action_space)})
+        spaces = EnvSpaces({DEFAULT_POLICY: describe_both(kept_space(env.observation_space, spec), env.action_space)})
         self.env_spec = EnvSpec("single", spaces, bool(find_attribute(env, "replayable", True)))
 
     def reset(self, sub_envs: Sequence[int], seeds: Sequence[int] | None, tasks: Sequence[Task | None]) -> Any:

@@ -18,6 +18,7 @@ from rollmq.workers.envs.factory import Factory
 from rollmq.workers.envs.gymnasium_adapter import GymnasiumAdapter
 from rollmq.workers.envs.pettingzoo_adapter import PettingZooAdapter
 from rollmq.workers.envs.vector_adapter import VectorEnvAdapter
+from rollmq.workers.envs.wrapping.observations import with_changed_observations
 from rollmq.workers.supervision.watchdog import STEP
 from rollmq.workers.user_code import file_modules
 from rollmq.workers.user_code.lasting_state import normalisers
@@ -92,7 +93,7 @@ class EnvHandle:
             started = time.monotonic()
             self._env = self._factory.build(self.slot, self._spec)
             seconds = time.monotonic() - started
-            self._adapter = _adapt(self._env, self._spec)
+            self._adapter = with_changed_observations(_adapt(self._env, self._spec), self._spec, self.slot)
             self.calls[STEP] = self._adapter.step
             self._adapter.env_spec = self._with_code(self._adapter.env_spec, env_classes(self._env))
             replayable = self._adapter.env_spec.replayable and not self._spec.no_replay

@@ -15,6 +15,7 @@ from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import find_attribute, give_task, info_numbers
 from rollmq.workers.envs.autoreset import Autoreset
+from rollmq.workers.envs.wrapping.observations import kept_space
 from rollmq.workers.inference.masks import flat_mask
 
 
@@ -35,7 +36,7 @@ class VectorEnvAdapter:
             raise SpaceError("a `batch_size` below `num_envs` makes the rows depend on timing. Leave it out")
         if self._wraps_envs and any(self._base.call("has_wrapper_attr", "replayable")):
             self.replayable = self.replayable and all(self._base.get_attr("replayable"))
-        self._obs = layout(describe(env.single_observation_space, "observation_space"), "obs")
+        self._obs = layout(describe(kept_space(env.single_observation_space, spec), "observation_space"), "obs")
         self._autoreset = Autoreset(env, self._obs, self.replayable)
         self._never_resets = self._autoreset.mode is AutoresetMode.DISABLED
         self._partial_resets = self._wraps_envs or self._ale or self._envpool or self._never_resets

@@ -12,7 +12,7 @@ from typing import Any
 from rollmq._api import startup
 from rollmq._api.loading import policy_names
 from rollmq._api.saved_policies import sampler_for_saved_run, warn_of_other_env_settings
-from rollmq._config.loading import gather_asked, with_mode
+from rollmq._config.loading import convert, gather_asked, with_mode
 from rollmq._config.per_command_settings import SampleSettings
 from rollmq._config.saved import read_settings
 from rollmq._config.tasks import resolve_tasks, task_schedule
@@ -28,6 +28,7 @@ log = logging.getLogger("rollmq")
 
 ORDERS_AHEAD = 8
 FILE_SECONDS = 5.0  # the most that a kill costs a recording
+_SHAPE_OBSERVATIONS = ("frame_stack", "drop_obs", "critic_only")
 
 
 def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dict[str, Any]], None]) -> dict[str, Any]:
@@ -74,6 +75,9 @@ def _settings(keywords: dict[str, Any]) -> SampleSettings:
     stored = read_settings(folder)
     if settings.spaces_from is None:
         warn_of_other_env_settings(stored, settings)
+    if not settings.external:  # whose clients must themselves send what the policy takes
+        inherited = {name: stored[name] for name in _SHAPE_OBSERVATIONS if name not in given}
+        settings = dataclasses.replace(settings, **convert(SampleSettings, inherited))
     if not settings.agent_policies and policy_names(folder):  # its policies cannot act without their mapping
         return dataclasses.replace(settings, agent_policies=stored["agent_policies"])
     return settings
