@@ -1,6 +1,8 @@
 """Workers whose code is not, or is no longer, the run's."""
 
 import os
+import re
+import shlex
 import signal
 
 import pytest
@@ -42,6 +44,18 @@ def test_a_fleet_that_waits_follows_edits_and_strangers_are_named(cli, redis, wr
     assert "its code of the env differs from the run's in rewards.py" in worker.wait(1).err
     cli("worker", "here/env.py:other", *where)
     assert not learner.summary()["bit_exact"] and "runs the env env:other, and the run's is env:make" in learner.err
+
+
+def test_a_worker_joins_with_the_flags_that_its_refusal_gives(cli, redis, write):
+    where = ("--redis", redis.url)
+    write("short.py", "from gymnasium.wrappers import TimeLimit as Short")
+    cli("broker", *where)
+    changes = ("--wrapper", "short.py:Short( max_episode_steps = 3 )", "--frame-stack", 2)
+    learner = cli("sample", "CartPole-v1", *changes, "--workers", 0, "--envs", 1, "--steps", 64, "--json", *where)
+    flags = re.search(r"Add: (.*)", cli("worker", "CartPole-v1", *where).wait(1).err)[1]
+    cli("worker", "CartPole-v1", *shlex.split(flags), *where)
+    summary = learner.summary()
+    assert (summary["mean_return"], summary["bit_exact"]) == (3, True)
 
 
 @pytest.mark.parametrize(

@@ -85,3 +85,10 @@ def test_a_config_file_becomes_flags_and_a_changed_file_is_kept(keys):
 def test_what_could_not_start_is_refused_before_it_is_queued(engine, settings, message, keys):
     with pytest.raises(rollmq.UsageError, match=message):
         deploy(engine, "CartPole-v1", settings)
+
+
+@pytest.mark.parametrize("engine", PLATFORMS)
+def test_workers_get_the_wrappers_and_no_other_change_of_the_env(engine, keys):
+    text = written(engine, wrappers=["ClipAction", "own.py:Noisy(a=1)"], frame_stack=4)
+    assert text.count("--wrapper=ClipAction") == text.count("--wrapper=own.py:Noisy(a=1)") == 2
+    assert text.count("--frame-stack=4") == 1
