@@ -124,6 +124,20 @@ def spread(lab: Lab) -> Iterator[Figure]:
             yield Figure(f"{name}, {actions} actions", summary["mean_return"], at_least=target)
 
 
+def mappo(lab: Lab) -> Iterator[Figure]:
+    """The runs of `spread`, with and without the env's state in the critic. It has no target."""
+    for name, flag in (("own observation", ""), ("with the state", " --critic-only state")):
+        returns = []
+        for seed in SEEDS:
+            run = lab.train(f"examples/spread.py:spread --set gamma=0.9 --seed {seed}{flag}")
+            returns.append(lab.eval(run, "--episodes 500")["mean_return"])
+            yield Figure(f"{name}, seed {seed}", returns[-1])
+            last_lines = (run / "metrics.jsonl").read_text().splitlines()[-10:]
+            explained = statistics.mean(json.loads(line)["explained_variance"] for line in last_lines)
+            yield Figure(f"{name}, seed {seed}, explained variance", explained)
+        yield Figure(f"{name}, mean", statistics.mean(returns))
+
+
 def tictactoe(lab: Lab) -> Iterator[Figure]:
     run = lab.train("examples/tictactoe.py:tictactoe --self-play 10")
     summary = lab.eval(run, "--opponent random --episodes 1000")
@@ -193,7 +207,7 @@ def hopper(lab: Lab) -> Iterator[Figure]:
 _PRESETS = (impala, dqn, sac, acrobot, lander, cheetah, hopper)
 EXPERIMENTS: dict[str, Callable[[Lab], Iterator[Figure]]] = {
     function.__name__: function
-    for function in (cartpole, pendulum, unaided, *_PRESETS, maml, spread, tictactoe, memory, flush)
+    for function in (cartpole, pendulum, unaided, *_PRESETS, maml, spread, mappo, tictactoe, memory, flush)
 }
 
 

@@ -33,7 +33,7 @@ INLINE float policy_loss(float logp, float old_logp, float advantage, float clip
 KERNEL void accumulate_gradient(const ActorCritic *model, Pass *actor, Pass *critic, Likelihood *l,
                                 const Experience *batch, const int64_t *rows, Part part, const Loss *loss,
                                 float *gradient, double *sums) {
-    const size_t inputs = model->actor.widths[0], outputs = model->actor.widths[model->actor.layers];
+    const size_t inputs = model->critic.widths[0], outputs = model->actor.widths[model->actor.layers];
     const float share = 1 / (float)part.count, *std_factors = model->units + 2 * outputs;
     float *of_critic = gradient + mlp_size(&model->actor), *of_stds = of_critic + mlp_size(&model->critic);
     Standardiser advantages = standardiser(batch->advantage, rows, loss->standardise ? part.count : 0);
@@ -41,8 +41,8 @@ KERNEL void accumulate_gradient(const ActorCritic *model, Pass *actor, Pass *cri
     for (size_t first = part.first; first < part.stop; first += BLOCK_ROWS) {
         size_t block = block_size(first, part.stop);
         for (size_t i = 0; i < block; i++)
-            memcpy(input_row(actor, i), batch->features + rows[first + i] * inputs, inputs * sizeof(float));
-        memcpy(input_row(critic, 0), input_row(actor, 0), block * padded(inputs) * sizeof(float));
+            memcpy(input_row(critic, i), batch->features + rows[first + i] * inputs, inputs * sizeof(float));
+        set_first_inputs(actor, input_row(critic, 0), block, padded(inputs));
 
         const float *params = forward_block(actor, block);
         clear_delta(actor, block);

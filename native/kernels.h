@@ -34,7 +34,8 @@ static inline size_t mlp_size(const Mlp *mlp) {
  * head, which is written as its number of choices, takes that many. */
 enum { GAUSSIAN = -1, BERNOULLI = -2 };
 
-/* Its weights are the actor's, the critic's, and a padded row of log standard deviations, one for each output. */
+/* Its weights are the actor's, the critic's, and a padded row of log standard deviations, one for each output.
+ * Here and in SAC, a critic takes a whole row of features, and the actor as many of the first as it has inputs. */
 typedef struct {
     Mlp actor, critic;
     size_t entries;

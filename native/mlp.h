@@ -70,6 +70,16 @@ KERNEL void set_inputs(Pass *pass, size_t at, const float *values, size_t rows, 
         memcpy(input_row(pass, row) + at, values + row * width, width * sizeof(float));
 }
 
+/* Fills all inputs of each row, from the start of rows that may be wider. */
+KERNEL void set_first_inputs(Pass *pass, const float *values, size_t rows, size_t width) {
+    size_t inputs = pass->mlp->widths[0];
+    if (width == padded(inputs)) { /* the padding is never read */
+        memcpy(input_row(pass, 0), values, rows * width * sizeof(float));
+        return;
+    }
+    for (size_t row = 0; row < rows; row++) memcpy(input_row(pass, row), values + row * width, inputs * sizeof(float));
+}
+
 /* Returns the gradient of the outputs, as zeros in padded rows, for the caller to fill in. */
 KERNEL float *clear_delta(Pass *pass, size_t rows) {
     return memset(pass->delta, 0, rows * padded(pass->mlp->widths[pass->mlp->layers]) * sizeof(float));

@@ -180,6 +180,14 @@ static PyObject *finish_with_metrics(Arrays *arrays, int enough_memory, const do
     return release(arrays, enough_memory) ? Py_BuildValue("ddddd", sums[0], sums[1], sums[2], sums[3], sums[4]) : NULL;
 }
 
+/* How many features each of these rows has. A critic takes them all, and may have more than the actor. */
+static size_t read_feature_width(Arrays *arrays, PyObject *features, size_t rows, const Mlp *actor) {
+    floats(arrays, features, "features", ANY_SIZE, READ);
+    size_t width = rows ? arrays->last_size / rows : 0;
+    require(arrays, actor->widths[0] <= width && width <= MAX_WIDTH, "features", "has too few or too many in a row");
+    return arrays->failed ? actor->widths[0] : width;
+}
+
 static ActorCritic read_model(Arrays *arrays, PyObject *widths, int relu, PyObject *heads, PyObject *units) {
     ActorCritic model = {.actor = read_mlp(arrays, widths, relu)};
     size_t outputs = model.actor.widths[model.actor.layers], taken = 0;
@@ -210,17 +218,18 @@ static PyObject *actor_critic(PyObject *self, PyObject *arguments) {
     Arrays arrays = {0};
     ActorCritic model = read_model(&arrays, widths, relu, heads, units);
     size_t outputs = model.actor.widths[model.actor.layers];
-    size_t size = mlp_size(&model.actor) + mlp_size(&model.critic) + padded(outputs);
 
     Experience batch = {.logp = floats(&arrays, logp, "logp", ANY_SIZE, READ)};
     size_t length = arrays.last_size;
-    batch.features = floats(&arrays, features, "features", length * model.actor.widths[0], READ);
+    model.critic.widths[0] = read_feature_width(&arrays, features, length, &model.actor);
+    batch.features = floats(&arrays, features, "features", length * model.critic.widths[0], READ);
     batch.actions = floats(&arrays, actions, "actions", length * model.entries, READ);
     batch.advantage = floats(&arrays, advantage, "advantage", length, READ);
     batch.weight = floats(&arrays, weight, "weight", length, READ);
     batch.target = floats(&arrays, target, "target", length, READ);
     if (mask != Py_None) batch.mask = flags(&arrays, mask, "mask", length * outputs);
 
+    size_t size = mlp_size(&model.actor) + mlp_size(&model.critic) + padded(outputs);
     const float *w = floats(&arrays, weights, "weights", size, READ);
     float *g = floats(&arrays, out, "gradient", size, WRITE);
     const int64_t *indices = integers(&arrays, rows, "rows", ANY_SIZE, READ);
@@ -282,10 +291,12 @@ static PyObject *soft_actor_critic(PyObject *self, PyObject *arguments) {
     m.entries = count_rows(&arrays, "columns", 2);
     for (size_t i = 0; i < 2 * m.entries; i++)
         require(&arrays, (size_t)m.columns[i] < m.actor.widths[m.actor.layers], "columns", "is out of range");
-    m.critic.widths[0] += m.entries, m.critic.widths[m.critic.layers] = 1;
+    floats(&arrays, given[2], "reward", ANY_SIZE, READ);
+    size_t inputs = read_feature_width(&arrays, given[0], arrays.last_size, &m.actor);
+    m.critic.widths[0] = inputs + m.entries, m.critic.widths[m.critic.layers] = 1;
     size_t size = mlp_size(&m.actor) + 2 * mlp_size(&m.critic) + PAD;
 
-    Transitions batch = read_transitions(&arrays, given, m.actor.widths[0], m.entries);
+    Transitions batch = read_transitions(&arrays, given, inputs, m.entries);
     Part part = read_part(&arrays, first, stop, arrays.last_size);
     const float *n = floats(&arrays, noise, "noise", 2 * part.count * m.entries, READ);
     const float *w = floats(&arrays, weights, "weights", size, READ);

@@ -51,9 +51,11 @@ typedef struct {
     float logp[BLOCK_ROWS];
 } SoftPasses;
 
+INLINE size_t feature_width(const SoftActorCritic *m) { return m->critic.widths[0] - m->entries; }
+
 /* The critics take the features and then the action, which the caller has given to the first of them. */
 KERNEL void forward_pair(SoftPasses *p, Pass *pair, const float *features, size_t rows) {
-    set_inputs(&pair[0], 0, features, rows, p->model->actor.widths[0]);
+    set_inputs(&pair[0], 0, features, rows, feature_width(p->model));
     memcpy(input_row(&pair[1], 0), input_row(&pair[0], 0), rows * padded(p->model->critic.widths[0]) * sizeof(float));
     for (int k = 0; k < 2; k++) p->values[k] = forward_block(&pair[k], rows);
 }
@@ -61,7 +63,8 @@ KERNEL void forward_pair(SoftPasses *p, Pass *pair, const float *features, size_
 /* Samples squashed actions, notes their log-densities, and has a pair of critics judge them. */
 KERNEL void act_and_judge(SoftPasses *p, Pass *pair, const float *features, const float *noise, size_t rows) {
     const SoftActorCritic *m = p->model;
-    p->params = forward_rows(&p->actor, features, 0, rows);
+    set_first_inputs(&p->actor, features, rows, feature_width(m));
+    p->params = forward_block(&p->actor, rows);
     for (size_t i = 0; i < rows; i++) {
         const float *params = p->params + i * padded(m->actor.widths[m->actor.layers]);
         p->logp[i] = 0;
@@ -70,7 +73,7 @@ KERNEL void act_and_judge(SoftPasses *p, Pass *pair, const float *features, cons
             float u = fmaf(scalar_exp(log_std), *noise, params[m->columns[2 * entry]]);
             float log_jacobian = 2 * (0.693147181f - u - softplus(-2 * u));
             p->logp[i] += fmaf(-0.5f * *noise, *noise, -HALF_LOG_TAU) - log_std - log_jacobian;
-            input_row(&pair[0], i)[m->actor.widths[0] + entry] = scalar_tanh(u);
+            input_row(&pair[0], i)[feature_width(m) + entry] = scalar_tanh(u);
         }
     }
     forward_pair(p, pair, features, rows);
@@ -80,7 +83,7 @@ INLINE int lower_critic(const SoftPasses *p, size_t i) { return p->values[1][i *
 
 KERNEL void fit_critics(SoftPasses *p, const Transitions *batch, const float *noise, size_t first, size_t rows,
                         float alpha, float share, float *gradient, double *sums) {
-    const size_t inputs = p->model->actor.widths[0], entries = p->model->entries;
+    const size_t inputs = feature_width(p->model), entries = p->model->entries;
     float targets[BLOCK_ROWS];
     act_and_judge(p, p->targets, batch->next_features + first * inputs, noise, rows);
     for (size_t i = 0; i < rows; i++) {
@@ -103,7 +106,7 @@ KERNEL void fit_critics(SoftPasses *p, const Transitions *batch, const float *no
 KERNEL void improve_actor(SoftPasses *p, const float *features, const float *noise, size_t rows, float alpha,
                           float share, float *gradient, double *sums) {
     const SoftActorCritic *m = p->model;
-    const size_t inputs = m->actor.widths[0], width = padded(m->actor.widths[m->actor.layers]);
+    const size_t inputs = feature_width(m), width = padded(m->actor.widths[m->actor.layers]);
     const float *slopes[2]; /* of the loss, by each critic's inputs */
     act_and_judge(p, p->critics, features, noise, rows);
     for (int k = 0; k < 2; k++) {
@@ -147,7 +150,7 @@ KERNEL int soft_actor_critic_gradient(const SoftActorCritic *m, const float *wei
         size_t rows = block_size(first, part.stop);
         const float *own_noise = noise + (part.count + first) * m->entries;
         fit_critics(&p, batch, noise + first * m->entries, first, rows, alpha, share, gradient + critics_at, sums);
-        improve_actor(&p, batch->features + first * m->actor.widths[0], own_noise, rows, alpha, share, gradient, sums);
+        improve_actor(&p, batch->features + first * feature_width(m), own_noise, rows, alpha, share, gradient, sums);
         /* The entropy's target is minus the action's size. */
         for (size_t i = 0; i < rows; i++) gradient[alpha_at] += share * ((float)m->entries - p.logp[i]);
     }

@@ -1,13 +1,17 @@
 """The format of a serialised policy, which is called its graph, and the interface of a network that runs one."""
 
+from collections.abc import Collection
+
 import msgspec
 import numpy as np
 
 from rollmq.schemas.errors import Error
+from rollmq.schemas.spaces.critic_only import actor_spaces, hidden_keys
 from rollmq.schemas.spaces.description import Spaces
 from rollmq.schemas.spaces.layout import Arrays
 
 FORMAT = 1
+ACTOR_FORMAT = 2  # of a graph with `critic_only`, to which an older reader would give the wrong leaves
 METADATA_KEY = "rollmq"
 OUTPUTS = ("params", "next_state")
 TORCH_PREFIX = b"tensors\n"  # begins a graph that is not ONNX, but the tensors of a torch module
@@ -21,6 +25,15 @@ class GraphInfo(msgspec.Struct, frozen=True):
     block: int = 0  # when set, a row's result depends on the batch size, so always run this many rows
     epsilon: float | None = None  # when set, the parameters are Q-values, and this share of actions is random
     squash: bool = False  # a Gaussian sample goes through tanh onto its Box
+    # The keys of the run's observation that only its critic saw, and that `spaces` therefore lacks.
+    critic_only: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+
+    def for_actor(self, critic_only: Collection[str]) -> "GraphInfo":
+        """Of the same graph without inputs for these keys."""
+        if not (keys := hidden_keys(self.spaces.observation, critic_only)):
+            return self
+        spaces = actor_spaces(self.spaces, keys)
+        return msgspec.structs.replace(self, format=ACTOR_FORMAT, spaces=spaces, critic_only=keys)
 
 
 class MlpPolicy(msgspec.Struct, frozen=True):
@@ -54,13 +67,21 @@ def input_names(leaves: int, state: int) -> list[str]:
 class PolicyGraph:
     """A policy that is already a graph, and so can be published without torch."""
 
-    def __init__(self, data: bytes, spaces: Spaces) -> None:
-        self._data, self._spaces = data, spaces
+    def __init__(self, data: bytes, spaces: Spaces, critic_only: tuple[str, ...] = ()) -> None:
+        self._data, self._spaces, self._critic_only = data, spaces, critic_only
 
 
 def graph_of(policy: PolicyGraph) -> tuple[bytes, Spaces]:
     """A loaded policy is public, so these are not among its attributes."""
     return policy._data, policy._spaces
+
+
+def can_act_in(policy: PolicyGraph, spaces: Spaces, critic_only: Collection[str]) -> bool:
+    """The env's observation may have more keys, if they are for a critic: of the policy's run, or of this one."""
+    own = policy._critic_only
+    return any(
+        graph_of(policy)[1] == actor_spaces(spaces, keys) for keys in ((), own, critic_only, (*own, *critic_only))
+    )
 
 
 class Network:
@@ -97,5 +118,5 @@ def read_graph_info(metadata: dict[str, str]) -> GraphInfo:
 
 
 def _check_format(found: int) -> None:
-    if found > FORMAT:
-        raise Error(f"the policy has format {found}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+    if found > ACTOR_FORMAT:
+        raise Error(f"the policy has format {found}, and this rollmq reads up to {ACTOR_FORMAT}. Upgrade it.")

@@ -1,6 +1,6 @@
 """From the tensors of a built-in MLP policy, under the names that its torch module gives them, to an `MlpPolicy`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from rollmq.learner.policies.specification import CLIP, VARIANCE_FLOOR, actor_co
 from rollmq.native.mlp import layer_places, mlp_size
 from rollmq.schemas.policy_file import GraphInfo, MlpPolicy
 from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.spaces.critic_only import leaf_indices
 from rollmq.schemas.spaces.heads import GaussianHead
 from rollmq.schemas.spaces.layout import Layout
 
@@ -18,10 +19,14 @@ def layer_names(tower: str, hidden_layers: int) -> list[str]:
     return [*(f"{tower}.body.{2 * index}" for index in range(hidden_layers)), f"{tower}.head"]
 
 
-def normaliser(obs: Layout, tensors: Tensors) -> np.ndarray:
-    """A row of the features' means, a row of their scales, and a row of the limits that they are then clipped to."""
-    table, start = np.array([[0], [1], [np.inf]]).repeat(obs.feature_width, 1), 0
-    for index, leaf in enumerate(obs.leaves):
+def normaliser(obs: Layout, tensors: Tensors, leaves: Sequence[int]) -> np.ndarray:
+    """A row of the features' means, a row of their scales, and a row of the limits that they are then clipped to.
+
+    The features are those of the leaves with these indices.
+    """
+    table, start = np.array([[0], [1], [np.inf]]).repeat(sum(obs.leaves[i].feature_width for i in leaves), 1), 0
+    for index in leaves:
+        leaf = obs.leaves[index]
         own = table[:, start : (start := start + leaf.feature_width)]
         if (mean := tensors.get(f"moments.{index}.mean")) is not None:
             own[0], own[2] = mean.ravel(), CLIP
@@ -36,7 +41,9 @@ def mlp_policy(
 ) -> MlpPolicy:
     """Log standard deviations that are weights of their own become outputs that have only a bias."""
     action, gives_stds = layouts.action, "module.tower.head.bias" in tensors
-    widths = layouts.obs.feature_width, *hidden, action.params_width
+    whole, seen = layouts.spaces.observation, info.spaces.observation
+    table = normaliser(layouts.obs, tensors, leaf_indices(whole, seen))
+    widths = table.shape[1], *hidden, action.params_width
     weights = np.zeros(mlp_size(widths), np.float32)
     names = layer_names("module.tower" if gives_stds else "module.actor", len(hidden))
     for name, (weight, bias) in zip(names, layer_places(widths), strict=True):
@@ -50,4 +57,4 @@ def mlp_policy(
         for index, head in enumerate(head for head in action.heads if isinstance(head, GaussianHead)):
             bias.view(weights)[head.log_stds] = tensors[f"module.log_std.{index}"]
     units[2:] = tensors.get("module.env_units", units[2:])
-    return MlpPolicy(info, widths, relu, normaliser(layouts.obs, tensors).tobytes(), weights.tobytes(), units.tobytes())
+    return MlpPolicy(info, widths, relu, table.tobytes(), weights.tobytes(), units.tobytes())

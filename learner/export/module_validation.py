@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -173,6 +173,25 @@ def check_width(module: Flattened, inputs: Arrays, layouts: PolicyLayouts) -> No
             f"For 3 rows the policy returned params of shape {shape}, not {wanted}. A row needs a logit for each "
             "choice of a discrete action, and for a Box the means and then the log standard deviations."
         )
+
+
+def actor_sees(keys: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"The policy's params, or its next state, are computed from {' and '.join(map(repr, keys))}, which "
+        "--critic-only keeps for the critic. Use that for the value alone, as "
+        f"rollmq.Policy(observation_space, action_space, critic_only={list(keys)}) does."
+    )
+
+
+def check_critic_only(module: Flattened, inputs: Arrays, obs: Layout, keys: Collection[str]) -> None:
+    """Other values under these keys must change no output."""
+    for key in keys:
+        changed = list(inputs)
+        for index, leaf in enumerate(obs.leaves):
+            if str(leaf.path[0]) == key:
+                changed[index] = np.roll(inputs[index], 1, 0)
+        if difference(outputs(module, changed), outputs(module, inputs)):
+            raise actor_sees([key])
 
 
 def looks_at_values(module: Flattened, inputs: Arrays) -> bool:

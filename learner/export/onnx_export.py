@@ -5,7 +5,7 @@ import io
 import logging
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +24,9 @@ from rollmq.learner.policies.interface import state_size
 from rollmq.learner.torch_internals import silence_onnx_log
 from rollmq.schemas import policy_file
 from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.policy_file import Network
+from rollmq.schemas.policy_file import GraphInfo, Network
 from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.spaces.critic_only import hidden_keys, leaf_indices
 from rollmq.schemas.spaces.description import Spaces
 from rollmq.schemas.spaces.layout import Arrays
 
@@ -61,8 +62,14 @@ class _Template:
 class OnnxExporter:
     """An `optional` one is for a run that can do without ONNX. It also refuses a module that may branch on values."""
 
-    def __init__(self, spaces: Spaces, load: Callable[[bytes], Network], optional: bool = False) -> None:
-        self._load = load
+    def __init__(
+        self,
+        spaces: Spaces,
+        load: Callable[[bytes], Network],
+        optional: bool = False,
+        critic_only: Collection[str] = (),
+    ) -> None:
+        self._load, self._critic_only = load, hidden_keys(spaces.observation, critic_only)
         self._layouts, self._optional, self._warned = PolicyLayouts(spaces), optional, False
         self._advice = "" if optional else " Workers can run it in torch instead, with --worker-device cpu."
         self._templates: dict[tuple, _Template] = {}
@@ -78,7 +85,7 @@ class OnnxExporter:
             if template.graph is None:
                 return self._traced_as_it_is(policy, template.block)
         model = onnx.load_from_string(template.graph.model)
-        self._describe(model, policy, template.block)
+        self._finish(model, policy, template.block)
         return _with_weights(model, weights)
 
     def _still_fits(self, template: _Template, policy: nn.Module, weights: dict[str, np.ndarray]) -> bool:
@@ -102,12 +109,12 @@ class OnnxExporter:
     def _traced_as_it_is(self, policy: nn.Module, block: int) -> bytes:
         trial, rng = module_validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
         model = self._trace(trial, module_validation.probe(policy, self._layouts.obs, rng))
-        self._describe(model, policy, block)
-        network = self._load(data := model.SerializeToString())
+        network = self._load(model.SerializeToString())
         for _ in range(2):  # rounding can tip an argmax on some row, which must not end a run
             rows = module_validation.probe(policy, self._layouts.obs, rng)
             if _close(network.run(rows), module_validation.outputs(trial, rows)):
-                return data
+                self._finish(model, policy, block)
+                return model.SerializeToString()
         raise self._disagreement()
 
     def _disagreement(self) -> UsageError:
@@ -191,12 +198,29 @@ class OnnxExporter:
         for node in model.graph.node:
             node.doc_string = ""  # these hold paths of this machine
         _restore_input_types(model.graph, dict(zip(names, inputs, strict=True)))
-        self._describe(model, module.policy, 0)
+        _describe(model, module_validation.graph_info(module.policy, self._layouts, 0))
         return model
 
-    def _describe(self, model: onnx.ModelProto, policy: nn.Module, block: int) -> None:
-        info = module_validation.graph_info(policy, self._layouts, block)
-        onnx.helper.set_model_props(model, {policy_file.METADATA_KEY: msgspec.json.encode(info).decode()})
+    def _finish(self, model: onnx.ModelProto, policy: nn.Module, block: int) -> None:
+        """Describes the graph that is published, whose inputs are numbered as the actor's leaves are."""
+        info, obs = (
+            module_validation.graph_info(policy, self._layouts, block).for_actor(self._critic_only),
+            self._layouts.obs,
+        )
+        _describe(model, info)
+        if not self._critic_only:
+            return
+        names, seen = policy_file.input_names(len(obs.leaves), 0), leaf_indices(obs.space, info.spaces.observation)
+        # The exporter has dropped the value, and with it every input that no other output needs.
+        for port in [port for port in model.graph.input if port.name in names]:
+            if (index := names.index(port.name)) not in seen:
+                raise module_validation.actor_sees([str(obs.leaves[index].path[0])])
+            _rename_input(model.graph, port.name, names[seen.index(index)])
+            port.name = names[seen.index(index)]
+
+
+def _describe(model: onnx.ModelProto, info: GraphInfo) -> None:
+    onnx.helper.set_model_props(model, {policy_file.METADATA_KEY: msgspec.json.encode(info).decode()})
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 from rollmq.learner.native.support import obstacle_in_install
 from rollmq.schemas.errors import UsageError
-from rollmq.schemas.policy_file import MlpPolicy, Network, PolicyGraph, encode_mlp, graph_of
+from rollmq.schemas.policy_file import MlpPolicy, Network, PolicyGraph, can_act_in, encode_mlp, graph_of
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces, Spaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
@@ -39,7 +39,7 @@ class PolicySerialiser:
             return self._mlp_as_onnx(name, mlp) if self._settings.external else encode_mlp(mlp)
         if isinstance(policy, PolicyGraph):
             graph, its_spaces = graph_of(policy)
-            if its_spaces != spaces:
+            if not can_act_in(policy, spaces, self._spec.critic_only):
                 theirs, ours = (format_spaces(EnvSpaces({name: pair})) for pair in (its_spaces, spaces))
                 raise UsageError(f"The policy was made for other spaces. It has {theirs}; the env has {ours}.")
             return graph
@@ -73,7 +73,7 @@ class PolicySerialiser:
             from rollmq.learner.export.mlp_conversion import MlpConverter
 
             if name not in self._mlp_converters:
-                self._mlp_converters[name] = MlpConverter(spaces)
+                self._mlp_converters[name] = MlpConverter(spaces, self._spec.critic_only)
             result = self._mlp_converters[name](policy)
         if isinstance(result, str) and engine == "native":
             raise UsageError(f'The native engine {result}. With `engine="auto"`, workers run it in ONNX Runtime.')
@@ -98,4 +98,4 @@ class PolicySerialiser:
     def _onnx(self, spaces: Spaces, optional: bool = False) -> Callable[[Any], bytes]:
         from rollmq.learner.export.onnx_export import OnnxExporter
 
-        return OnnxExporter(spaces, self._load_onnx, optional)
+        return OnnxExporter(spaces, self._load_onnx, optional, self._spec.critic_only)

@@ -27,6 +27,7 @@ from rollmq.schemas.env_arguments import decode_arguments
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import TORCH_PREFIX, GraphInfo, Network
 from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.spaces.critic_only import hidden_keys
 from rollmq.schemas.spaces.description import Spaces
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 from rollmq.schemas.spaces.layout import Arrays, Layout
@@ -134,6 +135,8 @@ class TorchSerialiser:
         with module_validation.TORCH_GLOBALS, torch.random.fork_rng([]):
             if not module_validation.agrees(network, trial, inputs):
                 raise UsageError("The policy's forward must treat rows separately, and draw no random numbers.")
+            keys = hidden_keys(self._layouts.spaces.observation, self._spec.critic_only)
+            module_validation.check_critic_only(trial, inputs, self._layouts.obs, keys)
             if self._spec.worker_device != "cpu":  # as many rows as a worker may have, by the run and not its fleet
                 return min(max(1 << (self._spec.slots - 1).bit_length(), PAD_ROWS), MAX_GPU_ROWS)
             if (block := batch_invariant_block(network, inputs, (PAD_ROWS,))) == 1:

@@ -1,7 +1,7 @@
 """One policy in training on the native engine. Its tensors are views of flat arrays, under torch's names for them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from rollmq.learner.policies.specification import env_units, is_normalised, merg
 from rollmq.learner.training.ranks.process_group import SINGLE_PROCESS
 from rollmq.native import _kernels
 from rollmq.native.distribution import distribution_of, log, standard_normal
+from rollmq.native.features import features
 from rollmq.native.mlp import Place, aligned_zeros, layer_places, padded
 from rollmq.schemas import policy_file
 from rollmq.schemas.policy_file import GraphInfo, MlpPolicy
 from rollmq.schemas.rows import PolicyLayouts
-from rollmq.schemas.spaces.layout import Arrays
+from rollmq.schemas.spaces.critic_only import critic_space, leaf_indices, split
+from rollmq.schemas.spaces.layout import Arrays, layout
 
 Places = dict[str, Place]
 POLICY = "policy."  # begins the names of what is published
@@ -27,8 +29,19 @@ class NativeAgent:
 
     process_group = SINGLE_PROCESS
 
-    def __init__(self, layouts: PolicyLayouts, settings: Any, threads: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        layouts: PolicyLayouts,
+        settings: Any,
+        threads: int,
+        rng: np.random.Generator,
+        critic_only: Sequence[str] = (),
+    ) -> None:
         self.layouts, self.settings, self.threads, self.rng = layouts, settings, threads, rng
+        self._critic_only, whole = critic_only, layouts.spaces.observation
+        self._critic_obs = layout(critic_space(whole, critic_only), "obs")
+        self._critic_leaves = leaf_indices(whole, self._critic_obs.space)
+        self.actor_inputs = layout(split(whole, critic_only)[0], "obs").feature_width  # the first of the features
         self.distribution, self.relu, self.squash = (
             distribution_of(layouts.action),
             settings.activation == "relu",
@@ -48,8 +61,12 @@ class NativeAgent:
 
     # Building.
 
-    def widths(self, outputs: int, more_inputs: int = 0) -> np.ndarray:
-        return np.array([self.layouts.obs.feature_width + more_inputs, *self.settings.hidden, outputs], np.int32)
+    def widths(self, outputs: int) -> np.ndarray:
+        """The actor's."""
+        return np.array([self.actor_inputs, *self.settings.hidden, outputs], np.int32)
+
+    def critic_widths(self, more_inputs: int = 0) -> np.ndarray:
+        return np.array([self.layouts.obs.feature_width + more_inputs, *self.settings.hidden, 1], np.int32)
 
     def lay_out(self, size: int, places: Places, moments: Sequence[str] = ("exp_avg", "exp_avg_sq")) -> None:
         self.weights, self.places = aligned_zeros(size), places
@@ -84,15 +101,17 @@ class NativeAgent:
         epsilon = self.tensors.get(f"{POLICY}epsilon")
         share = None if epsilon is None else min(epsilon.item(), 1.0)
         info = GraphInfo(policy_file.FORMAT, self.layouts.spaces, epsilon=share, squash=self.squash)
+        info = info.for_actor(self._critic_only)
         return mlp_policy(self.policy_tensors, self.layouts, tuple(self.settings.hidden), self.relu, info)
 
     @property
     def policy_tensors(self) -> dict[str, np.ndarray]:
         return {name.removeprefix(POLICY): value for name, value in self.tensors.items() if name.startswith(POLICY)}
 
-    @property
-    def normaliser(self) -> np.ndarray:
-        return normaliser(self.layouts.obs, self.policy_tensors)
+    def encoder(self) -> Callable[[Arrays], np.ndarray]:
+        """From observations to the critic's features, with the normaliser as it is now."""
+        table = normaliser(self.layouts.obs, self.policy_tensors, self._critic_leaves)
+        return lambda obs: features(self._critic_obs, table, [obs[index] for index in self._critic_leaves])
 
     def update_statistics(self, obs: Arrays) -> None:
         for index, values in enumerate(obs):

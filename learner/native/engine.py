@@ -37,7 +37,8 @@ def build_agents(
     config: TrainerConfig, layouts: Mapping[str, PolicyLayouts], tensors: Mapping[str, np.ndarray]
 ) -> dict[str, NativeAgent]:
     chosen, rng = config.hyperparameters, np.random.default_rng([config.settings.seed, SeedFor.INITIAL_WEIGHTS])
-    agents = {name: NativeAgent(own, chosen, config.settings.threads, rng) for name, own in layouts.items()}
+    threads, critic_only = config.settings.threads, config.settings.critic_only
+    agents = {name: NativeAgent(own, chosen, threads, rng, critic_only) for name, own in layouts.items()}
     for agent in agents.values():
         assert config.algorithm.prepare
         config.algorithm.prepare(agent, chosen)

@@ -16,7 +16,6 @@ from rollmq.learner.native.descent import Descent, mean_metrics
 from rollmq.learner.policies.specification import ACTOR_GAIN, LOG_STD_RANGE, is_bounded_box
 from rollmq.native import _kernels
 from rollmq.native.distribution import log, standard_normal
-from rollmq.native.features import features
 from rollmq.native.mlp import Place, layer_places, mlp_size
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 from rollmq.schemas.spaces.layout import Arrays
@@ -56,7 +55,7 @@ def prepare_sac(agent: NativeAgent, settings: SAC) -> None:
             "SAC needs continuous actions, a Box with finite bounds, and this env has "
             f"{to_gym(agent.layouts.spaces.action)}. Use PPO, or DQN for Discrete actions."
         )
-    actor, critic = agent.widths(action.params_width), agent.widths(1, more_inputs=len(_free_entries(agent)))
+    actor, critic = agent.widths(action.params_width), agent.critic_widths(more_inputs=len(_free_entries(agent)))
     critics_at = mlp_size(actor.tolist())
     alpha_at = critics_at + 2 * mlp_size(critic.tolist())
     critics = _twin_places("helpers.critics", critic, critics_at)
@@ -97,7 +96,7 @@ def _transitions(
     agent: NativeAgent, batch: Batch, rng: np.random.Generator
 ) -> Iterator[tuple[range, Transitions, Arrays]]:
     """For several of the updates that are due: their numbers, their transitions, and the columns that kernels take."""
-    inputs = functools.partial(features, agent.layouts.obs, agent.normaliser)
+    inputs = agent.encoder()
     together = max(DRAWN_VALUES // (agent.settings.minibatch * agent.layouts.obs.feature_width), 1)
     for numbers, drawn in due_transitions(agent, batch, rng, together):
         actions = agent.distribution.from_leaves(drawn.action)

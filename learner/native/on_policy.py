@@ -13,7 +13,6 @@ from rollmq.learner.policies.specification import ACTOR_GAIN, CLIP, VARIANCE_FLO
 from rollmq.learner.returns import running_returns
 from rollmq.native import _kernels
 from rollmq.native.distribution import exp
-from rollmq.native.features import features
 from rollmq.native.mlp import Place, forward, mlp_size, padded
 from rollmq.native.network import NativeNetwork
 from rollmq.schemas.batch import rows_of
@@ -48,7 +47,7 @@ class Experience(NamedTuple):
 def prepare(agent: NativeAgent, settings: Any, moments: tuple[str, ...] = ("exp_avg", "exp_avg_sq")) -> None:
     action = agent.layouts.action
     columns = actor_columns(action)
-    actor, critic = agent.widths(len(columns)), agent.widths(1)
+    actor, critic = agent.widths(len(columns)), agent.critic_widths()
     critic_at = mlp_size(actor.tolist())
     stds_at = critic_at + mlp_size(critic.tolist())
     stds = {
@@ -117,17 +116,18 @@ def impala(agent: NativeAgent, batch: Batch, settings: Any, context: Context) ->
 
 def estimate_advantages(agent: NativeAgent, batch: Batch, lagged: bool) -> tuple[Experience, float]:
     """By GAE, or if the batch is `lagged` by V-trace. It also returns the critic's explained variance."""
-    rows, settings, obs, normaliser = rows_of(batch), agent.settings, agent.layouts.obs, agent.normaliser
-    inputs, actions = features(obs, normaliser, rows.obs), agent.distribution.from_leaves(rows.action)
-    widths, critic_at = agent.widths(1), agent.places[next(name for name in agent.places if CRITIC in name)].start
+    rows, settings, encode = rows_of(batch), agent.settings, agent.encoder()
+    inputs, actions = encode(rows.obs), agent.distribution.from_leaves(rows.action)
+    widths = agent.critic_widths()
+    critic_at = agent.places[next(name for name in agent.places if CRITIC in name)].start
     critic = functools.partial(forward, widths, agent.relu, agent.weights[critic_at:][: mlp_size(widths.tolist())])
     value = critic(inputs).ravel()
     next_value = np.append(value[1:], value[:1])
-    next_value[rows.next_at] = critic(features(obs, normaliser, rows.next_obs)).ravel()
+    next_value[rows.next_at] = critic(encode(rows.next_obs)).ravel()
 
     mask, logp, weight = rows.columns.get(MASK), rows.columns["logp"], np.ones(len(rows), np.float32)
     if lagged:
-        params = NativeNetwork(agent.policy).from_features(inputs)
+        params = NativeNetwork(agent.policy).from_features(np.ascontiguousarray(inputs[:, : agent.actor_inputs]))
         logp = agent.distribution.logp(params if mask is None else np.where(mask, params, MASKED_LOGIT), actions)
         weight = exp(np.minimum(logp - rows.columns["logp"], 0))
     reward = _scaled_rewards(agent, rows) if settings.normalise_reward else rows.columns["reward"]

@@ -17,23 +17,26 @@ from rollmq.learner.policies.interface import Output
 from rollmq.learner.policies.specification import ACTOR_GAIN, DEFAULT_ACTIVATION, DEFAULT_HIDDEN, log_std_limits
 from rollmq.learner.torch_internals import hooks_of, own_weights
 from rollmq.schemas.errors import UsageError
-from rollmq.schemas.spaces.gymnasium_spaces import action_layout
+from rollmq.schemas.spaces.critic_only import check_keys, split
+from rollmq.schemas.spaces.gymnasium_spaces import action_layout, describe, to_gym
 from rollmq.schemas.spaces.heads import GaussianHead
 
 CELLS = {"gru": nn.GRUCell, "lstm": nn.LSTMCell}
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
-class Architecture(msgspec.Struct, frozen=True):
+class Architecture(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that it takes to build a built-in policy again."""
 
     kind: Literal["actor_critic", "direct", "in_units"]
     hidden: tuple[int, ...]
     activation: str
     recurrent: str | None
+    critic_only: tuple[str, ...] = ()
 
     def build(self, *spaces: Any) -> nn.Module:
-        return BUILT_IN[self.kind](*spaces, hidden=self.hidden, activation=self.activation, recurrent=self.recurrent)
+        options = msgspec.structs.asdict(self)
+        return BUILT_IN[options.pop("kind")](*spaces, **options)
 
 
 def architecture_of(module: Any) -> Architecture | None:
@@ -60,6 +63,15 @@ def widen_half_precision(module: nn.Module) -> bool:
         if architecture_of(module) is None:
             widen_casts(module)
     return found
+
+
+def _split_space(observation_space: Any, critic_only: Sequence[str]) -> tuple[tuple[str, ...], Any, Any]:
+    """The keys, the space that the actor sees, and the space of the rest or None."""
+    if not (keys := (critic_only,) if isinstance(critic_only, str) else tuple(map(str, critic_only))):
+        return (), observation_space, None
+    check_keys([obs := describe(observation_space, "observation_space")], keys)
+    seen, hidden = split(obs, keys)
+    return keys, to_gym(seen), hidden and to_gym(hidden)
 
 
 class _Tower(nn.Module):
@@ -101,6 +113,7 @@ class Policy(ScalesActions):
 
     `policy(obs)` returns `(params, value)`. With `recurrent="gru"` or `"lstm"`, `policy(obs, state)` returns
     `(params, value, next_state)`. With `scale_actions`, it starts in the middle of a Box, with a spread to match.
+    The keys `critic_only` of a Dict observation reach only the value, and neither the params nor the next state.
     """
 
     def __init__(
@@ -112,13 +125,15 @@ class Policy(ScalesActions):
         activation: str = DEFAULT_ACTIVATION,
         recurrent: str | None = None,
         scale_actions: bool = True,
+        critic_only: Sequence[str] = (),
     ) -> None:
         action = action_layout(action_space)
         super().__init__(action_scale(action) if scale_actions else None)
         if activation not in ACTIVATIONS or (recurrent is not None and recurrent not in CELLS):
             raise UsageError(f"`activation` is one of {list(ACTIVATIONS)}, and `recurrent` one of {list(CELLS)}.")
-        self._architecture = Architecture("actor_critic", tuple(map(int, hidden)), activation, recurrent)
-        self.encoder = Encoder(observation_space)
+        keys, seen, unseen = _split_space(observation_space, critic_only)
+        self._architecture = Architecture("actor_critic", tuple(map(int, hidden)), activation, recurrent, keys)
+        self.encoder, self.critic_encoder = Encoder(seen), Encoder(unseen) if keys else None
         self._action = action
         features, hidden = self.encoder.width, () if self.encoder.deep else hidden
         # The actor gives logits and means. Standard deviations are free parameters, spliced in after each mean.
@@ -128,7 +143,16 @@ class Policy(ScalesActions):
         ]
         self.log_std = nn.ParameterList([torch.zeros(size) for size, gaussian in self._sizes if gaussian])
         self.actor = _Tower(features, hidden, activation, recurrent, sum(size for size, _ in self._sizes), ACTOR_GAIN)
-        self.critic = _Tower(features, hidden, activation, recurrent, 1, 1.0)
+        self.critic_memory: _Tower | None = None
+        if self.critic_encoder is None:
+            self.critic = _Tower(features, hidden, activation, recurrent, 1, 1.0)
+        else:
+            if recurrent:  # whoever acts also carries the critic's memory on, and has only the actor's keys
+                remembered = hidden[-1] if hidden else features
+                self.critic_memory = _Tower(features, hidden, activation, recurrent, remembered, 1.0)
+                features = remembered
+            hidden = hidden if self.critic_encoder.deep else self._architecture.hidden
+            self.critic = _Tower(features + self.critic_encoder.width, hidden, activation, None, 1, 1.0)
         self.state_size, self._as_built = 2 * self.actor.state_size, _structure(self)
 
     def forward(self, obs: Any, state: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -140,7 +164,12 @@ class Policy(ScalesActions):
         features = self.encoder(obs)
         half = self.actor.state_size
         params, actor_state = self.actor(features, None if state is None else state[:, :half], fuse)
-        value, critic_state = self.critic(features, None if state is None else state[:, half:], fuse)
+        critic_state: Any = None if state is None else state[:, half:]
+        if self.critic_memory is not None:
+            features, critic_state = self.critic_memory(features, critic_state, fuse)
+        if self.critic_encoder is not None:
+            features = torch.cat([features, self.critic_encoder(obs)], 1)
+        value, critic_state = self.critic(features, critic_state, fuse)
         if len(self.log_std):
             pieces, log_stds, start = [], iter(self.log_std), 0
             for size, gaussian in self._sizes:
@@ -166,12 +195,20 @@ class ActorOnlyPolicy(ScalesActions):
     """One MLP that gives all the parameters, standard deviations too, and no value. They may also be Q-values."""
 
     def __init__(
-        self, observation_space: Any, action_space: Any, *, hidden: Sequence[int], activation: str, recurrent: None
+        self,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        hidden: Sequence[int],
+        activation: str,
+        recurrent: None,
+        critic_only: Sequence[str] = (),
     ) -> None:
         action = action_layout(action_space)
         super().__init__(action_scale(action))
-        self._architecture = Architecture("direct", tuple(hidden), activation, recurrent)
-        self.encoder = Encoder(observation_space)
+        keys, seen, _ = _split_space(observation_space, critic_only)
+        self._architecture = Architecture("direct", tuple(hidden), activation, recurrent, keys)
+        self.encoder = Encoder(seen)
         hidden, width = () if self.encoder.deep else hidden, Distribution.width(action)
         self.tower = _Tower(self.encoder.width, hidden, activation, recurrent, width, ACTOR_GAIN)
         low, high = map(torch.tensor, log_std_limits(action))

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,20 @@ import torch
 from torch import Tensor
 
 from rollmq.learner.algorithms.common.agent import Agent
+from rollmq.learner.algorithms.common.interface import default_network
 from rollmq.learner.export.module_validation import TORCH_GLOBALS
 from rollmq.learner.policies.dtypes import as_array
+from rollmq.learner.policies.encoders import Encoder
 from rollmq.learner.policies.interface import build_policy
 from rollmq.learner.policies.networks import BUILT_IN, ActorOnlyPolicy, Policy
 from rollmq.learner.training.engine import MakeContext, NetworkFacts
 from rollmq.learner.training.seed_sequences import SeedFor
-from rollmq.learner.training.trainer_config import TrainerConfig
+from rollmq.learner.training.trainer_config import TrainerConfig, has_no_critic
 from rollmq.learner.training.unused_hyperparameters import warn_of_unreported_schedules
 from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.spaces.critic_only import hidden_keys
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 
 
@@ -46,12 +50,12 @@ def build_agents(
     config: TrainerConfig, layouts: Mapping[str, PolicyLayouts], tensors: Mapping[str, np.ndarray]
 ) -> dict[str, Agent]:
     """One for each policy, in the state of `tensors` if there are any."""
-    options = {name: getattr(config.hyperparameters, name) for name in ("hidden", "activation", "recurrent")}
-    factory = config.make_policy or functools.partial(config.algorithm.network, **options)
     agents = {}
     with seeded_torch(config, SeedFor.INITIAL_WEIGHTS):
         for name, own in layouts.items():
-            agents[name] = Agent(
+            keys = hidden_keys(own.spaces.observation, config.settings.critic_only)
+            factory = config.make_policy or _network_factory(config, keys)
+            agents[name] = agent = Agent(
                 build_policy(factory, to_gym(own.spaces.observation), to_gym(own.spaces.action)),
                 own,
                 config.algorithm,
@@ -59,10 +63,22 @@ def build_agents(
                 device=config.device,
                 policies_in_run=len(layouts),
                 process_group=config.process_group,
+                critic_only=keys,
             )
+            if keys and type(agent.policy.module) is ActorOnlyPolicy and network_facts(agent).only_network:
+                raise has_no_critic(config)
         if tensors:
             load_agents(agents, tensors)
     return agents
+
+
+def _network_factory(config: TrainerConfig, critic_only: tuple[str, ...]) -> Callable[..., Any]:
+    """A network that does not take `critic_only` must leave those keys to its critic by itself. Its export checks."""
+    network = config.algorithm.network
+    options = {name: getattr(config.hyperparameters, name) for name in ("hidden", "activation", "recurrent")}
+    if critic_only and (network is default_network or "critic_only" in inspect.signature(network).parameters):
+        options["critic_only"] = critic_only
+    return functools.partial(network, **options)
 
 
 def update(config: TrainerConfig, agent: Agent, batch: Batch, context: MakeContext, *counters: int) -> dict:
@@ -102,7 +118,7 @@ def network_facts(agent: Agent) -> NetworkFacts:
         recurrent=bool(agent.policy.state_size),
         built_in=built_in,
         has_built_in=any(isinstance(part, Policy | ActorOnlyPolicy) for part in agent.modules()),
-        only_cnn=built_in and module.encoder.deep,
+        only_cnn=built_in and all(part.deep for part in module.children() if isinstance(part, Encoder)),
     )
 
 

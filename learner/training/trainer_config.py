@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ from rollmq.learner.algorithms.common.interface import Algorithm
 from rollmq.learner.native.support import obstacle_in_network, refusal
 from rollmq.learner.training.ranks.process_group import ProcessGroup, launched_ranks
 from rollmq.schemas.errors import UsageError
-from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.rows import MASK, PolicyLayouts
 from rollmq.schemas.settings import TrainSettings
+from rollmq.schemas.spaces.critic_only import check_keys
 
 log = logging.getLogger("rollmq")
 
@@ -28,7 +29,8 @@ class TrainerConfig:
     # For --engine auto, whose choice may yet fail on the env's spaces. It takes the reason.
     with_torch: Callable[[str], "TrainerConfig"] | None = None
 
-    def for_layouts(self, layouts: Iterable[PolicyLayouts]) -> "TrainerConfig":
+    def for_layouts(self, layouts: Collection[PolicyLayouts]) -> "TrainerConfig":
+        check_keys([own.spaces.observation for own in layouts], self.settings.critic_only)
         for own in layouts if self.settings.engine == "native" else ():
             if obstacle := obstacle_in_network(own, self.hyperparameters.hidden):
                 if not self.with_torch:
@@ -59,6 +61,10 @@ class TrainerConfig:
 
     def check(self) -> None:
         _check_sampling(self)
+        if self.settings.critic_only and self.settings.algo in ("dqn", "maml"):
+            raise has_no_critic(self)
+        if MASK in self.settings.critic_only:
+            raise UsageError(f"The actor must obey {MASK}, so that key cannot be the critic's alone. Leave it out.")
         if self.algorithm.sampling.replay_buffer:
             _warn_of_waste(self.hyperparameters, self.settings)
         if self.settings.ranks > 1:
@@ -67,6 +73,13 @@ class TrainerConfig:
             from rollmq.learner.devices import usable_device
 
             usable_device(self.device, "--device")
+
+
+def has_no_critic(config: TrainerConfig) -> UsageError:
+    return UsageError(
+        f"{config.algorithm_flag} trains no critic beside its policy, so nothing would see the keys of --critic-only. "
+        "Use PPO, A2C, IMPALA or SAC, or leave the keys out with --drop-obs."
+    )
 
 
 def _check_sampling(config: TrainerConfig) -> None:

@@ -1,11 +1,13 @@
 """A saved policy that acts without torch, as `rollmq.load` returns it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from rollmq.schemas.policy_file import Network, PolicyGraph
 from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.spaces.critic_only import OWN_OBSERVATION
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 from rollmq.schemas.spaces.json_values import read_value
 from rollmq.workers.inference.onnx_network import OnnxNetwork
@@ -17,7 +19,7 @@ class LoadedPolicy(PolicyGraph):
 
     def __init__(self, data: bytes, seed: int | None = None) -> None:
         self._network = OnnxNetwork(data)
-        super().__init__(data, self._network.info.spaces)
+        super().__init__(data, self._network.info.spaces, self._network.info.critic_only or ())
         self._layouts = PolicyLayouts(self._spaces)
         self._runner = RequestRunner(self._layouts, self._network, np.random.default_rng(seed))
         self._state: np.ndarray | None = None
@@ -30,6 +32,8 @@ class LoadedPolicy(PolicyGraph):
     def act(self, obs: Any, *, deterministic: bool = True, mask: Any = None) -> Any:
         """The action for one observation, or the actions for a batch of them, within the space's bounds."""
         layout, runner = self._layouts.obs, self._runner
+        if self._critic_only and layout.space.kind != "dict" and isinstance(obs, Mapping):
+            obs = obs.get(OWN_OBSERVATION, obs)  # as a batch of its run has it
         shape = np.shape(layout.pick(obs)[0])
         batch_shape = shape[:1] if len(shape) == len(layout.leaves[0].shape) + 1 else ()
         leaves = read_value(layout, obs, *batch_shape)

@@ -6,6 +6,7 @@
 #include "kernels.h"
 
 static uint64_t state, hash;
+static size_t critic_only; /* how many more features a critic takes than its actor */
 
 static uint32_t below(uint32_t limit) {
     state = state * 6364136223846793005u + 1442695040888963407u;
@@ -56,12 +57,12 @@ static void train_on_policy(const Kernels *kernels, int round) {
     for (size_t i = 0; i < entries; i++) heads[i] = any_head(), outputs += heads[i] < 0 ? 1 : (size_t)heads[i];
     ActorCritic model = {.entries = entries, .heads = heads, .units = numbers(4 * outputs, 1)};
     model.critic = model.actor = any_mlp(outputs);
-    model.critic.widths[model.critic.layers] = 1;
+    model.critic.widths[0] += critic_only, model.critic.widths[model.critic.layers] = 1;
 
     size_t size = mlp_size(&model.actor) + mlp_size(&model.critic) + padded(outputs);
     float *weights = numbers(size, 0.2f), *gradient = numbers(size, 1);
     float *mean = numbers(size, 0), *square = numbers(size, 0);
-    float *features = numbers(rows * model.actor.widths[0], 3), *actions = numbers(rows * entries, 0), *columns[4];
+    float *features = numbers(rows * model.critic.widths[0], 3), *actions = numbers(rows * entries, 0), *columns[4];
     for (int i = 0; i < 4; i++) columns[i] = numbers(rows, 2);
     for (size_t i = 0; i < rows * entries; i++) actions[i] = (float)below(2);
     int64_t *indices = room(rows, sizeof(int64_t));
@@ -89,11 +90,12 @@ static void train_off_policy(const Kernels *kernels) {
     for (size_t i = 0; i < 2 * entries; i++) columns[i] = (int32_t)(i / 2 + i % 2 * entries);
     SoftActorCritic m = {.entries = entries, .columns = columns, .lowest_log_std = -0.3f, .highest_log_std = 0.3f};
     m.critic = m.actor = any_mlp(2 * entries);
-    m.critic.widths[0] += entries, m.critic.widths[m.critic.layers] = 1;
+    size_t inputs = m.actor.widths[0] + critic_only;
+    m.critic.widths[0] = inputs + entries, m.critic.widths[m.critic.layers] = 1;
     size_t actor = mlp_size(&m.actor), critics = 2 * mlp_size(&m.critic), size = actor + critics + PAD;
     float *weights = numbers(size, 0.2f), *targets = numbers(critics, 0.2f), *gradient = numbers(size, 1);
     float *noise = numbers(2 * rows * entries, 2), *columns_of[5];
-    size_t widths[] = {m.actor.widths[0], entries, 1, 1, m.actor.widths[0]};
+    size_t widths[] = {inputs, entries, 1, 1, inputs};
     for (int i = 0; i < 5; i++) columns_of[i] = numbers(rows * widths[i], 1);
     Transitions batch = {columns_of[0], columns_of[1], columns_of[2], columns_of[3], columns_of[4]};
     double metrics[METRICS] = {0};
@@ -149,11 +151,13 @@ static void prepare(const Kernels *kernels, int round) {
     note_floats(columns[4], rows), note_floats(columns[5], rows);
 }
 
-int main(void) {
+/* With any argument, critics have features of their own. */
+int main(int argc, char **argv) {
     const Kernels *sets[] = {portable_kernels(), vector_kernels()};
     for (int set = 0; set < 2 && sets[set]; set++) {
         state = 1, hash = 0;
         for (int round = 0; round < 40; round++) {
+            critic_only = argc > 1 ? 1 + below(20) : 0;
             train_on_policy(sets[set], round), train_off_policy(sets[set]);
             act(sets[set], round), prepare(sets[set], round);
             while (allocated) free(allocations[--allocated]);

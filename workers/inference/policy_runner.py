@@ -12,6 +12,7 @@ import numpy as np
 from rollmq.schemas.errors import Error
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.spaces.critic_only import leaf_indices
 from rollmq.schemas.spaces.layout import Arrays, Layout
 from rollmq.workers.inference.action_sampling import NOT_FINITE, ActionSampler, Squash, epsilon_greedy
 
@@ -34,6 +35,13 @@ class PolicyRunner:
         self._sampler = _sampler_for(layouts.action, any(network and network.native for network in networks))
         self._squashes = np.array([bool(network and network.info.squash) for network in networks])
         self._any_squashes = bool(self._squashes.any())
+        whole = layouts.spaces.observation
+        # A network has no inputs for what only the critic sees.
+        self._leaves_seen = {
+            network: leaf_indices(whole, network.info.spaces.observation)
+            for network in networks
+            if network and network.info.spaces.observation != whole
+        }
 
     def noise(self, count: int, uniforms: Callable[[int], np.ndarray], deterministic: bool) -> np.ndarray:
         """For `count` rows. `uniforms(width)` is called only if the actions are to be sampled."""
@@ -80,6 +88,8 @@ class PolicyRunner:
         deterministic: bool,
     ) -> tuple[np.ndarray, np.ndarray | None]:
         next_state = None
+        if network in self._leaves_seen:
+            obs = [obs[index] for index in self._leaves_seen[network]]
         if network is None:
             params = np.zeros((len(obs[0]), self._sampler.width), np.float32)
         elif state is None or not network.info.state:

@@ -19,6 +19,7 @@ from rollmq.learner.torch_internals import multiply_in_place, total_norm
 from rollmq.learner.training.ranks.process_group import SINGLE_PROCESS, ProcessGroup
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import PolicyLayouts
+from rollmq.schemas.spaces.critic_only import critic_space
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 from rollmq.schemas.spaces.layout import Arrays
 
@@ -38,10 +39,12 @@ class Agent(nn.Module):
         device: str = "cpu",
         policies_in_run: int = 1,
         process_group: ProcessGroup = SINGLE_PROCESS,
+        critic_only: tuple[str, ...] = (),
     ) -> None:
         super().__init__()
         self.layouts, self.settings, self.process_group = layouts, settings, process_group
-        self.observation_space, self.action_space = to_gym(layouts.spaces.observation), to_gym(layouts.spaces.action)
+        self.observation_space = to_gym(critic_space(layouts.spaces.observation, critic_only))
+        self.action_space = to_gym(layouts.spaces.action)
         self.device = torch.device(device)
         self.to_tensor = Uploader(self.device)
         if widen_half_precision(module):

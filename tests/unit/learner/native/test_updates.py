@@ -47,11 +47,13 @@ def env_with(action):
 class BothEngines:
     """An agent of each, with the same tensors. Their batch comes from older weights, so that ratios are clipped."""
 
-    def __init__(self, algo, action, seed, threads=1, **given):
+    def __init__(self, algo, action, seed, threads=1, critic_only=(), **given):
         rng = np.random.default_rng(seed)
         given = {"hidden": rng.integers(1, 40, seed % 4).tolist(), "activation": ("tanh", "relu")[seed % 2]} | given
         self.configs = {
-            one: trainer_config(TrainSettings(algo=algo, engine=name, seed=seed, threads=threads, set=given))
+            one: trainer_config(
+                TrainSettings(algo=algo, engine=name, seed=seed, threads=threads, set=given, critic_only=critic_only)
+            )
             for name, one in (("native", engine), ("torch", torch_engine))
         }
         sampler = MemorySampler(env_with(action), envs=1, seed=seed)
@@ -103,6 +105,17 @@ def test_ppos_gradient_is_autograds(action, seed):
 )
 def test_two_updates_leave_torchs_checkpoint_and_metrics(algo, given, action, lagged):
     BothEngines(algo, action, 2, ent_coef=0.1, lr=1e-3, **given).compare(2, lagged)
+
+
+@pytest.mark.parametrize(("algo", "key"), [("ppo", "kind"), ("a2c", "place"), ("impala", "kind")])
+def test_a_critic_with_a_key_of_its_own_is_torchs(algo, key):
+    both = BothEngines(algo, "nested", 2, critic_only=(key,), lr=1e-3)
+    both.compare(2)
+    widths = [
+        both.tensors(engine)[f"default/agent/policy.module.{tower}.body.0.weight"].shape[1]
+        for tower in ("actor", "critic")
+    ]
+    assert widths == [5 if key == "kind" else 3, 8]
 
 
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "impala"])
@@ -159,8 +172,8 @@ def test_dqn_is_torchs(action, seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("action", ["Box", "Boxes"])
-def test_sac_is_torchs(action, seed, monkeypatch):
+@pytest.mark.parametrize(("action", "critic_only"), [("Box", ()), ("Boxes", ()), ("Box", ("kind",))])
+def test_sac_is_torchs(action, critic_only, seed, monkeypatch):
     halves, normal = [], off_policy.standard_normal
 
     def kept_for_torch(key, count):
@@ -170,7 +183,7 @@ def test_sac_is_torchs(action, seed, monkeypatch):
     monkeypatch.setattr(off_policy, "standard_normal", kept_for_torch)
     monkeypatch.setattr(off_policy, "noise_key", lambda _: len(halves))
     monkeypatch.setattr(torch, "randn_like", lambda mean: torch.from_numpy(halves.pop(0)).reshape(mean.shape))
-    both = BothEngines("sac", action, seed, tau=0.1, initial_alpha=0.3, **REPLAY)
+    both = BothEngines("sac", action, seed, tau=0.1, initial_alpha=0.3, critic_only=critic_only, **REPLAY)
     for one in (engine, torch_engine) if seed == 2 else ():  # so that some log standard deviations are clamped
         tensors = both.tensors(one)
         tensors["default/agent/policy.module.tower.head.bias"][4] = 2
