@@ -16,6 +16,7 @@ from rollmq.native.mlp import aligned_zeros
 
 # It takes a part's first row, its end, and an array for its share of the gradient. It returns the metrics' sums.
 Kernel = Callable[[int, int, np.ndarray], Sequence[float]]
+Veto = Callable[[list[float]], bool]  # given a step's metrics, it says whether the weights are to stay as they are
 
 RMSPROP_ALPHA = 0.99
 # The parts decide the order of the sums, so these three decide bits, and the number of threads does not.
@@ -41,23 +42,20 @@ class Descent:
         if self._pool:
             self._pool.shutdown()
 
-    def step(self, kernel: Kernel, rows: int) -> list[float]:
-        metrics = self.measure(kernel, rows)
-        self.move(norm=metrics[-1])
-        return metrics
-
-    def measure(self, kernel: Kernel, rows: int) -> list[float]:
-        """Finds the gradient. Returns the mean of each of the kernel's metrics, and then the gradient's norm."""
+    def step(self, kernel: Kernel, rows: int, unless: Veto | None = None) -> list[float]:
+        """Returns the mean of each of the kernel's metrics, and then the gradient's norm before clipping."""
         gradient = self.gradient
         parts = min(rows // PART_ROWS, rows * len(gradient) // PART_WORK, MAX_PARTS)
         sums = self._in_parts(kernel, rows, parts) if parts > 1 else kernel(0, rows, gradient)
         norm = _kernels.norm(gradient)
         if not math.isfinite(sum(sums) + norm):
             raise not_finite((sums[0] + sums[1]) / rows, norm)
-        return [total / rows for total in sums] + [norm]
+        metrics = [total / rows for total in sums] + [norm]
+        if not (unless and unless(metrics)):
+            self._move(norm)
+        return metrics
 
-    def move(self, norm: float) -> None:
-        """Clips the gradient that was last measured, and takes the optimiser's step."""
+    def _move(self, norm: float) -> None:
         agent, gradient, limit = self._agent, self.gradient, self._agent.settings.max_grad_norm
         factor, moments = limit / max(norm, limit), agent.moments
         agent.steps += 1

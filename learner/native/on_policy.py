@@ -8,7 +8,7 @@ import numpy as np
 
 from rollmq.learner.algorithms import Batch, Context, excess_kl, shuffled_minibatches
 from rollmq.learner.native.agent import NativeAgent, moments_of, tower_places
-from rollmq.learner.native.descent import Descent, mean_metrics
+from rollmq.learner.native.descent import Descent, Veto, mean_metrics
 from rollmq.learner.policies.specification import ACTOR_GAIN, CLIP, VARIANCE_FLOOR, actor_columns
 from rollmq.learner.returns import running_returns
 from rollmq.native import _kernels
@@ -68,17 +68,22 @@ prepare_a2c = functools.partial(prepare, moments=("square_avg",))
 
 def ppo(agent: NativeAgent, batch: Batch, settings: Any, context: Context) -> dict[str, float]:
     data, explained_variance = estimate_advantages(agent, batch, context.lagged)
+    steps: list[list[float]] = []
+    stopped_at = None
+
+    def moved_too_far(measured: list[float]) -> bool:
+        nonlocal stopped_at
+        stopped_at = excess_kl(agent, measured[_APPROX_KL])
+        return stopped_at is not None
+
     with Descent(agent, context.progress) as descent:
         step = _Steps(agent, descent, data, clip=max(descent.scheduled.get("clip", settings.clip), _LEAST_CLIP))
-        steps: list[list[float]] = []
-        stopped_at = None
         for _ in range(settings.epochs):
             minibatches = shuffled_minibatches(agent, data, settings.minibatch, context.rng)
             for minibatch in minibatches:
-                measured = step.measure(minibatch)
-                if settings.target_kl and steps and (stopped_at := excess_kl(agent, measured[_APPROX_KL])):
+                measured = step(minibatch, unless=moved_too_far if settings.target_kl and steps else None)
+                if stopped_at:
                     break
-                descent.move(norm=measured[-1])
                 steps.append(measured)
             if stopped_at:
                 break
@@ -165,9 +170,5 @@ class _Steps:
         loss = clip, agent.settings.vf_coef, descent.scheduled.get("ent_coef", agent.settings.ent_coef), standardise
         self._descent, self._arguments = descent, (model, data, loss, agent.weights)
 
-    def __call__(self, rows: np.ndarray) -> list[float]:
-        return self._descent.step(functools.partial(_kernels.actor_critic, *self._arguments, rows), len(rows))
-
-    def measure(self, rows: np.ndarray) -> list[float]:
-        """The metrics of a step that is not yet made."""
-        return self._descent.measure(functools.partial(_kernels.actor_critic, *self._arguments, rows), len(rows))
+    def __call__(self, rows: np.ndarray, unless: Veto | None = None) -> list[float]:
+        return self._descent.step(functools.partial(_kernels.actor_critic, *self._arguments, rows), len(rows), unless)
