@@ -12,6 +12,7 @@ from rollmq.schemas.arrow_columns import nested_to_arrow, to_arrow
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.rows import MASKS, PolicyLayouts, Rows
 from rollmq.schemas.spaces.layout import Arrays, Layout
+from rollmq.schemas.wire.episode_values import EPISODE_VALUES
 
 _FIRST = (
     *("slot", "episode", "t", "obs", "action", "reward", "next_obs"),
@@ -30,6 +31,9 @@ class Batch:
         # A worker sends masks once it has seen one in `info`, which depends on its past. A batch must not.
         if layouts.mask_leaf is None and all(name in rows.columns and rows.columns[name].all() for name in MASKS):
             rows = replace(rows, columns={name: column for name, column in rows.columns.items() if name not in MASKS})
+        for key in layouts.info_keys:  # nor must the shape of a key that none of its rows has
+            if rows.columns[key].ndim > 1 and np.isnan(rows.columns[key]).all():
+                rows = replace(rows, columns=rows.columns | {key: np.full(len(rows), np.nan)})
         self._rows = rows
         self._layouts = layouts
         self._stale_too = stale_too
@@ -44,7 +48,7 @@ class Batch:
         return name in self.keys()
 
     def keys(self) -> tuple[str, ...]:
-        return (*_FIRST, *sorted(self._rows.columns.keys() - set(_FIRST)))
+        return (*_FIRST, *sorted(self._rows.columns.keys() - {*_FIRST, EPISODE_VALUES}))
 
     def __getitem__(self, name: str) -> Any:
         layout, arrays = self._column(name)

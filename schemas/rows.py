@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.errors import ProtocolError, SpaceError
 from rollmq.schemas.spaces.description import EnvSpaces, Spaces
 from rollmq.schemas.spaces.layout import Arrays, Layout, layout
+from rollmq.schemas.wire.episode_values import EPISODE_VALUES, EpisodeKey, parse_episode_keys
 from rollmq.schemas.wire.run_spec import RunSpec
 
 MASK, NEXT_MASK = MASKS = "action_mask", "next_action_mask"
@@ -25,7 +26,7 @@ SCALARS: dict[str, np.dtype] = {
 }
 
 
-RESERVED = (*SCALARS, "obs", "action", "next_obs", "agent", *MASKS, "state", "iteration")
+RESERVED = (*SCALARS, "obs", "action", "next_obs", "agent", *MASKS, "state", "iteration", EPISODE_VALUES)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class PolicyLayouts:
     spaces: Spaces
     multi_agent: bool = False
     info_keys: tuple[str, ...] = ()
+    episode_keys: tuple[EpisodeKey, ...] = ()
 
     @cached_property
     def obs(self) -> Layout:
@@ -59,7 +61,8 @@ class PolicyLayouts:
 def policy_layouts(spaces: EnvSpaces, spec: RunSpec) -> list[PolicyLayouts]:
     if sorted(spaces.policies) != spec.policies.names:
         raise ProtocolError(f"the spaces are for the policies {sorted(spaces.policies)}, not {spec.policies.names}")
-    return [PolicyLayouts(spaces.policies[name], spaces.multi_agent, spec.info_keys) for name in spec.policies.names]
+    keys = spec.info_keys, parse_episode_keys(spec.episode_keys)
+    return [PolicyLayouts(spaces.policies[name], spaces.multi_agent, *keys) for name in spec.policies.names]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +87,13 @@ class Rows:
         last = np.zeros(len(self), np.bool_)
         last[self.next_at] = True
         return last
+
+    @property
+    def episode_ends(self) -> np.ndarray:
+        """The rows at which the env, or its time limit, ended an episode."""
+        ended = self.columns["terminated"] | self.columns["truncated"]
+        ended[list(self.broken_off)] = False  # the summary counts those as inexact restarts
+        return np.flatnonzero(ended)
 
     def between(self, start: int, stop: int) -> "Rows":
         first, last = np.searchsorted(self.next_at, (start, stop))
@@ -134,9 +144,9 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     def column(name: str) -> np.ndarray:
         # A part may lack a mask, which allows every action, or a recurrent state, which starts as zeros.
         model = next(part.columns[name] for part in parts if name in part.columns)
-        blank = np.full(model.shape[1:], name in MASKS, model.dtype)
+        blank = np.full(model.shape[1:], np.nan if name == EPISODE_VALUES else name in MASKS, model.dtype)
         arrays = [p.columns[name] if name in p.columns else np.tile(blank, (len(p), 1)) for p in parts]
-        return np.concatenate(arrays)
+        return np.concatenate(arrays if name in RESERVED else in_one_shape(name, arrays))
 
     offsets = np.cumsum([0, *map(len, parts[:-1])])
     return Rows(
@@ -148,12 +158,23 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     )
 
 
-def no_rows(layouts: PolicyLayouts, mask: int = 0, state: int = 0) -> Rows:
+def in_one_shape(key: str, columns: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Parts of an info key's column. One that has no value need not know the shape of the others' arrays."""
+    if len({column.shape[1:] for column in columns}) == 1:
+        return list(columns)
+    shapes = sorted({column.shape[1:] for column in columns if not np.isnan(column).all()}) or [()]
+    if len(shapes) > 1:
+        raise SpaceError(f"info[{key!r}] has the shapes {shapes[0]} and {shapes[1]}, and a column needs a fixed one.")
+    return [one if one.shape[1:] == shapes[0] else np.full((len(one), *shapes[0]), np.nan) for one in columns]
+
+
+def no_rows(layouts: PolicyLayouts, mask: int = 0, state: int = 0, info_shapes: Sequence[tuple[int, ...]] = ()) -> Rows:
     """No rows, with the columns in the order in which they travel."""
     columns = {name: np.zeros(0, dtype) for name, dtype in SCALARS.items()}
     if layouts.multi_agent:
         columns["agent"] = np.zeros(0, np.str_)
-    columns |= {key: np.zeros(0, np.float64) for key in layouts.info_keys}
+    for key, shape in zip(layouts.info_keys, info_shapes or [()] * len(layouts.info_keys), strict=True):
+        columns[key] = np.zeros((0, *shape), np.float64)
     if mask:
         columns |= {name: np.zeros((0, mask), np.bool_) for name in MASKS}
     if state:

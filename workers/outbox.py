@@ -49,7 +49,7 @@ class Outbox:
             worker=self._worker,
             number=self.last_number,
             fragments=group.fragments,
-            optional_columns=tuple(map(data_messages.optional_columns_of, group.rows)),
+            optional_columns=tuple(map(data_messages.optional_columns_of, group.rows, group.layouts)),
             seconds=seconds,
             codec=data_messages.codec_for(run_state.spec, group.layouts),
             inexact_causes=inexact_causes,

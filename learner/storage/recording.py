@@ -13,7 +13,7 @@ from rollmq.learner.storage.file_io import replace_file
 from rollmq.schemas.arrow_columns import from_arrow, to_arrow
 from rollmq.schemas.batch import Batch, layouts_of, table_of
 from rollmq.schemas.errors import Error, UsageError, suggest
-from rollmq.schemas.rows import MASKS, PolicyLayouts, Rows
+from rollmq.schemas.rows import MASKS, PolicyLayouts, Rows, in_one_shape
 from rollmq.schemas.spaces.description import Spaces
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 from rollmq.schemas.wire.orders import Task
@@ -50,6 +50,7 @@ class Recorder:
         self._held: list[tuple[int, Mapping[str, Batch], tuple[Task, ...]]] = []
         self._bytes = 0
         self._masked: set[str] = set()
+        self._info_models: dict[tuple[str, str], np.ndarray] = {}  # by policy and key: a row that shows its shape
 
     def add(self, iteration: int, batches: Mapping[str, Batch], tasks: tuple[Task, ...]) -> None:
         """Earlier batches are final by now, so they may be written."""
@@ -57,7 +58,9 @@ class Recorder:
         if self._bytes >= FILE_BYTES or widths[0] != widths[-1]:
             self.flush(iteration - 1)
         self._held.append((iteration, batches, tasks))
-        self._bytes += sum(len(batch) * (2 * layouts_of(batch).obs.nbytes + 64) for batch in batches.values())
+        for batch in batches.values():
+            layouts = layouts_of(batch)
+            self._bytes += len(batch) * (2 * layouts.obs.nbytes + 64) + sum(batch[k].nbytes for k in layouts.info_keys)
 
     def flush(self, up_to: int) -> None:
         """Writes the batches up to that iteration, and forgets any later one."""
@@ -78,8 +81,18 @@ class Recorder:
             table = table_of(batch, [*(k for k in batch.keys() if k not in MASKS), *MASKS * (policy in self._masked)])  # noqa: SIM118
             tables.append(table.add_column(0, "iteration", to_arrow(np.full(len(batch), number))))
         spaces, keys = layouts_of(batch).spaces, layouts_of(batch).info_keys
+        for key in keys:
+            columns = self._info_columns(policy, key, [batch[key] for batch in batches.values()])
+            place = tables[0].schema.get_field_index(key)
+            tables = [one.set_column(place, key, to_arrow(own)) for one, own in zip(tables, columns, strict=True)]
         about = Description(FORMAT, spaces, str(to_gym(spaces.observation)), str(to_gym(spaces.action)), keys, tasks)
         return pa.concat_tables(tables).replace_schema_metadata({METADATA_KEY: msgspec.json.encode(about)})
+
+    def _info_columns(self, policy: str, key: str, columns: list[np.ndarray]) -> list[np.ndarray]:
+        """A batch without the key has no shape for it, but the files should agree."""
+        if arrays := [column for column in columns if column.ndim > 1]:
+            self._info_models.setdefault((policy, key), np.zeros((1, *arrays[0].shape[1:])))
+        return in_one_shape(key, [*columns, self._info_models.get((policy, key), np.zeros(0))])[:-1]
 
 
 def _state_widths(batches: Mapping[str, Batch]) -> list[int]:

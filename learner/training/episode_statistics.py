@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,8 +11,20 @@ import numpy as np
 
 from rollmq.learner.returns import running_returns
 from rollmq.schemas.batch import Batch, layouts_of, rows_of, with_stale_rows
+from rollmq.schemas.rows import Rows
+from rollmq.schemas.wire.episode_values import EPISODE_VALUES, SUCCESS, UNREPORTED, EpisodeKey
 
 WINDOW = 100
+
+# Of the episodes under way: the sum of a key's values, the number of those values, and the number of steps looked at.
+RunningSums = tuple[dict[str, float], dict[str, float], dict[str, float]]
+
+
+class InfoStatistics(msgspec.Struct, frozen=True):
+    """What one key of `info` has said about episodes."""
+
+    values: tuple[float, ...] = ()  # of those that count
+    seen: bool = False  # until the env has given the key, its absence means nothing
 
 
 class Episodes(NamedTuple):
@@ -20,25 +33,68 @@ class Episodes(NamedTuple):
     returns: list[float]
     lengths: list[int]
     tasks: list[int]
+    info: dict[str, InfoStatistics]  # of `is_success`, and of each KEY:REDUCTION
 
     def task_returns(self, tasks: int) -> list[float]:
         returns, played = np.array(self.returns), np.array(self.tasks)
         return [mean(returns[played == task]) for task in range(tasks)]
 
 
-def finished_episodes(batch: Batch, running: dict[str, float]) -> Episodes:
-    """Those that end in this batch. `running` has the returns so far of the others, and is updated."""
+def finished_episodes(
+    batch: Batch, running: dict[str, float], running_sums: Mapping[str, RunningSums] | None = None
+) -> Episodes:
+    """Those that end in this batch. `running` has the returns so far of the others. It and the sums are updated."""
     batch = with_stale_rows(batch)  # an episode's return needs all its rows
-    ended = batch["terminated"] | batch["truncated"]
-    ended[list(rows_of(batch).broken_off)] = False  # the summary counts those as inexact restarts
-    ends = np.flatnonzero(ended)
+    ends = rows_of(batch).episode_ends
     returns = running_returns(rows_of(batch), 1.0, running)
-    return Episodes(returns[ends].tolist(), (batch["t"][ends] + 1).tolist(), batch["task"][ends].tolist())
+    info = _info_of_episodes(batch, ends, running_sums or {})
+    return Episodes(returns[ends].tolist(), (batch["t"][ends] + 1).tolist(), batch["task"][ends].tolist(), info)
 
 
-def join_episodes(parts: Iterable[Sequence[list]]) -> Episodes:
-    returns, lengths, tasks = (list(itertools.chain(*column)) for column in zip(*parts, strict=True))
-    return Episodes(returns, lengths, tasks)
+def _info_of_episodes(
+    batch: Batch, ends: np.ndarray, running_sums: Mapping[str, RunningSums]
+) -> dict[str, InfoStatistics]:
+    rows, keys = rows_of(batch), layouts_of(batch).episode_keys
+    if (column := rows.columns.get(EPISODE_VALUES)) is None:
+        column = np.broadcast_to(np.nan, (len(rows), 1 + len(keys)))
+    successes = column[ends, 0]
+    # Many envs give `is_success` only when it is true.
+    counted = np.where(np.isnan(successes), 0.0, successes)
+    result = {SUCCESS: InfoStatistics(tuple(counted[counted >= 0].tolist()), bool((successes >= 0).any()))}
+    for place, key in enumerate(keys, 1):
+        values = column[:, place]
+        if key.reduction == "last":
+            reduced = values[ends]
+        else:
+            total, given = _sum_over_episodes(rows, values, ends, running_sums.get(str(key), ({}, {}, {})))
+            reduced = total if key.reduction == "sum" else total / np.where(given > 0, given, np.nan)
+        reduced = reduced[~np.isnan(reduced) & (successes != UNREPORTED)]
+        result[str(key)] = InfoStatistics(tuple(reduced.tolist()), not np.isnan(values).all())
+    return result
+
+
+def _sum_over_episodes(
+    rows: Rows, values: np.ndarray, ends: np.ndarray, running: RunningSums
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each episode's sum and number of values. The sum is NaN if the key was named only after the episode began."""
+    present = ~np.isnan(values)
+    total, given, steps = (
+        running_returns(replace(rows, columns=rows.columns | {"reward": terms}), 1.0, carried)[ends]
+        for terms, carried in zip((np.where(present, values, 0.0), present, np.ones(len(rows))), running, strict=True)
+    )
+    return np.where(steps == rows.columns["t"][ends] + 1, total, np.nan), given
+
+
+def join_episodes(parts: Iterable[Sequence[Any]]) -> Episodes:
+    """The parts may have come from other ranks, as plain data."""
+    *columns, infos = zip(*parts, strict=True)
+    returns, lengths, tasks = (list(itertools.chain(*column)) for column in columns)
+    infos = msgspec.convert(infos, tuple[dict[str, InfoStatistics], ...])
+    return Episodes(returns, lengths, tasks, {name: _joined([one[name] for one in infos]) for name in infos[0]})
+
+
+def _joined(parts: Sequence[InfoStatistics]) -> InfoStatistics:
+    return InfoStatistics(sum((part.values for part in parts), ()), any(part.seen for part in parts))
 
 
 class EpisodeStatistics(msgspec.Struct, frozen=True):
@@ -48,6 +104,8 @@ class EpisodeStatistics(msgspec.Struct, frozen=True):
     returns: tuple[float, ...] = ()  # of the last WINDOW episodes, or of the last batch's if those are more
     lengths: tuple[int, ...] = ()
     episodes: int = 0
+    info: dict[str, InfoStatistics] = {}  # each has a window of its own, as some episodes may not count
+    running_sums: dict[str, RunningSums] = {}
 
 
 def update_statistics(
@@ -59,17 +117,39 @@ def update_statistics(
 ) -> tuple[EpisodeStatistics, dict[str, Any]]:
     """The statistics after a batch, and its metrics. `gather` brings the episodes of the learner's other ranks."""
     running = dict(before.running)
-    new = join_episodes(gather(finished_episodes(batch, running)))
-    kept = len(new.returns) if only_this_batch else max(WINDOW, len(new.returns))
-    returns, lengths = _last(kept, (*before.returns, *new.returns)), _last(kept, (*before.lengths, *new.lengths))
-    after = EpisodeStatistics(running, returns, lengths, before.episodes + len(new.returns))
+    summed = [str(key) for key in layouts_of(batch).episode_keys if key.reduction != "last"]
+    sums: dict[str, Any] = {name: tuple(map(dict, before.running_sums.get(name, ({}, {}, {})))) for name in summed}
+    new = join_episodes(gather(finished_episodes(batch, running, sums)))
+
+    def recent(old: tuple, added: Sequence) -> tuple:
+        return _last(len(added) if only_this_batch else max(WINDOW, len(added)), (*old, *added))
+
+    returns, lengths, info = recent(before.returns, new.returns), recent(before.lengths, new.lengths), {}
+    for name, added in new.info.items():
+        old = before.info.get(name, InfoStatistics())
+        info[name] = InfoStatistics(recent(old.values, added.values), old.seen or added.seen)
+    after = EpisodeStatistics(running, returns, lengths, before.episodes + len(new.returns), info, sums)
     metrics: dict[str, Any] = {"mean_return": mean(returns), "mean_length": mean(lengths), "episodes": after.episodes}
+    metrics |= episode_metrics([after])
     if tasks:
         metrics["task_returns"] = new.task_returns(tasks)
     for key in layouts_of(batch).info_keys:
         values = with_stale_rows(batch)[key]
         metrics[f"info/{key}"] = mean(values[~np.isnan(values)])
     return after, metrics
+
+
+def episode_metrics(policies: Iterable[EpisodeStatistics | Episodes]) -> dict[str, float]:
+    """`success_rate` if the env reports it, and each `episode/KEY`, over the policies that have seen the key."""
+    by_name: dict[str, list[InfoStatistics]] = {}
+    for policy in policies:
+        for name, own in policy.info.items():
+            by_name.setdefault(name, []).extend([own] if own.seen else [])
+    return {
+        "success_rate" if name == SUCCESS else EpisodeKey(*name.rsplit(":", 1)).metric: mean(_joined(parts).values)
+        for name, parts in by_name.items()
+        if parts or name != SUCCESS
+    }
 
 
 def mean_return(statistics: Iterable[EpisodeStatistics]) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rollmq.learner.collection.batch_sampler import BatchSampler
-from rollmq.learner.training.episode_statistics import finished_episodes, join_episodes, mean
+from rollmq.learner.training.episode_statistics import episode_metrics, finished_episodes, join_episodes, mean
 
 
 def evaluate_policy(sampler: BatchSampler, episodes: int, deterministic: bool, has_opponent: bool) -> dict[str, Any]:
@@ -19,6 +19,7 @@ def evaluate_policy(sampler: BatchSampler, episodes: int, deterministic: bool, h
         "std_return": float(returns.std()),
         "mean_length": mean(played.lengths),
     }
+    summary |= episode_metrics(by_policy.values())
     if has_opponent:
         summary |= {"won": mean(returns > 0), "lost": mean(returns < 0)}
     if len(by_policy) > 1:
@@ -26,6 +27,6 @@ def evaluate_policy(sampler: BatchSampler, episodes: int, deterministic: bool, h
     if tasks := len(sampler.progress.tasks):
         summary["task_returns"] = played.task_returns(tasks)
     for key in sampler.spec.info_keys:
-        values = np.concatenate([batch[key] for batch in batches.values()])
+        values = np.concatenate([batch[key].ravel() for batch in batches.values()])
         summary[f"info/{key}"] = mean(values[~np.isnan(values)])
     return summary

@@ -53,6 +53,8 @@ def progress() -> Iterator[Callable[[float, dict[str, Any]], None]]:
         left = max(1 - share, 0) * (now - first[0]) / (share - first[1]) if share > first[1] else None
         clock = "-:--" if left is None else f"{left // 60:.0f}:{int(left % 60):02d}"
         steps, rate, score = (_number(metrics[key]) for key in ("steps", "steps_per_second", "mean_return"))
+        if not math.isnan(success := metrics.get("success_rate", math.nan)):
+            score += f"  success {success:.0%}"
         line, printed = f"{min(share, 1):4.0%}  {steps} steps  {rate} steps/s  return {score}  {clock} left", now
         bar.update(task, completed=share, description=line)
         if not sys.stderr.isatty():
@@ -69,7 +71,7 @@ def summary(values: dict[str, Any], as_json: bool) -> None:
     rare = ("inexact_restarts", "inexact_reasons", "dropped_rows", "late_rewards", "expired_episodes")
     for key, value in values.items():
         if value or key not in rare:
-            print(f"{key:<25}" + (f"\n{'':<25}".join(value) if key == "inexact_reasons" else _number(value)))
+            print(f"{key:<24} " + (f"\n{'':<25}".join(value) if key == "inexact_reasons" else _number(value)))
 
 
 def statuses(runs: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """A data message on the wire: a header, then two Arrow IPC streams for each policy."""
 
+import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,7 +12,8 @@ from msgspec.structs import replace
 from rollmq.schemas.arrow_columns import from_arrow, nested_to_arrow, to_arrow
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.rows import MASK, PolicyLayouts, Rows, breaks, no_rows
-from rollmq.schemas.wire import messages
+from rollmq.schemas.wire import episode_values, messages
+from rollmq.schemas.wire.episode_values import EPISODE_VALUES
 from rollmq.schemas.wire.messages import Codec, DataMessage, OptionalColumns
 from rollmq.schemas.wire.orders import SLOT_BLOCK
 from rollmq.schemas.wire.run_spec import RunSpec
@@ -29,14 +31,18 @@ def codec_for(spec: RunSpec, layouts: Sequence[PolicyLayouts]) -> Codec:
     return "lz4" if any(leaf.dtype == np.uint8 and leaf.size >= 1024 for leaf in leaves) else "none"
 
 
-def optional_columns_of(rows: Rows) -> OptionalColumns:
+def optional_columns_of(rows: Rows, layouts: PolicyLayouts) -> OptionalColumns:
     mask, state = (rows.columns[name].shape[1] if name in rows.columns else 0 for name in (MASK, "state"))
-    return OptionalColumns(mask, state)
+    shapes = tuple(rows.columns[key].shape[1:] for key in layouts.info_keys)
+    return OptionalColumns(mask, state, shapes if any(shapes) else ())
 
 
 def encode(message: DataMessage, rows: Sequence[Rows], layouts: Sequence[PolicyLayouts]) -> Frames:
     records = [record for pair in zip(rows, layouts, strict=True) for record in _records(*pair)]
     frames = list(map(_write, records))
+    if not any(fragment.external for fragment in message.fragments):  # a gateway's clients send no `info`
+        values = tuple(episode_values.encode(one.columns.get(EPISODE_VALUES)) for one in rows)
+        message = replace(message, episode_values=values)
     if message.codec != "none":
         message = replace(message, sizes=tuple(map(len, frames)))
         frames = [memoryview(pa.compress(frame, message.codec)) for frame in frames]
@@ -57,6 +63,8 @@ def decode_rows(message: DataMessage, frames: Frames, layouts: Sequence[PolicyLa
         len(layouts)
     }:
         raise ProtocolError("malformed data message: it needs a row count and two Arrow frames for each policy")
+    if len(message.episode_values) not in (0, len(layouts)):
+        raise ProtocolError("malformed data message: it has the episodes' values for only some policies")
     if message.codec != "none":
         frames = _inflate(message, frames)
     result = []
@@ -71,6 +79,11 @@ def decode_rows(message: DataMessage, frames: Frames, layouts: Sequence[PolicyLa
         columns = {name: column for name, (column,) in zip(schemas[0][0].names, plain, strict=False)}
         result.append(Rows(columns, obs, action, next_at, next_obs))
         _check(result[-1], policy, message, index)
+        count, keys = len(result[-1]), len(policy.episode_keys)
+        if not message.episode_values:
+            columns[EPISODE_VALUES] = episode_values.unreported(count, keys)
+        elif data := message.episode_values[index]:
+            columns[EPISODE_VALUES] = episode_values.decode(data, count, keys)
     return result
 
 
@@ -87,14 +100,15 @@ def _inflate(message: DataMessage, frames: Frames) -> Frames:
 
 
 def _records(rows: Rows, layouts: PolicyLayouts) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+    names = [name for name in rows.columns if name != EPISODE_VALUES]  # the header has those
     steps = [
-        *map(to_arrow, rows.columns.values()),
+        *(to_arrow(rows.columns[name]) for name in names),
         nested_to_arrow(layouts.obs.space, iter(rows.obs)),
         nested_to_arrow(layouts.action.space, iter(rows.action)),
     ]
     ends = [to_arrow(rows.next_at), nested_to_arrow(layouts.obs.space, iter(rows.next_obs))]
     return (
-        pa.RecordBatch.from_arrays(steps, [*rows.columns, "obs", "action"]),
+        pa.RecordBatch.from_arrays(steps, [*names, "obs", "action"]),
         pa.RecordBatch.from_arrays(ends, ["row", "next_obs"]),
     )
 
@@ -102,7 +116,10 @@ def _records(rows: Rows, layouts: PolicyLayouts) -> tuple[pa.RecordBatch, pa.Rec
 @lru_cache(maxsize=64)
 def _schemas(layouts: PolicyLayouts, optional_columns: OptionalColumns) -> list[tuple[pa.Schema, bytes]]:
     """Each with the bytes that this pyarrow writes for it, which are quicker to compare than to parse."""
-    records = _records(no_rows(layouts, optional_columns.mask, optional_columns.state), layouts)
+    shapes = optional_columns.info_shapes
+    if len(shapes) not in (0, len(layouts.info_keys)) or any(len(s) > 31 or math.prod(s) > 1 << 24 for s in shapes):
+        raise ProtocolError("the shapes of the info columns do not fit the run's --info-key")
+    records = _records(no_rows(layouts, optional_columns.mask, optional_columns.state, shapes), layouts)
     return [(record.schema, record.schema.serialize().to_pybytes()) for record in records]
 
 

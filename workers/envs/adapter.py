@@ -1,6 +1,5 @@
 """What the adapters of all env APIs have in common. An adapter runs where its env lives, and returns plain data."""
 
-import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Protocol
@@ -12,7 +11,9 @@ from gymnasium.vector import SyncVectorEnv
 from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.wire.episode_values import SUCCESS
 from rollmq.schemas.wire.orders import Task
+from rollmq.workers.info_values import as_success, find
 
 TERMINATED, TRUNCATED = 1, 2  # the bits of an end code
 
@@ -73,7 +74,13 @@ def reset_with(env: Any, seed: int | None, task: Task | None) -> Any:
 
 
 def select_info(info: Any, keys: Sequence[str]) -> dict[str, Any]:
-    return {key: info[key] for key in keys if key in info} if info else {}
+    """A flat dict with these keys and the success. Whatever else `info` holds need not be data."""
+    if not info:
+        return {}
+    selected = {key: value for key in keys if (value := find(info, key)) is not None}
+    if SUCCESS in info:
+        selected.setdefault(SUCCESS, as_success(info[SUCCESS]))
+    return selected
 
 
 def end_code(terminated: Any, truncated: Any) -> int:
@@ -105,11 +112,3 @@ def unpack_step(result: Any) -> Sequence:
     if not isinstance(result, _SEQUENCES) or len(result) != 5:
         raise SpaceError("`step` must return (observation, reward, terminated, truncated, info), as in Gymnasium")
     return result
-
-
-def info_numbers(key: str, value: Any, *batch_shape: int) -> np.ndarray:
-    with contextlib.suppress(ValueError):  # a ragged list
-        if (array := np.asarray(value)).shape == batch_shape and array.dtype.kind in "biuf":
-            return array
-    each = " for each sub-env" if batch_shape else ""
-    raise SpaceError(f"info[{key!r}] is {value!r:.80}, and only a single number{each} can be a column")

@@ -13,8 +13,9 @@ from rollmq.schemas.spaces.description import DEFAULT_POLICY, EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import describe_both
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.envs.adapter import TERMINATED, TRUNCATED, EnvSpec, select_info
+from rollmq.workers.envs.adapter import TERMINATED, TRUNCATED, EnvSpec
 from rollmq.workers.envs.wrapping.observations import kept_space
+from rollmq.workers.info_values import named_keys, select_batched_info
 
 
 class BatchedAdapter:
@@ -24,7 +25,7 @@ class BatchedAdapter:
                 f"the env holds {sim.num_envs} sub-envs, so pass --envs-per-instance {sim.num_envs}, "
                 "or give its factory a parameter `num_envs`"
             )
-        self._sim, self._keys = sim, (MASK, *spec.info_keys)
+        self._sim, self._keys = sim, named_keys(spec)
         self._waiting = np.zeros(sim.num_envs, np.bool_)  # for an action, or for us to reset them
         self._all = np.arange(sim.num_envs)
         observed = kept_space(sim.single_observation_space, spec)
@@ -55,7 +56,10 @@ class BatchedAdapter:
                 raise SpaceError(f"the reward of sub-env {ids[~(np.abs(reward) < 3e38)][0]} is not a finite float32")
             end = TERMINATED * terminated + TRUNCATED * truncated
             self._waiting[ids] = end == 0 if resets_itself else True
-            groups.append((ids, steps.obs, reward, end, select_info(steps.info, self._keys)))
+            info = select_batched_info(steps.info, self._keys, len(ids))
+            if steps.info and MASK in steps.info:
+                info[MASK] = steps.info[MASK]
+            groups.append((ids, steps.obs, reward, end, info))
         return groups, resets_itself
 
     def _ids(self, given: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import EnvSpec, find_attribute, reset_with, select_info
 from rollmq.workers.envs.wrapping.observations import kept_space
+from rollmq.workers.info_values import named_keys
 
 
 class GymnasiumAdapter:
@@ -21,7 +22,7 @@ class GymnasiumAdapter:
             env = gymnasium.wrappers.TimeLimit(env, spec.max_episode_steps)
         elif spec.max_episode_steps:
             raise SpaceError("--max-episode-steps needs an env that derives from gymnasium.Env")
-        self._env, self._keys = env, (MASK, *spec.info_keys)
+        self._env, self._keys = env, (MASK, *named_keys(spec))
         self._trim = trim_info
         if not trim_info:
             self.step = env.step  # type: ignore[method-assign]

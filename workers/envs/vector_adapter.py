@@ -13,17 +13,18 @@ from rollmq.schemas.spaces.gymnasium_spaces import describe
 from rollmq.schemas.spaces.layout import layout
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.envs.adapter import find_attribute, give_task, info_numbers
+from rollmq.workers.envs.adapter import find_attribute, give_task
 from rollmq.workers.envs.autoreset import Autoreset
 from rollmq.workers.envs.wrapping.observations import kept_space
 from rollmq.workers.inference.masks import flat_mask
+from rollmq.workers.info_values import apply_final_info, named_keys, select_batched_info
 
 
 class VectorEnvAdapter:
     """Resets sub-envs one by one where the env can, so that no step is spent on a reset."""
 
     def __init__(self, env: Any, spec: RunSpec) -> None:
-        self._env, self._base, self._keys = env, env.unwrapped, spec.info_keys
+        self._env, self._base, self._keys = env, env.unwrapped, named_keys(spec)
         self.num_envs = env.num_envs
         self.single_observation_space, self.single_action_space = env.single_observation_space, env.single_action_space
         self.replayable = find_attribute(env, "replayable", True)
@@ -91,7 +92,7 @@ class VectorEnvAdapter:
         self._autoreset.before_reset(ids)
         obs, info = self._env.reset(seed=seed, options=options or None)
         if self._envpool:  # it answers for the envs that were asked, not for all
-            return Steps(info["env_id"], obs, info=self._info(info, slice(None)))
+            return Steps(info["env_id"], obs, info=self._info(info, slice(None), len(ids)))
         return Steps(ids, self._pick(obs, ids), info=self._info(info, ids))
 
     def step_envs(self, ids: np.ndarray, actions: Any) -> list[Steps]:
@@ -106,39 +107,22 @@ class VectorEnvAdapter:
         last, last_info = [np.array(part) for part in self._obs.pick(obs)], self._info(info, self._all)
         for array, part in zip(last, final_obs, strict=True):
             array[ended] = part
-        final_info = self._info(self._batched(info.get("final_info", info)), ended)
-        for key in self._keys:
-            last_info.setdefault(key, np.full(self.num_envs, np.nan))[ended] = final_info.get(key, np.nan)
+        apply_final_info(last_info, select_batched_info(info.get("final_info", info), self._keys, self.num_envs), ended)
         final = Steps(self._all, self._obs.nest(last), reward, terminated, truncated, last_info)
         return [final, Steps(ended, self._pick(obs, ended), info=self._info(info, ended))][: 1 + self.resets_itself]
-
-    def _batched(self, infos: Any) -> dict[str, Any]:
-        """Gymnasium 0.29 has a dict or None for each sub-env."""
-        if isinstance(infos, dict):
-            return infos
-        result = {}
-        for key in self._keys:
-            result[key] = np.fromiter((one and one.get(key) for one in infos), object)
-            result[f"_{key}"] = np.array([key in (one or ()) for one in infos])
-        return result
 
     def _pick(self, obs: Any, ids: np.ndarray) -> Any:
         return self._obs.nest([np.asarray(part)[ids] for part in self._obs.pick(obs)])
 
-    def _info(self, info: dict[str, Any], ids: np.ndarray | slice) -> dict[str, Any]:
+    def _info(self, info: dict[str, Any], ids: np.ndarray | slice, count: int | None = None) -> dict[str, Any]:
         """Gymnasium marks with `_key` the sub-envs that gave a key."""
         if not isinstance(info, dict):
             raise SpaceError(f"a vector env's `info` must be a dict, not a {type(info).__name__}. Drop DictInfoToList")
-        result = {}
-        for key in info.keys() & {*self._keys, *([MASK] if self._mask_width else [])}:
-            given = info.get(f"_{key}", np.ones(len(info[key]), np.bool_))
+        result = select_batched_info(info, self._keys, self.num_envs if count is None else count)
+        if self._mask_width and MASK in info:
+            given = info.get(f"_{MASK}", np.ones(len(info[MASK]), np.bool_))
             # Gymnasium keeps lists, tuples and NumPy's booleans as objects.
-            found = info[key] if isinstance(info[key], dict) else list(np.asarray(info[key])[given])
-            if key == MASK:
-                values: np.ndarray = np.ones((len(given), self._mask_width), np.bool_)
-                values[given] = np.reshape([flat_mask(one, self._mask_width) for one in found], (-1, self._mask_width))
-            else:
-                values = np.full(len(given), np.nan)
-                values[given] = info_numbers(key, found, int(given.sum()))
-            result[key] = values[ids]
-        return result
+            found = info[MASK] if isinstance(info[MASK], dict) else list(np.asarray(info[MASK])[given])
+            masks = result[MASK] = np.ones((len(given), self._mask_width), np.bool_)
+            masks[given] = np.reshape([flat_mask(one, self._mask_width) for one in found], (-1, self._mask_width))
+        return {key: values[ids] for key, values in result.items()}

@@ -13,8 +13,9 @@ import numpy as np
 
 from rollmq.schemas.rows import MASK, PolicyLayouts
 from rollmq.schemas.spaces.layout import Arrays
-from rollmq.workers.envs.adapter import info_numbers
+from rollmq.schemas.wire.episode_values import SUCCESS
 from rollmq.workers.inference.masks import allows_nothing, flat_mask
+from rollmq.workers.info_values import as_episode_value, as_numbers, as_success, check_shape, find, success_for_each
 
 # What stays the same along a trajectory is packed once, by `pack_trajectory`.
 _TRAJECTORY_FIELDS = [
@@ -61,7 +62,9 @@ class RolloutBuffer:
         self.action = layouts.action.empty(0)
         self.params = np.zeros((0, layouts.action.params_width), np.float32)
         self.needs_logp = np.zeros(0, np.bool_)  # it has an action, but no log-probability or version yet
-        self.info = np.zeros((0, len(layouts.info_keys)))
+        self.info = [np.zeros(0) for _ in layouts.info_keys]  # each takes the shape of its key's first value
+        self._info_seen: set[str] = set()
+        self.episode_values = np.zeros((0, 0))  # the first value widens it
         # Where masks come from `info`, this column is widened when the first is seen.
         self.mask = np.zeros((0, 0 if layouts.mask_leaf is None else layouts.action.mask_width), np.bool_)
         self.state = np.zeros((0, 0), np.float32)  # the first recurrent policy widens it
@@ -119,9 +122,11 @@ class RolloutBuffer:
         else:
             self._set_obs(index, obs)
         _TIMESTEP.pack_into(self._meta_bytes, index * _META_BYTES, trajectory, step, t, reward, end)
+        self.size = index + 1  # first, so that what a refused `info` has left is cleared with its instance's timesteps
         if info:
             self._set_info(index, info)
-        self.size = index + 1
+            if end or self.layouts.episode_keys:
+                self._set_episode_values(index, info, end)
         return index
 
     def extend(self, fields: dict[str, Any], obs: Any, info: dict[str, Any]) -> np.ndarray:
@@ -133,8 +138,10 @@ class RolloutBuffer:
         meta = self.meta[span]
         for name, values in (*fields.items(), ("checksummed", 0)):
             meta[name] = values
-        self._set_info(span, info, count)
         self.size += count
+        if info:
+            self._set_info(span, info, count)
+            self._set_many_episode_values(span.start, info, fields["end"])
         return np.arange(span.start, span.stop)
 
     def skip(self, count: int) -> None:
@@ -151,9 +158,38 @@ class RolloutBuffer:
     def _set_info(self, where: int | slice, info: dict[str, Any], *batch_shape: int) -> None:
         if self.layouts.action.mask_width and info.get(MASK) is not None:
             self.set_mask(where, info[MASK], *batch_shape)
-        for column, key in enumerate(self.layouts.info_keys):
-            if (value := info.get(key)) is not None:
-                self.info[where, column] = info_numbers(key, value, *batch_shape)
+        for index, key in enumerate(self.layouts.info_keys):
+            if (value := find(info, key)) is None:
+                continue
+            numbers = as_numbers(key, value, *batch_shape)
+            if (shape := numbers.shape[len(batch_shape) :]) != self.info[index].shape[1:] or key not in self._info_seen:
+                if np.isnan(numbers).all():
+                    continue
+                if key in self._info_seen:
+                    check_shape(key, shape, self.info[index].shape[1:])
+                self.info[index] = np.full((self._capacity, *shape), np.nan)
+                self._info_seen.add(key)
+            self.info[index][where] = numbers
+
+    def _set_episode_values(self, index: int, info: dict[str, Any], end: int) -> None:
+        if end and (value := find(info, SUCCESS)) is not None:
+            self._set_episode_value(index, 0, as_success(value))
+        for place, (key, reduction) in enumerate(self.layouts.episode_keys, 1):
+            if (end or reduction != "last") and (value := find(info, key)) is not None:
+                self._set_episode_value(index, place, as_episode_value(key, value))
+
+    def _set_many_episode_values(self, start: int, info: dict[str, Any], end: np.ndarray) -> None:
+        """The adapter has made `info` flat."""
+        if SUCCESS in info and len(ended := np.flatnonzero(end)):
+            self._set_episode_value(start + ended, 0, success_for_each(info[SUCCESS][ended], True, len(ended)))
+        for place, (key, reduction) in enumerate(self.layouts.episode_keys, 1):
+            if key in info and len(wanted := np.flatnonzero(end) if reduction == "last" else np.arange(len(end))):
+                self._set_episode_value(start + wanted, place, as_episode_value(key, info[key][wanted], len(wanted)))
+
+    def _set_episode_value(self, where: int | np.ndarray, place: int, value: float | np.ndarray) -> None:
+        if not self.episode_values.shape[1]:
+            self.episode_values = np.full((self._capacity, 1 + len(self.layouts.episode_keys)), np.nan)
+        self.episode_values[where, place] = value
 
     def set_mask(self, where: Any, mask: Any, *batch_shape: int) -> None:
         width = self.layouts.action.mask_width
@@ -200,10 +236,12 @@ class RolloutBuffer:
         return np.cumsum(kept) - 1
 
     def _columns(self) -> Arrays:
-        return [self.meta, self.params, self.needs_logp, self.info, self.mask, self.state, *self.obs, *self.action]
+        own = self.meta, self.params, self.needs_logp, self.episode_values, self.mask, self.state
+        return [*own, *self.obs, *self.action, *self.info]
 
     def _clear(self, start: int, stop: int) -> None:
-        self.info[start:stop] = np.nan
+        for column in (*self.info, self.episode_values):
+            column[start:stop] = np.nan
         self.mask[start:stop] = True
         self.needs_logp[start:stop] = False
 
@@ -215,8 +253,8 @@ class RolloutBuffer:
         grown: list[Any] = [np.zeros((self._capacity, *column.shape[1:]), column.dtype) for column in self._columns()]
         for new, old in zip(grown, self._columns(), strict=True):
             new[: self.size] = old[: self.size]
-        self.meta, self.params, self.needs_logp, self.info, self.mask, self.state, *leaves = grown
-        self.obs, self.action = leaves[: len(self.obs)], leaves[len(self.obs) :]
+        self.meta, self.params, self.needs_logp, self.episode_values, self.mask, self.state, *leaves = grown
+        self.obs, self.action, self.info = ([leaves.pop(0) for _ in old] for old in (self.obs, self.action, self.info))
         self._meta_bytes = self.meta.view(np.uint8).data
         self.meta_words = self.meta.view(np.int64).reshape(self._capacity, -1)  # native/env_steps.h has the same layout
         self._clear(self.size, self._capacity)

@@ -35,6 +35,7 @@ def can_take_fast_path(selector: ActionSelector, instances: Sequence[Instance]) 
         HAS_KERNELS
         and buffer.plain_obs[0] is not None
         and not (buffer.mask.size or buffer.layouts.info_keys or selector.order.episodes or runner.state_width)
+        and all(key.reduction == "last" for key in buffer.layouts.episode_keys)
         and len(runner.networks) == 1
         and all(type(instance.writer) is SingleAgentWriter and not instance.replay for instance in instances)
     )

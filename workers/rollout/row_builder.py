@@ -3,6 +3,7 @@
 import numpy as np
 
 from rollmq.schemas.rows import MASK, NEXT_MASK, Rows, breaks
+from rollmq.schemas.wire.episode_values import EPISODE_VALUES
 from rollmq.workers.envs.adapter import TERMINATED, TRUNCATED
 from rollmq.workers.rollout.buffer import RolloutBuffer
 
@@ -24,8 +25,10 @@ def build_rows(buffer: RolloutBuffer, meta: dict[str, np.ndarray], before: np.nd
     }
     if layouts.multi_agent:
         columns["agent"] = buffer.agent_names(before)
-    for index, key in enumerate(layouts.info_keys):
-        columns[key] = buffer.info[after, index]
+    for key, column in zip(layouts.info_keys, buffer.info, strict=True):
+        columns[key] = column[after]
+    if buffer.episode_values.shape[1]:
+        columns[EPISODE_VALUES] = buffer.episode_values.take(after, 0)
     if buffer.mask.shape[1]:
         columns[MASK], columns[NEXT_MASK] = buffer.mask[before], buffer.mask[after]
     if buffer.state.shape[1]:
