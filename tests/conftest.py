@@ -17,6 +17,8 @@ from support.paths import ROOT
 
 pytest.register_assert_rewrite("support.output", "support.processes", "support.storms")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before ONNX Runtime is imported, or it reports to Microsoft
+# No test, and no page of the docs, may reach the hosts of W&B or MLflow.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 
 
 @pytest.hookimpl(wrapper=True)

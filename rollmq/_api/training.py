@@ -11,6 +11,8 @@ from typing import Any
 from rollmq._api import startup
 from rollmq._config.training import resolve_training
 from rollmq._monitor.metric_exporters import prometheus, tensorboard
+from rollmq._monitor.trackers.destinations import check_trackers, stored_uri
+from rollmq._monitor.trackers.tracking import trackers
 from rollmq.brokers.control.redis_connection import redact
 from rollmq.learner.storage.checkpoint import TrainingState
 from rollmq.learner.training.loop import Iteration, Result, RunningFleet, TrainingRun
@@ -34,26 +36,30 @@ def iterate(env: Any = None, **settings: Any) -> Generator[Iteration, None, None
 
 def training_run(env: Any, keywords: dict[str, Any]) -> TrainingRun:
     resolved = resolve_training(env, keywords)
-    start_fleet = partial(_start_fleet, resolved.env, resolved.config.settings)
-    return TrainingRun(
-        resolved.config, resolved.schedule, resolved.stored_settings, resolved.choose_folder, start_fleet
-    )
+    settings = resolved.config.settings
+    check_trackers(settings)
+    stored_settings = resolved.stored_settings | {"mlflow": stored_uri(settings.mlflow)}
+    start_fleet = partial(_start_fleet, resolved.env, settings)
+    return TrainingRun(resolved.config, resolved.schedule, stored_settings, resolved.choose_folder, start_fleet)
 
 
 @contextlib.contextmanager
 def _start_fleet(
     env: Any, settings: TrainSettings, folder: Path, resumed: TrainingState | None
 ) -> Iterator[RunningFleet]:
-    started = startup.StartedSampler(
-        env, settings, make_policy=settings.policy, policy_args=settings.policy_args, resumed=resumed
-    )
-    with started as sampler, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        observers = []
+        if (settings.wandb or settings.mlflow) and not settings.rank:  # first, so that no worker waits for their end
+            observers.append(stack.enter_context(trackers(settings, folder, resumed is not None)))
+        started = startup.StartedSampler(
+            env, settings, make_policy=settings.policy, policy_args=settings.policy_args, resumed=resumed
+        )
+        sampler = stack.enter_context(started)
         atexit.unregister(_close_unfinished)
         atexit.register(_close_unfinished)  # after the sampler's own hook, so that it runs before it
         address = {"redis": redact(started.endpoint.url), "run": started.endpoint.run}
         if settings.keys:
             address["keys"] = str(Path(settings.keys).expanduser().absolute())
-        observers = []
         if settings.prometheus and not settings.rank:
             status = sampler.collector.status
             exporter = prometheus(settings.prometheus, settings.insecure, settings.run, lambda: status.fleet)

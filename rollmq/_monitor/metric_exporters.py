@@ -44,7 +44,10 @@ class _PrometheusCollector:
         self.run, self.status, self.metrics = run, status, dict[str, float]()
 
     def note(self, metrics: Mapping[str, Any]) -> None:
-        self.metrics = scalars(metrics)
+        """A metric that only some iterations have, such as an evaluation's, keeps its newest value."""
+        found = scalars(metrics)
+        is_late = found["steps"] < self.metrics.get("steps", 0)
+        self.metrics = found | self.metrics if is_late else self.metrics | found
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
