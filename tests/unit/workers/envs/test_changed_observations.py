@@ -14,6 +14,7 @@ from rollmq.workers.envs.handle import EnvHandle
 from rollmq.workers.supervision.watchdog import BUILD, RESET
 from support.envs.batched import Counter, Masked, Reusing, vector
 from support.envs.kinds import ENV_KINDS
+from support.envs.multi_agent import tictactoe
 from support.envs.single_agent import counter
 from support.memory_fleet import STORM, MemorySampler, fingerprint
 
@@ -88,6 +89,13 @@ def test_a_dropped_key_may_be_of_any_kind(mode):
     dropped = MemorySampler(make(env=Mission), envs=2, drop_obs=("mission",), **settings).collect(30)
     plain = MemorySampler(make(env=Counter), envs=2, **settings).collect(30)
     assert list(dropped["obs"]) == ["seen"] and fingerprint(dropped) == fingerprint(plain)
+
+
+def test_each_agent_loses_the_key_and_keeps_its_mask():
+    stacked = MemorySampler(tictactoe, envs=1, frame_stack=2).collect(20)
+    assert stacked["obs"]["observation"].shape[1:] == (2, 3, 3, 2)
+    dropped = MemorySampler(tictactoe, envs=1, drop_obs=("observation",)).collect(20)
+    assert list(dropped["obs"]) == ["action_mask"] and dropped["action"].tolist() == stacked["action"].tolist()
 
 
 def test_a_dropped_value_does_not_leave_the_envs_process():

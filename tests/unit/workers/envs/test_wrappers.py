@@ -13,6 +13,7 @@ from rollmq._config.loading import convert
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.settings import TrainSettings
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper, same_wrappers
+from support.envs.multi_agent import Play
 from support.memory_fleet import STORM, MemorySampler, fingerprint, settle
 
 SCALED = """
@@ -118,6 +119,12 @@ def test_a_vector_env_gets_the_wrapper_that_fits_it(scaled):
     assert rewards("CartPole-v1", CLIPPED, envs_per_instance=2) == {0.25}
     with pytest.raises(rollmq.Error, match=r"CartPoleVectorEnv is not one\. Leave out --envs-per-instance"):
         rewards("CartPole-v1", "scaled.py:Scaled", envs_per_instance=2)
+
+
+def test_an_env_of_another_kind_needs_a_wrapper_of_its_own():
+    assert rewards(Play, "pettingzoo.utils.wrappers:BaseParallelWrapper") == rewards(Play)
+    with pytest.raises(rollmq.Error, match=r"is for a single gymnasium\.Env, and Play is not one"):
+        rewards(Play, CLIPPED)
 
 
 def test_a_file_counts_by_its_name_and_a_module_by_its_whole_name():
