@@ -67,7 +67,7 @@ def input_names(leaves: int, state: int) -> list[str]:
 class PolicyGraph:
     """A policy that is already a graph, and so can be published without torch."""
 
-    def __init__(self, data: bytes, spaces: Spaces, critic_only: tuple[str, ...] = ()) -> None:
+    def __init__(self, data: bytes, spaces: Spaces, *, critic_only: tuple[str, ...] = ()) -> None:
         self._data, self._spaces, self._critic_only = data, spaces, critic_only
 
 

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Collection, Iterator, Sequence
 
+from rollmq.learner.algorithms.common.hyperparameters import ActorCriticSettings, ReplaySettings
 from rollmq.learner.algorithms.common.schedules import SCHEDULED
+from rollmq.learner.algorithms.defaults import PPO
 from rollmq.learner.policies.specification import is_normalised
 from rollmq.learner.training.engine import NetworkFacts
 from rollmq.learner.training.trainer_config import TrainerConfig
@@ -34,8 +36,10 @@ def warn_of_unreported_schedules(config: TrainerConfig, metrics: Collection[str]
     for name in SCHEDULED:
         if getattr(chosen, f"{name}_schedule", None) != "constant":
             shown_by |= {f"{name}_schedule": name, f"final_{name}": name}
+    bases = [base for base in (PPO, ActorCriticSettings, ReplaySettings) if isinstance(chosen, base)]
     for name, metric in shown_by.items():
-        if name in config.asked and getattr(chosen, name) is not None and metric not in metrics:
+        inherited = any(hasattr(base, name) for base in bases)
+        if inherited and name in config.asked and getattr(chosen, name) is not None and metric not in metrics:
             log.warning("The algorithm's `update` returns no %r, so it may be ignoring --set %s", metric, name)
 
 

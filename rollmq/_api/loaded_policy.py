@@ -19,7 +19,7 @@ class LoadedPolicy(PolicyGraph):
 
     def __init__(self, data: bytes, seed: int | None = None) -> None:
         self._network = OnnxNetwork(data)
-        super().__init__(data, self._network.info.spaces, self._network.info.critic_only or ())
+        super().__init__(data, self._network.info.spaces, critic_only=self._network.info.critic_only or ())
         self._layouts = PolicyLayouts(self._spaces)
         self._runner = RequestRunner(self._layouts, self._network, np.random.default_rng(seed))
         self._state: np.ndarray | None = None

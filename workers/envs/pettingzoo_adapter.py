@@ -18,6 +18,7 @@ from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import TRUNCATED, EnvSpec, as_reward, end_code, find_attribute, reset_with, select_info
 from rollmq.workers.envs.wrapping.observations import kept_space
+from rollmq.workers.info_values import named_keys
 
 MAX_KNOWN = 10_000
 
@@ -29,7 +30,7 @@ class PettingZooAdapter:
     """
 
     def __init__(self, env: Any, spec: RunSpec) -> None:
-        self._env, self._spec, self._keys = env, spec, (MASK, *spec.info_keys)
+        self._env, self._spec, self._keys = env, spec, (MASK, *named_keys(spec))
         self._turn_based = hasattr(env, "agent_iter")
         self._spaces: dict[str, Spaces] = {}
         self._known: dict[str, tuple[Any, int]] = {}  # name: the env's own id, and the policy

@@ -22,6 +22,7 @@ from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean_r
 from rollmq.learner.training.throughput import Throughput
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.run_file_names import SETTINGS
+from rollmq.schemas.spaces.critic_only import check_keys
 from rollmq.schemas.wire.messages import CREDIT_BYTES
 
 log = logging.getLogger("rollmq")
@@ -91,6 +92,8 @@ def _sampler(env: str | None, settings: SampleSettings) -> Iterator[BatchSampler
             yield sampler
     else:
         with startup.StartedSampler(env, settings) as sampler:
+            if settings.critic_only:
+                check_keys([pair.observation for pair in sampler.spaces.policies.values()], settings.critic_only)
             yield sampler
 
 

@@ -28,7 +28,8 @@ import torch, rollmq
 torch.distributed.init_process_group("gloo")
 rollmq.train("CartPole-v1", out="whole", algo={PLAIN!r}, iterations=1, record=True, **{SMALL})
 rollmq.train("CartPole-v1", out="dqn", algo="dqn", set=dict(warmup=64), steps=256, **{SMALL})
-rollmq.train("CartPole-v1", out="ragged", envs_per_instance=2, set=dict(minibatch=9), lag=1, iterations=4, **{SMALL})
+early = dict(minibatch=9, target_kl=0.01)
+rollmq.train("CartPole-v1", out="ragged", envs_per_instance=2, set=early, lag=1, iterations=4, **{SMALL})
 torch.distributed.destroy_process_group()
 """
 
@@ -58,6 +59,8 @@ def test_two_ranks_sample_and_learn_what_one_learner_does():
         first, second = saved_weights(folder), saved_weights(f"{folder}/rank-1")
         assert all(np.array_equal(first[key], second[key]) for key in first), folder
     assert metrics("dqn")[-1]["updates"] == (256 - 64) // 16
+    epochs = [[line["epochs"] for line in metrics(folder)] for folder in ("ragged", "ragged/rank-1")]
+    assert epochs[0] == epochs[1] and min(epochs[0]) < 10
 
 
 def test_ranks_resume_exactly_after_one_is_killed_between_their_saves(tag):

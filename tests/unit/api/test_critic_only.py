@@ -164,6 +164,10 @@ def test_what_cannot_work_is_refused_before_training(env, settings, message, tmp
     assert not (tmp_path / "settings.json").exists()
 
 
+def test_sample_refuses_an_unknown_key(run_cli):
+    assert "no such key" in run_cli("sample", f"{__file__}:Lottery", "--critic-only", "lucky", status=2).err
+
+
 @pytest.mark.parametrize("env", [PlayWithState, partial(TurnsWithState, (3, 4))])
 def test_each_observation_comes_with_the_state_of_its_moment(env):
     batch = MemorySampler(env, envs=2, critic_only=["state"]).collect(20)
