@@ -1,12 +1,7 @@
 /* The inner loop of the fast path: it steps Python envs, and copies their ordinary results into the rollout buffer. */
 
-/* A record of the buffer's `meta` column, as workers/rollout/buffer.py lays it out. */
-typedef struct {
-    int64_t same_along_the_trajectory[8], step, t;
-    float reward;
-    int16_t end, checksummed;
-    int64_t set_with_the_action[2];
-} Timestep;
+/* The buffer's columns of integers, as workers/rollout/buffer.py lays them out. The first stay along a trajectory. */
+enum { STEP_COLUMN = 8, T_COLUMN, INTEGER_COLUMNS };
 
 /* What makes a result ordinary. */
 typedef struct {
@@ -56,20 +51,21 @@ static PyObject *caught_error(void) {
 }
 
 static PyObject *step_envs(PyObject *self, PyObject *arguments) {
-    PyObject *steps, *slots, *cell, *pending, *meta, *obs, *actions;
+    PyObject *steps, *slots, *cell, *pending, *meta, *rewards, *obs, *actions;
     Py_ssize_t size, index;
     Expected expected;
-    if (!PyArg_ParseTuple(arguments, "(OOOO)(O!OOO)OOnO!n", &expected.array_type, &expected.dtype,
+    if (!PyArg_ParseTuple(arguments, "(OOOO)(O!OOO)OOOnO!n", &expected.array_type, &expected.dtype,
                           &expected.number_types, &expected.mask_key, &PyList_Type, &steps, &slots, &cell, &pending,
-                          &meta, &obs, &size, &PyList_Type, &actions, &index))
+                          &meta, &rewards, &obs, &size, &PyList_Type, &actions, &index))
         return NULL;
     Arrays arrays = {0};
     const Py_ssize_t count = PyList_Size(steps);
     const int64_t *slot = integers(&arrays, slots, "slots", (size_t)count, READ);
     volatile int64_t *watched = integers(&arrays, cell, "cell", 1, WRITE); /* another process reads it */
     int64_t *last = integers(&arrays, pending, "pending", (size_t)count, WRITE);
-    Timestep *timesteps = (Timestep *)integers(&arrays, meta, "meta", ANY_SIZE, WRITE);
-    const Py_ssize_t capacity = (Py_ssize_t)count_rows(&arrays, "meta", sizeof(Timestep) / sizeof(int64_t));
+    int64_t *columns = integers(&arrays, meta, "meta", ANY_SIZE, WRITE);
+    const Py_ssize_t capacity = (Py_ssize_t)count_rows(&arrays, "meta", INTEGER_COLUMNS);
+    float *reward = floats(&arrays, rewards, "rewards", (size_t)capacity, WRITE);
     require(&arrays, index >= 0 && index <= count && PyList_Size(actions) == count, "actions", "has the wrong size");
     require(&arrays, size >= 0 && capacity > 0 && count - index <= capacity - size, "meta", "has no room");
     expected.obs = take_column(&arrays, obs, "obs", (size_t)capacity, WRITE);
@@ -82,17 +78,17 @@ static PyObject *step_envs(PyObject *self, PyObject *arguments) {
         if (arrays.failed) break;
         *watched = slot[index];
         PyObject *result = PyObject_CallFunctionObjArgs(step, action, NULL);
-        Timestep next = timesteps[earlier];
         char *row = (char *)expected.obs->buf + size * (expected.obs->len / capacity);
-        if (!result || !take_if_ordinary(result, &expected, row, &next.reward)) {
+        if (!result || !take_if_ordinary(result, &expected, row, reward + size)) {
             PyObject *outcome = result ? result : caught_error();
             if (outcome) PyErr_Clear(); /* Python looks at the result again, and says what is wrong with it */
             release(&arrays, 1);
             return outcome ? Py_BuildValue("nNO", index, outcome, result ? Py_False : Py_True) : NULL;
         }
         Py_DECREF(result);
-        next.step++, next.t++, next.checksummed = 0;
-        timesteps[last[index] = size] = next;
+        for (Py_ssize_t column = 0; column < INTEGER_COLUMNS; column++)
+            columns[column * capacity + size] = columns[column * capacity + earlier] + (column >= STEP_COLUMN);
+        last[index] = size;
     }
     return release(&arrays, 1) ? Py_BuildValue("nOO", count, Py_None, Py_False) : NULL;
 }

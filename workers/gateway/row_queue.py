@@ -101,7 +101,7 @@ def to_rows(transitions: Sequence[Transition], layouts: PolicyLayouts, first_slo
     buffer, last_timesteps = _as_timesteps(sorted(transitions, key=attrgetter("slot", "agent")), layouts)
     buffer.meta["slot"] += first_slot
     before = np.delete(np.arange(buffer.size), last_timesteps)
-    return build_rows(buffer, buffer.meta_columns(), before, before + 1)
+    return build_rows(buffer, before, before + 1)
 
 
 def _as_timesteps(transitions: Sequence[Transition], layouts: PolicyLayouts) -> tuple[RolloutBuffer, np.ndarray]:
@@ -118,11 +118,11 @@ def _as_timesteps(transitions: Sequence[Transition], layouts: PolicyLayouts) -> 
 
     buffer = RolloutBuffer(layouts)
     buffer.skip(len(owner))
-    meta = buffer.meta[: buffer.size]
+    meta = buffer.meta
     for name in ("slot", "episode", "task", "version"):
-        meta[name] = np.array(field(name))[owner]
-    meta["t"] = np.array(field("t"))[owner] + offset
-    meta["agent"] = np.array([buffer.agent_number(name) for name in field("agent")])[owner]
+        meta[name][: buffer.size] = np.array(field(name))[owner]
+    meta["t"][: buffer.size] = np.array(field("t"))[owner] + offset
+    meta["agent"][: buffer.size] = np.array([buffer.agent_number(name) for name in field("agent")])[owner]
     meta["logp"][own], meta["reward"][outcomes], meta["end"][outcomes] = field("logp"), field("reward"), field("end")
     _put(buffer.obs, own, stack_leaves(field("obs")))
     _put(buffer.obs, outcomes, stack_leaves(field("next_obs")))

@@ -26,19 +26,19 @@ class ActionSelector:
         buffer = self.buffer
         if not len(indices):
             return buffer.layouts.action.empty(0)
-        meta = buffer.meta.take(indices)
         obs = [leaf.take(indices, 0) for leaf in buffer.obs]
         mask = buffer.mask[indices] if buffer.mask.size else None
         state = None
         if self.runner.state_width:
-            state = np.where(meta["t"][:, None] > 0, buffer.next_states[meta["trajectory"]], 0)
+            t, trajectories = buffer.fields(indices, "t", "trajectory")
+            state = np.where(t[:, None] > 0, buffer.next_states[trajectories], 0)
         network_of = self._network_of(indices)
         choice = self.runner.choose(
-            obs, self._noise(meta, network_of), self.order.deterministic, mask, state, network_of
+            obs, self._noise(indices, network_of), self.order.deterministic, mask, state, network_of
         )
         buffer.set_actions(indices, choice.actions, choice.params)
         if state is not None:
-            buffer.state[indices], buffer.next_states[meta["trajectory"]] = state, choice.next_state
+            buffer.state[indices], buffer.next_states[trajectories] = state, choice.next_state
         return choice.actions
 
     def record_logp(self) -> np.ndarray:
@@ -57,29 +57,28 @@ class ActionSelector:
 
     def noise_ahead(self, indices: np.ndarray, steps: int) -> np.ndarray:
         """The noise of these timesteps' slots for so many steps, by step and then by slot."""
-        meta = self.buffer.meta[indices]
-        numbers = (meta["step"] + np.arange(steps)[:, None]).ravel()
-        noise = self.runner.slot_noise(np.tile(meta["noise_key"], steps), numbers, self.order.deterministic)
+        keys, first_steps = self.buffer.fields(indices, "noise_key", "step")
+        numbers = (first_steps + np.arange(steps)[:, None]).ravel()
+        noise = self.runner.slot_noise(np.tile(keys, steps), numbers, self.order.deterministic)
         return noise.reshape(steps, len(indices), -1)
 
-    def _noise(self, meta: np.ndarray, network_of: np.ndarray | None) -> np.ndarray:
+    def _noise(self, indices: np.ndarray, network_of: np.ndarray | None) -> np.ndarray:
         deterministic = self.order.deterministic
-        noise = self.runner.slot_noise(meta["noise_key"], meta["step"], deterministic)
+        keys, steps = self.buffer.fields(indices, "noise_key", "step")
+        noise = self.runner.slot_noise(keys, steps, deterministic)
         if network_of is not None and self.order.opponents:  # they act as the policy does, unless they are random
             for network in np.unique(network_of[network_of >= self._own_count]).tolist():
                 rows = network_of == network
-                noise[rows] = self.runner.slot_noise(
-                    meta["noise_key"][rows], meta["step"][rows], deterministic, network
-                )
+                noise[rows] = self.runner.slot_noise(keys[rows], steps[rows], deterministic, network)
         return noise
 
     def _network_of(self, indices: np.ndarray) -> np.ndarray | None:
         if len(self.runner.networks) == 1:
             return None
-        meta = self.buffer.meta.take(indices)
-        own = meta["task"] % self._own_count
+        task, slot, episode, is_opponent = self.buffer.fields(indices, "task", "slot", "episode", "opponent")
+        own = task % self._own_count
         if not self.order.opponents:
             return own
         # Opponents change with pairs of slots and of episodes, so that each is met from both sides.
-        opponent = (meta["slot"] // 2 + meta["episode"] // 2) % len(self.order.opponents)
-        return np.where(meta["opponent"], self._own_count + opponent, own)
+        opponent = (slot // 2 + episode // 2) % len(self.order.opponents)
+        return np.where(is_opponent, self._own_count + opponent, own)

@@ -18,37 +18,38 @@ from rollmq.workers.inference.masks import allows_nothing, flat_mask
 from rollmq.workers.info_values import as_episode_value, as_numbers, as_success, check_shape, find, success_for_each
 
 # What stays the same along a trajectory is packed once, by `pack_trajectory`.
-_TRAJECTORY_FIELDS = [
-    ("owner", "<i8"),  # the instance's first slot
-    ("trajectory", "<i8"),  # an id that is used again once the trajectory has ended
-    ("slot", "<i8"),
-    ("agent", "<i8"),  # a number from `agent_number`
-    ("episode", "<i8"),
-    ("task", "<i8"),
-    ("opponent", "<i8"),  # whether a frozen opponent acts here
-    ("noise_key", "<u8"),
-]
-_TIMESTEP_FIELDS = [
-    ("step", "<i8"),  # in the instance's history
-    ("t", "<i8"),  # in the episode
-    ("reward", "<f4"),
-    ("end", "<i2"),  # TERMINATED, TRUNCATED, both or 0
-    ("checksummed", "<i2"),
-]
-META = np.dtype([*_TRAJECTORY_FIELDS, *_TIMESTEP_FIELDS, ("logp", "<f8"), ("version", "<i8")])
-_TRAJECTORY = struct.Struct("<7qQ")
-_TIMESTEP = struct.Struct(f"<{_TRAJECTORY.size}sqqfhxx")
-_META_BYTES = META.itemsize
-_FIELDS = [(name, kind, offset) for name, (kind, offset, *_) in (META.fields or {}).items()]
-CACHED_RECORDS = 1024
+_TRAJECTORY_FIELDS = (
+    "owner",  # the instance's first slot
+    "trajectory",  # an id that is used again once the trajectory has ended
+    "slot",
+    "agent",  # a number from `agent_number`
+    "episode",
+    "task",
+    "opponent",  # whether a frozen opponent acts here
+    "noise_key",
+)
+_TRAJECTORY = struct.Struct("7qQ")
+# These columns are the rows of one array of int64, in the order that native/env_steps.h expects.
+_INTEGER_FIELDS = (
+    *_TRAJECTORY_FIELDS,
+    "step",  # in the instance's history
+    "t",  # in the episode
+)
+_OTHER_FIELDS = {
+    "reward": np.float32,
+    "end": np.uint8,  # TERMINATED, TRUNCATED, both or 0
+    "checksummed": np.bool_,
+    "logp": np.float32,
+    "version": np.int64,
+}
 MAX_UNUSED_NAMES = 100
 
 
 def pack_trajectory(
     slot: int, trajectory: int, episode: int, task: int, noise_key: int, agent: int = 0, opponent: bool = False
-) -> bytes:
+) -> np.ndarray:
     """For `RolloutBuffer.add`, in an instance that has one slot."""
-    return _TRAJECTORY.pack(slot, trajectory, slot, agent, episode, task, opponent, noise_key)
+    return np.frombuffer(_TRAJECTORY.pack(slot, trajectory, slot, agent, episode, task, opponent, noise_key), np.int64)
 
 
 class RolloutBuffer:
@@ -56,8 +57,8 @@ class RolloutBuffer:
 
     def __init__(self, layouts: PolicyLayouts) -> None:
         self.layouts = layouts
-        self.size = 0
-        self.meta = np.zeros(0, META)
+        self.size = self._capacity = 0
+        self.meta: dict[str, np.ndarray] = {name: np.zeros(0) for name in (*_INTEGER_FIELDS, *_OTHER_FIELDS)}
         self.obs = layouts.obs.empty(0)
         self.action = layouts.action.empty(0)
         self.params = np.zeros((0, layouts.action.params_width), np.float32)
@@ -80,17 +81,10 @@ class RolloutBuffer:
 
     @property
     def timestep_bytes(self) -> int:
-        return sum(column[0].nbytes for column in self._columns())
+        return sum([column.nbytes for column in self._columns()]) // self._capacity
 
-    def meta_columns(self) -> dict[str, np.ndarray]:
-        """A copy of the timesteps in use, by field. Each pass over a field of the records would read them whole."""
-        words = np.empty((self.meta_words.shape[1], self.size), np.int64)
-        for start in range(0, self.size, CACHED_RECORDS):
-            stop = min(start + CACHED_RECORDS, self.size)
-            words[:, start:stop] = self.meta_words[start:stop].T
-        return {
-            name: words[at // 8].view(kind)[at % 8 // kind.itemsize :: 8 // kind.itemsize] for name, kind, at in _FIELDS
-        }
+    def fields(self, indices: np.ndarray, *names: str) -> Arrays:
+        return [self.meta[name].take(indices) for name in names]
 
     def agent_number(self, name: str) -> int:
         if name not in self.agents:
@@ -111,7 +105,7 @@ class RolloutBuffer:
     def close_trajectories(self, trajectories: list[int]) -> None:
         self._free_trajectories += trajectories
 
-    def add(self, trajectory: bytes, step: int, t: int, obs: Any, reward: float, end: int, info: Any) -> int:
+    def add(self, trajectory: np.ndarray, step: int, t: int, obs: Any, reward: float, end: int, info: Any) -> int:
         """Adds one timestep, and returns its index."""
         index = self.size
         if index == self._capacity:
@@ -121,7 +115,9 @@ class RolloutBuffer:
             self.obs[0][index] = obs
         else:
             self._set_obs(index, obs)
-        _TIMESTEP.pack_into(self._meta_bytes, index * _META_BYTES, trajectory, step, t, reward, end)
+        self._trajectory_fields[index] = trajectory
+        steps, times, rewards, ends = self._timestep_fields
+        steps[index], times[index], rewards[index], ends[index] = step, t, reward, end
         self.size = index + 1  # first, so that what a refused `info` has left is cleared with its instance's timesteps
         if info:
             self._set_info(index, info)
@@ -135,9 +131,8 @@ class RolloutBuffer:
         self.reserve(count)
         span = slice(self.size, self.size + count)
         self._set_obs(span, obs, count)
-        meta = self.meta[span]
-        for name, values in (*fields.items(), ("checksummed", 0)):
-            meta[name] = values
+        for name, values in fields.items():
+            self.meta[name][span] = values
         self.size += count
         if info:
             self._set_info(span, info, count)
@@ -224,37 +219,52 @@ class RolloutBuffer:
         return found
 
     def compact(self, kept: np.ndarray) -> np.ndarray:
-        """Forgets all timesteps but those that `kept` marks. Returns the new index of each old one."""
+        """Forgets all timesteps but those that `kept` marks. Returns the new index of each of those, by its old one."""
         indices = np.flatnonzero(kept)
         for column in self._columns():
-            column[: len(indices)] = column[indices]
+            column[: len(indices)] = column.take(indices, 0)
         self._clear(len(indices), self.size)
         if len(self.agents) > MAX_UNUSED_NAMES + len(indices):  # envs that invent names would fill it
             in_use = set(self.meta["agent"][: len(indices)].tolist())
             self.agents = {name: number for name, number in self.agents.items() if number in in_use}
         self.size, self._checked = len(indices), 0
-        return np.cumsum(kept) - 1
+        new_indices = np.empty(len(kept), np.intp)
+        new_indices[indices] = np.arange(len(indices))
+        return new_indices
 
     def _columns(self) -> Arrays:
-        own = self.meta, self.params, self.needs_logp, self.episode_values, self.mask, self.state
-        return [*own, *self.obs, *self.action, *self.info]
+        own = self.params, self.needs_logp, self.episode_values, self.mask, self.state
+        return [*self.meta.values(), *own, *self.obs, *self.action, *self.info]
 
     def _clear(self, start: int, stop: int) -> None:
+        """Gives free room the values that most timesteps have, so that those need not be written."""
         for column in (*self.info, self.episode_values):
             column[start:stop] = np.nan
         self.mask[start:stop] = True
-        self.needs_logp[start:stop] = False
+        for column in (self.needs_logp, self.meta["end"], self.meta["checksummed"]):
+            column[start:stop] = 0
 
     def reserve(self, count: int) -> None:
         """Makes room for so many more timesteps, which may replace the columns."""
-        if self.size + count <= len(self.meta):
+        if self.size + count <= self._capacity:
             return
-        self._capacity = max(self.size + count, 2 * len(self.meta))
-        grown: list[Any] = [np.zeros((self._capacity, *column.shape[1:]), column.dtype) for column in self._columns()]
-        for new, old in zip(grown, self._columns(), strict=True):
+        old_columns = self._columns()
+        # Columns that are a power of two apart would compete for the same lines of the cache.
+        capacity = self._capacity = max(self.size + count, 2 * self._capacity) | 8
+
+        def wider(column: np.ndarray) -> np.ndarray:
+            return np.zeros((capacity, *column.shape[1:]), column.dtype)
+
+        self.integers = np.zeros((len(_INTEGER_FIELDS), capacity), np.int64)
+        self.meta = dict(zip(_INTEGER_FIELDS, self.integers, strict=True))
+        self.meta["noise_key"] = self.meta["noise_key"].view(np.uint64)
+        self.meta |= {name: np.zeros(capacity, dtype) for name, dtype in _OTHER_FIELDS.items()}
+        own = self.params, self.needs_logp, self.episode_values, self.mask, self.state
+        self.params, self.needs_logp, self.episode_values, self.mask, self.state = map(wider, own)
+        self.obs, self.action, self.info = (list(map(wider, leaves)) for leaves in (self.obs, self.action, self.info))
+        for new, old in zip(self._columns(), old_columns, strict=True):
             new[: self.size] = old[: self.size]
-        self.meta, self.params, self.needs_logp, self.episode_values, self.mask, self.state, *leaves = grown
-        self.obs, self.action, self.info = ([leaves.pop(0) for _ in old] for old in (self.obs, self.action, self.info))
-        self._meta_bytes = self.meta.view(np.uint8).data
-        self.meta_words = self.meta.view(np.int64).reshape(self._capacity, -1)  # native/env_steps.h has the same layout
-        self._clear(self.size, self._capacity)
+        self._clear(self.size, capacity)
+        # For `add`. A memoryview stores one number sooner than NumPy does.
+        self._trajectory_fields = self.integers[: len(_TRAJECTORY_FIELDS)].T
+        self._timestep_fields: list[Any] = [self.meta[name].data for name in ("step", "t", "reward", "end")]

@@ -15,8 +15,8 @@ class BufferView:
 
     def __init__(self, buffer: RolloutBuffer, slots: Sequence[int], steps: Sequence[int]) -> None:
         self.buffer, self._slots = buffer, np.array(slots)
-        self.meta = meta = buffer.meta_columns()
-        owners = meta["owner"]
+        self.meta = meta = buffer.meta
+        owners = meta["owner"][: buffer.size]
         self._instance_of = np.searchsorted(self._slots, owners).clip(max=len(slots) - 1)
         self._included = self._slots[self._instance_of] == owners
         included = np.flatnonzero(self._included)
@@ -60,7 +60,7 @@ class BufferView:
         """The timesteps that are in no checksum yet, and came with or after the last seeded reset."""
         meta, indices = self.meta, self._by_time
         since_seeding = self._steps + (meta["t"][indices] == 0) > self._per_timestep(seeded_at)
-        return indices[since_seeding & (meta["checksummed"][indices] == 0)]
+        return indices[since_seeding & ~meta["checksummed"][indices]]
 
     def counts(self, indices: np.ndarray) -> list[int]:
         """How many of these timesteps each instance has."""

@@ -98,7 +98,14 @@ class FastPath:
         while first < count:
             buffer.reserve(count - first)
             index, result, raised = step_envs(
-                self._ordinary, self._envs, buffer.meta_words, buffer.obs[0], buffer.size, actions, first
+                self._ordinary,
+                self._envs,
+                buffer.integers,
+                buffer.meta["reward"],
+                buffer.obs[0],
+                buffer.size,
+                actions,
+                first,
             )
             buffer.size += index - first
             if index < count:

@@ -160,10 +160,10 @@ class InstanceSet:
         unusable = []
         for buffer in self.buffers:
             for index, reason in buffer.find_unusable():
-                timestep = buffer.meta[index]
-                where = f" for slot {timestep['slot']}" if self._spec.instance_size > 1 else ""
-                failure = EnvFailure("invalid", f"returned {reason}{where}", step=int(timestep["step"]))
-                unusable.append((self.by_slot[timestep["owner"]], failure))
+                owner, slot, step = (buffer.meta[name].item(index) for name in ("owner", "slot", "step"))
+                where = f" for slot {slot}" if self._spec.instance_size > 1 else ""
+                failure = EnvFailure("invalid", f"returned {reason}{where}", step=step)
+                unusable.append((self.by_slot[owner], failure))
         failures, self._new_failures = unusable + self._new_failures, []
         for instance, failure in failures:
             if instance.state is not State.RELEASED:

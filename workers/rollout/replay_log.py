@@ -41,8 +41,8 @@ def update_checksums(views: Sequence[BufferView], seeded_at: Sequence[int], chec
     for view in views:
         buffer, indices = view.buffer, view.unchecksummed(seeded_at)
         counts = view.counts(indices)
-        buffer.meta["checksummed"][indices] = 1
-        for values in (*(leaf.take(indices, 0) for leaf in buffer.obs), view.meta["reward"][indices]):
+        buffer.meta["checksummed"][indices] = True
+        for values in (*(leaf.take(indices, 0) for leaf in buffer.obs), *buffer.fields(indices, "reward")):
             for own, data in zip(checksums, split_bytes(values, counts), strict=True):
                 own[column_number] = zlib.crc32(data, own[column_number])
             column_number += 1
@@ -58,8 +58,8 @@ def encode_carries(view: BufferView, instances: int) -> list[bytes]:
         return [b""] * instances
     open_counts = view.counts(open_rows[buffer.meta["version"][open_rows] >= 0])  # an opponent's are not rows
     indices = view.unfinished
-    meta = buffer.meta[indices]
-    columns = [meta["logp"], meta["version"], buffer.state[indices], buffer.next_states[meta["trajectory"]]]
+    logp, version, trajectories = buffer.fields(indices, "logp", "version", "trajectory")
+    columns = [logp, version, buffer.state[indices], buffer.next_states[trajectories]]
     parts = split_bytes(np.column_stack(columns), view.counts(indices))
     return [_OPEN_ROWS.pack(count) + part for count, part in zip(open_counts, parts, strict=True)]
 

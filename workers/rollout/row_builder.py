@@ -8,20 +8,21 @@ from rollmq.workers.envs.adapter import TERMINATED, TRUNCATED
 from rollmq.workers.rollout.buffer import RolloutBuffer
 
 
-def build_rows(buffer: RolloutBuffer, meta: dict[str, np.ndarray], before: np.ndarray, after: np.ndarray) -> Rows:
+def build_rows(buffer: RolloutBuffer, before: np.ndarray, after: np.ndarray) -> Rows:
     """A row for each timestep `before` an action, and the timestep `after` it, which has the action's outcome."""
     layouts = buffer.layouts
-    end = meta["end"][after]
+    slot, episode, t, logp, version, task = buffer.fields(before, "slot", "episode", "t", "logp", "version", "task")
+    reward, end = buffer.fields(after, "reward", "end")
     columns = {
-        "slot": meta["slot"][before],
-        "episode": meta["episode"][before],
-        "t": meta["t"][before],
-        "reward": meta["reward"][after],
+        "slot": slot,
+        "episode": episode,
+        "t": t,
+        "reward": reward,
         "terminated": end & TERMINATED > 0,
         "truncated": end & TRUNCATED > 0,
-        "logp": meta["logp"][before].astype(np.float32),
-        "version": meta["version"][before],
-        "task": meta["task"][before],
+        "logp": logp,
+        "version": version,
+        "task": task,
     }
     if layouts.multi_agent:
         columns["agent"] = buffer.agent_names(before)

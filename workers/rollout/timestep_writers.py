@@ -133,7 +133,7 @@ class SingleAgentWriter(TimestepWriter):
 class _Agent:
     policy: int
     trajectory: int
-    packed: bytes
+    packed: np.ndarray
     t: int = -1
 
 

@@ -144,7 +144,8 @@ def valid_calls():
         "step_envs": (
             (np.ndarray, np.dtype("f4"), (), ""),
             envs,
-            np.zeros((2, 13), np.int64),
+            np.zeros((10, 2), np.int64),
+            zeros(2),
             zeros((2, 2)),
             1,
             [0],
