@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import tempfile
+import time
 from urllib.parse import unquote
 
 import msgspec
@@ -19,6 +20,7 @@ log = logging.getLogger("rollmq")
 
 MAX_QUEUED_BYTES = 16 << 20
 MAX_WARNINGS = 20
+STALL_SECONDS = 60
 _TITLES = {"wandb": "W&B", "mlflow": "MLflow"}
 
 
@@ -31,6 +33,7 @@ class Link:
         self._lost: tuple[int, int] | None = None  # the lowest and the highest steps of those that never arrived
         self._warnings: set[str] = set()
         self._running, self._ended = True, False
+        self._silent_since = time.monotonic()  # while some are on their way
         # A file takes the process's output even when the learner is busy or dead, which a pipe would not.
         self._output, self._read = tempfile.TemporaryFile("a+b"), 0  # noqa: SIM115
         self._tag = new_tag(f"tracker-{secrets.token_hex(8)}")
@@ -44,13 +47,16 @@ class Link:
         if not self._running:
             self._lose(point.steps)
             return
+        if not self._unconfirmed:
+            self._silent_since = time.monotonic()
         if len(self._queued) < MAX_QUEUED_BYTES:
             self._queued += msgspec.json.encode(point) + b"\n"
             self._unconfirmed.append(point.steps)
         else:
             self._warn("It does not keep up, so it gets no further metrics until it does")
             self._lose(point.steps)
-        self.exchange()
+        if self.exchange() and time.monotonic() - self._silent_since > STALL_SECONDS:
+            self._warn(f"It has taken no metrics for {STALL_SECONDS} s. The training goes on, and they wait for it")
 
     def end(self, status: Status) -> None:
         self._queued += msgspec.json.encode(End(status)) + b"\n"
@@ -77,6 +83,8 @@ class Link:
             reply = msgspec.json.decode(line, type=Reply)
         except (msgspec.DecodeError, UnicodeError):  # the library's own words, which are limited to warnings
             reply = Reply(warning=line.decode(errors="replace").removeprefix("wandb: ").strip())
+        if reply.taken or reply.refused:
+            self._silent_since = time.monotonic()
         for _ in range(reply.taken):
             self._unconfirmed.popleft()
         for _ in range(reply.refused):

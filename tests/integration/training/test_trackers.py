@@ -54,6 +54,7 @@ def test_wandb_holds_the_settings_and_metrics_of_a_run_and_of_its_resume(monkeyp
 
     monkeypatch.setenv("WANDB_DIR", "elsewhere")
     with pytest.raises(KeyboardInterrupt), trackers(TrainSettings(wandb="demo"), Path("run"), resumed=True) as observe:
+        observe({"iteration": 2, "steps": 128, "a": 0})  # as after a crash
         observe({"iteration": 3, "steps": 192, "a": 1, "b": float("nan"), "_step": 7})
         observe({"iteration": 3, "steps": 192, "eval/mean_return": 2})
         raise KeyboardInterrupt
@@ -69,7 +70,11 @@ def test_wandb_holds_the_settings_and_metrics_of_a_run_and_of_its_resume(monkeyp
 @pytest.mark.parametrize(
     ("program", "seconds", "expected"),
     [
-        ("import time; time.sleep(600)", 0, "does not keep up.*did not finish within.*between steps 1 and 2,000"),
+        (
+            "import time; time.sleep(600)",
+            0,
+            "taken no metrics.*not keep up.*did not finish within.*between steps 1 and 2,000",
+        ),
         (
             """print('{"taken": 1}\\nno login for hunter2 at http://me:other@host'); exit(3)""",
             60,
@@ -81,6 +86,7 @@ def test_wandb_holds_the_settings_and_metrics_of_a_run_and_of_its_resume(monkeyp
 def test_a_tracker_that_takes_nothing_holds_nothing_up(program, seconds, expected, monkeypatch, caplog):
     monkeypatch.setattr(link, "python_command", lambda _: [sys.executable, "-S", "-c", f"from sys import *; {program}"])
     monkeypatch.setattr(link, "MAX_QUEUED_BYTES", 1000)
+    monkeypatch.setattr(link, "STALL_SECONDS", seconds)
     monkeypatch.setattr(messages, "END_SECONDS", seconds)
     Path("settings.json").write_text('{"format": 2}')
     with trackers(TrainSettings(mlflow="http://me:hunter2@127.0.0.1:1"), Path(), resumed=False) as observe:

@@ -15,6 +15,7 @@ from rollmq._monitor.trackers import tracking
 from rollmq._monitor.trackers.messages import End, Point, Reply, Start
 from rollmq._monitor.trackers.mlflow_run import MlflowRun
 from rollmq._monitor.trackers.process import relay
+from rollmq._monitor.trackers.wandb_run import SentSteps
 from rollmq.schemas.settings import TrainSettings
 from support.envs.single_agent import Counter
 from support.paths import FIXTURES
@@ -107,6 +108,12 @@ def test_the_released_id_file_is_read_and_a_damaged_or_newer_one_is_refused():
         Path("tracking.json").write_text(text)
         with pytest.raises(rollmq.Error, match=message):
             tracking.read_id(Path())
+
+
+def test_the_released_file_of_sent_steps_is_read_and_never_goes_back():
+    path = Path(shutil.copy(FIXTURES / "wandb-steps-1.json", "."))
+    SentSteps(path).note(7)
+    assert SentSteps(path).steps == 8192
 
 
 def test_interleaved_runs_each_end_with_their_own_status(links):
