@@ -18,6 +18,8 @@ from rollmq.schemas.errors import Error, UsageError
 log = logging.getLogger("rollmq")
 
 _COUNTERS = ("steps", "episodes", "dropped_rows", "restarts")
+# Not a name that the fleet's figures or a counter's samples have, which a user may give to `iteration.log`.
+_OWN_FAMILY = re.compile(r"(?!(workers|worker_.*|brokers|slots_without_worker|metric|time_share|.*_total)$)[a-z_]+")
 
 
 @contextlib.contextmanager
@@ -27,14 +29,18 @@ def tensorboard(folder: Path, steps: int) -> Iterator[Callable[[Mapping[str, Any
     from torch.utils.tensorboard import SummaryWriter
 
     with contextlib.ExitStack() as stack:
+        purge_step = steps + 1
 
         @functools.cache
         def writer() -> SummaryWriter:  # made late, so that a run that fails to start leaves nothing behind
-            return stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=steps + 1, flush_secs=10))
+            return stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=purge_step, flush_secs=10))
 
         def write(metrics: Mapping[str, Any]) -> None:
+            nonlocal steps
+            is_addition, steps = metrics["steps"] <= steps, max(steps, metrics["steps"])
             for name, value in scalars(metrics).items():
-                writer().add_scalar(name, value, metrics["steps"])
+                if not (is_addition and name in ("iteration", "steps")):
+                    writer().add_scalar(name, value, metrics["steps"])
 
         yield write
 
@@ -42,12 +48,17 @@ def tensorboard(folder: Path, steps: int) -> Iterator[Callable[[Mapping[str, Any
 class _PrometheusCollector:
     def __init__(self, run: str, status: Callable[[], Mapping[str, Any]]) -> None:
         self.run, self.status, self.metrics = run, status, dict[str, float]()
+        self._line, self._kept = dict[str, float](), dict[str, float]()
 
     def note(self, metrics: Mapping[str, Any]) -> None:
-        """A metric that only some iterations have, such as an evaluation's, keeps its newest value."""
+        """Evaluations, and values that are added to an iteration, come only now and then, so their newest stay."""
         found = scalars(metrics)
-        is_late = found["steps"] < self.metrics.get("steps", 0)
-        self.metrics = found | self.metrics if is_late else self.metrics | found
+        if found["iteration"] > self._line.get("iteration", 0):
+            self._line = found
+            self._kept |= {name: value for name, value in found.items() if name.startswith("eval/")}
+        else:
+            self._kept |= {name: value for name, value in found.items() if name not in ("iteration", "steps")}
+        self.metrics = self._kept | self._line
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -61,7 +72,7 @@ class _PrometheusCollector:
 
         status, metrics = self.status(), self.metrics
         workers = status.get("workers", ())
-        figures = {name: value for name, value in metrics.items() if re.fullmatch(r"[a-z_]+", name)}
+        figures = {name: value for name, value in metrics.items() if _OWN_FAMILY.fullmatch(name)}
         others = {(name,): metrics[name] for name in metrics.keys() - figures.keys()}
         figures |= {"workers": len(workers), "brokers": len(status.get("brokers", ()))}
         figures |= {"slots_without_worker": status.get("slots_without_worker", math.nan)}

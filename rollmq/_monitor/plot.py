@@ -20,6 +20,8 @@ from rollmq.schemas.settings import TrainSettings
 log = logging.getLogger("rollmq")
 
 POINTS = 400
+FEW_POINTS = 30  # up to which each is marked
+FURTHER_DEFAULTS = ("eval/mean_return", "success_rate", "eval/success_rate")  # drawn if some run has them
 
 
 def plot(folders: Sequence[Path], metrics: Sequence[str], out: Path) -> Path:
@@ -28,6 +30,7 @@ def plot(folders: Sequence[Path], metrics: Sequence[str], out: Path) -> Path:
     runs = {folder: Curves(folder).read() for folder in folders}
     groups = grouped({folder: read_settings(folder) for folder in runs})
     known = sorted({name for curves in runs.values() for name in curves})
+    metrics = metrics or ["mean_return", *(name for name in FURTHER_DEFAULTS if name in known)]
     for metric in metrics:
         if metric not in known:
             raise UsageError(f"These runs have no {metric!r} so far. {suggest(metric, known) if known else ''}".strip())
@@ -38,16 +41,19 @@ def plot(folders: Sequence[Path], metrics: Sequence[str], out: Path) -> Path:
     # Names are the user's text, not formulas; and an SVG keeps them as text.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
         figure = Figure(figsize=(8, 1 + 3.5 * len(metrics)), layout="constrained")
-        for axes, metric in zip(figure.subplots(len(metrics), squeeze=False)[:, 0], metrics, strict=True):
+        panels = figure.subplots(len(metrics), sharex=True, squeeze=False)[:, 0]
+        for axes, metric in zip(panels, metrics, strict=True):
             lines = {}
             for index, (label, members) in enumerate(groups.items()):
                 if curves := [runs[folder][metric] for folder in members if metric in runs[folder]]:
                     steps, mean, low, high = band(curves)
                     name = label + f" ({len(curves)} runs)" * (len(curves) > 1)
-                    (lines[name],) = axes.plot(steps, mean, color=f"C{index}", marker="." if len(steps) < 3 else "")
+                    marker = "." if max(map(len, curves)) <= FEW_POINTS else ""
+                    (lines[name],) = axes.plot(steps, mean, color=f"C{index}", marker=marker)
                     axes.fill_between(steps, low, high, color=f"C{index}", alpha=0.2, linewidth=0)
             axes.set(xlabel="env steps", ylabel=metric)
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            axes.tick_params(labelbottom=True)
             axes.legend(lines.values(), lines, frameon=False)
         try:
             out.parent.mkdir(parents=True, exist_ok=True)

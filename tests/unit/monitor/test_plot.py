@@ -47,3 +47,14 @@ def test_a_run_that_lacks_the_metric_is_named(caplog):
     Path("b/metrics.jsonl").write_text("")
     plot.plot([Path("a"), Path("b")], ["mean_q"], Path("p.svg"))
     assert "mean_q leaves out b," in caplog.text
+
+
+def test_evaluations_and_success_rates_are_drawn_by_default_where_runs_have_them():
+    for name, evaluated in (("a", (2, 4)), ("b", (3,))):
+        shutil.copytree(FIXTURES / "run-1", name)
+        lines = [{"steps": n, "mean_return": n, "success_rate": None if n < 2 else 0.5} for n in range(1, 6)]
+        lines = [line | ({"eval/mean_return": 9} if line["steps"] in evaluated else {}) for line in lines]
+        Path(name, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    plot.plot([Path("a"), Path("b")], [], Path("p.svg"))
+    texts = {node.text for node in ElementTree.parse("p.svg").iter()}
+    assert {"mean_return", "eval/mean_return", "success_rate"} <= texts and "eval/success_rate" not in texts
