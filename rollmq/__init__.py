@@ -11,7 +11,9 @@ from rollmq.schemas.batched_steps import Steps
 from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
 
 if TYPE_CHECKING:
+    from rollmq._api.evaluation import evaluate
     from rollmq._api.loading import load, read
+    from rollmq._api.restored_run import load_module
     from rollmq._api.sampler import Sampler
     from rollmq._api.training import iterate, train
     from rollmq._client.async_client import AsyncClient
@@ -32,8 +34,10 @@ __all__ = [
     "Steps",
     "Timeout",
     "UsageError",
+    "evaluate",
     "iterate",
     "load",
+    "load_module",
     "read",
     "train",
 ]
@@ -46,8 +50,10 @@ _LAZY = {
     "Distribution": "learner.policies.distribution",
     "Policy": "learner.policies.networks",
     "Sampler": "_api.torch_dataset",
+    "evaluate": "_api.evaluation",
     "iterate": "_api.training",
     "load": "_api.loading",
+    "load_module": "_api.restored_run",
     "read": "_api.loading",
     "train": "_api.training",
 }

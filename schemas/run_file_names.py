@@ -8,6 +8,9 @@ TASKS = "tasks.jsonl"
 RECORDING = "recording"
 BUFFERS = "buffer"
 LOCK = ".lock"
+BEST = "best"
+SNAPSHOTS = "snapshots"
+WEIGHTS = "weights.safetensors"  # which a kept policy has in place of a checkpoint
 
 
 def policy_file(name: str | None = None) -> str:

@@ -98,7 +98,7 @@ class EnvSettings(FleetSettings):
         {}, "Give the agents whose names match the pattern a policy of their own.", "PATTERN=NAME", flag="agent-policy"
     )
     info_keys: tuple[str, ...] = setting(
-        (), "Keep this key of the env's `info` as a column and a metric.", "KEY", flag="info-key"
+        (), "Keep this key of the env's `info`, a number or an array, as a column and a metric.", "KEY", flag="info-key"
     )
     episode_keys: tuple[str, ...] = setting(
         (),
@@ -236,6 +236,7 @@ class SamplingSettings(ListenerSettings, EnvSettings):
 
     def _check_for_workers(self) -> None:
         from rollmq.schemas.rows import RESERVED  # `rollmq --help` has no use for NumPy
+        from rollmq.schemas.wire.episode_values import parse_episode_keys
 
         if self.envs % self.envs_per_instance:
             raise UsageError(
@@ -248,6 +249,7 @@ class SamplingSettings(ListenerSettings, EnvSettings):
         for name in self.agent_policies.values():
             if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
                 raise UsageError(f"The policy name {name!r} becomes a file's name. Use letters, digits, - and _.")
+        parse_episode_keys(self.episode_keys)
         for key in set(self.info_keys).intersection(RESERVED):
             raise UsageError(f"--info-key {key} is the name of one of the batch's own columns. Rename it in a wrapper.")
 

@@ -74,6 +74,10 @@ class Session:
         self.source.leases.open([lease for lease in new.leases if old.tokens.get(lease.slot) != lease.token])
 
     @property
+    def evaluates(self) -> bool:
+        return self._assignment.evaluates
+
+    @property
     def streaming(self) -> bool:
         return any(order.stream for order in self.run_state.orders)
 

@@ -36,6 +36,7 @@ log = logging.getLogger("rollmq")
 
 LISTEN_SECONDS = 0.1  # while it steps
 STREAM_LISTEN_SECONDS = 0.02
+EVALUATION_WAIT_SECONDS = 60.0  # for a silent learner, after which an evaluation's envs are given up
 
 
 class Stop(BaseException):
@@ -74,6 +75,7 @@ class Service:
             kernels=kernels_version(),
             spec_revision=SPEC_REVISION,
             wrappers=launch.env.wrappers if launch.env else (),
+            pair=launch.pair,
         )
         self._worker = Worker(identity, self._make_source, self._fetch)
         self._deserialise: Callable[[bytes], Network] | None = None
@@ -199,13 +201,16 @@ class Service:
             self._worker.receive(message)
             if self._gateway and isinstance(message, RunState):
                 self._gateway.leases.spaces = self._gateway.leases.spaces or message.spaces
+        self._watchdog.evaluates = bool(self._worker.session and self._worker.session.evaluates)
 
     def _keep_waiting(self) -> bool:
         now = self._clock.advance(time.monotonic())
         silence, run = now - self._heard_at, self._launch.run
         if overdue := silence > 5 * self._heartbeat:
             self._control.reread()
-        if silence >= self._launch.wait:
+        if self._launch.evaluates and (self._run_closed or silence >= EVALUATION_WAIT_SECONDS):
+            return False  # its supervisor starts another when a learner asks for one
+        if silence >= self._launch.wait and not self._launch.evaluates:
             if self._run_closed:
                 return False
             raise Timeout(

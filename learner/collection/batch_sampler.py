@@ -21,6 +21,7 @@ from rollmq.schemas.json_checks import as_tasks
 from rollmq.schemas.policy_file import MLP_PREFIX, PolicyGraph
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import DEFAULT_MAX_LAG
+from rollmq.schemas.spaces.critic_only import check_keys
 from rollmq.schemas.spaces.description import DEFAULT_POLICY, EnvSpaces
 from rollmq.schemas.wire.orders import Order
 
@@ -128,6 +129,8 @@ class BatchSampler:
         cause = inexact_cause(self.spec.worker_device, "--worker-device")
         if cause and not isinstance(policy, PolicyGraph):  # a loaded policy is ONNX, which runs on the CPU
             self.note_inexact(cause)
+        if not isinstance(policy, PolicyGraph):  # a saved policy may act in an env that lacks its critic's keys
+            check_keys([pair.observation for pair in self.spaces.policies.values()], self.spec.critic_only)
         return self.serialiser.for_workers(name, self.spaces.policies[name], policy)
 
     def flush(self) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from rollmq.learner.collection.collector_thread import SLOW_WAIT_SECONDS, CollectorThread, Submission
+from rollmq.learner.collection.collector_thread import SLOW_WAIT_SECONDS, CollectorThread, ServedRun, Submission
 from rollmq.learner.collection.control_link import LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.order_tracker import FinishedOrder
@@ -33,17 +33,18 @@ class Collector(Protocol):
 
 
 class ThreadCollector:
-    def __init__(self, coordinator: Coordinator, thread: CollectorThread, health: Callable[[], Error | None]) -> None:
+    def __init__(self, run: ServedRun, thread: CollectorThread, health: Callable[[], Error | None]) -> None:
         """`health` returns the error that has stopped the local processes, if one has."""
-        self.coordinator, self.status, self._thread, self._health = coordinator, thread.status, thread, health
+        self.coordinator, self.status = run.coordinator, run.status
+        self._run, self._thread, self._health = run, thread, health
 
     def collect(self, submission: Submission, timeout: float | None) -> FinishedOrder:
-        self._thread.submit(submission)
+        self._thread.submit(self._run, submission)
         number = submission.orders[0].number
-        return self.wait(lambda: self._thread.outcome.finished.get(number), number, timeout)
+        return self.wait(lambda: self._run.outcome.finished.get(number), number, timeout)
 
     def wait(self, result: Callable[[], T | None], order: int = -1, timeout: float | None = None) -> T:
-        outcome, limit, started = self._thread.outcome, self.coordinator.settings.wait, time.monotonic()
+        outcome, limit, started = self._run.outcome, self.coordinator.settings.wait, time.monotonic()
         clock, stuck_since, log_at = PausableClock(started), 0.0, SLOW_WAIT_SECONDS
         while (found := result()) is None:
             self._raise_any_error(order)
@@ -64,8 +65,7 @@ class ThreadCollector:
     def _raise_any_error(self, order: int) -> None:
         if self._thread.closing:
             raise UsageError("Another thread closed the sampler while this one waited for a batch.")
-        outcome = self._thread.outcome
-        if error := outcome.fatal or self._health():
+        if error := self._thread.fatal or self._health():
             raise error
-        if (failure := outcome.failure) and failure[0] >= order:
+        if (failure := self._run.outcome.failure) and failure[0] >= order:
             raise failure[1]

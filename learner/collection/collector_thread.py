@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollmq.brokers.data.receiver import Receiver
-from rollmq.brokers.security.credentials import Credentials
 from rollmq.learner.collection.control_link import ControlLink, Endpoint, LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.fleet.evaluation_workers import provide_workers
 from rollmq.learner.collection.fleet.status import Waiting, fleet_status, waiting
 from rollmq.learner.collection.order_tracker import FinishedOrder
 from rollmq.learner.collection.snapshot import Snapshot
@@ -27,6 +27,7 @@ from rollmq.schemas.wire.orders import Order
 log = logging.getLogger("rollmq")
 
 SLOW_WAIT_SECONDS = 5.0  # a wait that takes longer is shown to the user
+STATUS_SECONDS = 0.25
 REPEAT_SECONDS = 10.0  # the same notice, apart from its numbers, is shown no more often
 
 
@@ -42,37 +43,101 @@ class Outcome:
 
     finished: dict[int, FinishedOrder] = field(default_factory=dict)  # by number
     failure: tuple[int, Error] | None = None  # with the number of the last order that it applies to
-    fatal: Error | None = None
     waiting: Waiting = field(default_factory=lambda: Waiting("the run to start"))
     wakeups: queue.SimpleQueue = field(default_factory=queue.SimpleQueue)
 
 
-class CollectorThread:
+class ServedRun:
+    """A coordinator with all that the thread keeps for it. A run's evaluation has one of its own."""
+
     def __init__(
-        self,
-        coordinator: Coordinator,
-        endpoint: Endpoint,
-        worker_arguments: Sequence[str],
-        heartbeat: Callable[[], None],
+        self, coordinator: Coordinator, endpoint: Endpoint, commands: Mapping[str, str], purpose: str = ""
     ) -> None:
-        self._coordinator, self._heartbeat = coordinator, heartbeat
-        self._commands = {"worker": endpoint.command("worker", *worker_arguments), "broker": endpoint.command("broker")}
-        self.outcome, self.status, self.closing = Outcome(), LiveStatus(), False
-        self._link = ControlLink(coordinator, endpoint, self.status)
-        self._submissions: queue.SimpleQueue[Submission] = queue.SimpleQueue()
+        """`commands` would start a "worker" and a "broker". `purpose` says in words what its envs are for."""
+        self.coordinator, self.endpoint, self._commands, self._purpose = coordinator, endpoint, commands, purpose
+        self.outcome, self.status = Outcome(), LiveStatus()
+        self.link = ControlLink(coordinator, endpoint, self.status)
+        self.submissions: queue.SimpleQueue[Submission] = queue.SimpleQueue()
         self._last = Submission([Order(-1)], {}, None)
         self._waited_since: float | None = None  # until the order that the caller waits for is finished
+        self._status_at = 0.0
+
+    @property
+    def settled(self) -> bool:
+        """Whether no news from the fleet is urgent."""
+        coordinator = self.coordinator
+        return bool(coordinator.membership.spaces and not coordinator.leases.free and not coordinator.closed)
+
+    @property
+    def ended(self) -> bool:
+        """On closing, the thread stays until the workers have heard so."""
+        return self.coordinator.closed and bool(self.link.outage or not self.coordinator.membership.workers)
+
+    def take_submissions(self) -> None:
+        while not self.submissions.empty():
+            self._last = self.submissions.get()
+            first, *later = self._last.orders
+            self.coordinator.issue(first, self._last.rewind_to)
+            for order in later:
+                self.coordinator.issue(order)
+            self._waited_since = time.monotonic()
+            finished = self.outcome.finished
+            self.outcome.finished = {number: one for number, one in finished.items() if number >= first.number}
+
+    def exchange(self, read: bool, now: float) -> None:
+        if not ((outgoing := self.coordinator.tick(now)) or read):
+            return
+        status = None
+        if time.monotonic() >= self._status_at:
+            status = self.status.fleet = self._status()
+            self._status_at = time.monotonic() + STATUS_SECONDS
+        self.link.exchange(outgoing, self._last.graphs, status, read, now)
+        if read:
+            outage = self.link.outage
+            what, stuck = Waiting(outage, True) if outage else waiting(self.coordinator, self._commands, now)
+            self.outcome.waiting = Waiting(f"{self._purpose}, which waits for {what}" if self._purpose else what, stuck)
+
+    def hand_over(self) -> None:
+        coordinator, outcome, orders = self.coordinator, self.outcome, self._last.orders
+        if finished := coordinator.order_tracker.finished:
+            outcome.finished = outcome.finished | {one.order.number: one for one in finished}
+            finished.clear()
+            outcome.wakeups.put(None)
+        if self._waited_since is not None and orders[0].number in outcome.finished:
+            coordinator.profiler.note_batch(self._waited_since, time.monotonic())
+            self._waited_since = None
+        outcome.failure = (orders[-1].number, coordinator.failures.error) if coordinator.failures.error else None
+
+    def _status(self) -> dict[str, Any]:
+        order_tracker, (what, stuck) = self.coordinator.order_tracker, self.outcome.waiting
+        waits = bool(order_tracker.awaited or order_tracker.missing_steps or stuck)
+        slow = self._waited_since is not None and time.monotonic() - self._waited_since > SLOW_WAIT_SECONDS
+        own = {
+            "version": self._last.orders[0].version,
+            "waiting_for": what if waits else "",
+            "stuck": waits and (stuck or slow),
+        }
+        return fleet_status(self.coordinator) | own | self.status.training
+
+
+class CollectorThread:
+    def __init__(self, run: ServedRun, evaluation: ServedRun | None, heartbeat: Callable[[], None]) -> None:
+        """The two share the run's brokers, each of which passes its messages on to one socket."""
+        self._run, self._evaluation, self._heartbeat = run, evaluation, heartbeat
+        self._all = [run, evaluation] if evaluation else [run]
+        self.closing = False
+        self.fatal: Error | None = None
         self._shown_at: dict[str, float] = {}
         self._wake_reader, self._wake_writer = socket.socketpair()
         for end in (self._wake_reader, self._wake_writer):
             end.setblocking(False)
-        self._thread = threading.Thread(target=self._run, args=[endpoint.keys], name="rollmq-collector", daemon=True)
+        self._thread = threading.Thread(target=self._main, name="rollmq-collector", daemon=True)
         self._thread.start()
 
     # From the caller's thread.
 
-    def submit(self, submission: Submission) -> None:
-        self._submissions.put(submission)
+    def submit(self, run: ServedRun, submission: Submission) -> None:
+        run.submissions.put(submission)
         self._wake()
 
     def close(self) -> None:
@@ -88,101 +153,70 @@ class CollectorThread:
 
     # On its own thread.
 
-    def _run(self, keys: Credentials | None) -> None:
-        with contextlib.closing(self._link), contextlib.closing(Receiver(self._wake_reader.fileno(), keys)) as receiver:
+    def _main(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for run in self._all:
+                stack.callback(run.link.close)
+            receiver = Receiver(self._wake_reader.fileno(), self._run.endpoint.keys)
+            stack.callback(receiver.close)
             try:
                 self._serve(receiver)
             except Error as error:
-                self.outcome.fatal = error
+                self.fatal = error
             except Exception as error:
-                self.outcome.fatal = Error(f"The collector failed: {error!r}")
-                self.outcome.fatal.__cause__ = error
+                self.fatal = Error(f"The collector failed: {error!r}")
+                self.fatal.__cause__ = error
 
     def _serve(self, receiver: Receiver) -> None:
-        coordinator, membership, link = self._coordinator, self._coordinator.membership, self._link
-        clock, read_at, status_at, leave_by = PausableClock(time.monotonic()), 0.0, 0.0, math.inf
-        # On closing, it stays until the workers have heard so.
-        while time.monotonic() < leave_by and not (coordinator.closed and (link.outage or not membership.workers)):
+        clock, read_at, leave_by = PausableClock(time.monotonic()), 0.0, math.inf
+        heartbeat_at, link = 0.0, self._run.link
+        while time.monotonic() < leave_by and not all(run.ended for run in self._all):
             frames = receiver.receive(max(read_at - time.monotonic(), 0.0))
             now = clock.advance(time.monotonic(), running=not link.outage)  # no lease expires while Redis is down
             if frames:
                 self._accept(frames, receiver, now)
-            self._take_submissions()
-            if self.closing and not coordinator.closed:
-                coordinator.close()
-                leave_by = time.monotonic() + 1.0
-
-            outgoing, read = coordinator.tick(now), time.monotonic() >= read_at - 0.001
-            if outgoing or read:
-                status = None
-                if time.monotonic() >= status_at:
-                    status = self.status.fleet = self._status()
-                    status_at = time.monotonic() + 0.25
-                    self._heartbeat()
-                link.exchange(outgoing, self._last.graphs, status, read, now)
+            with contextlib.suppress(BlockingIOError):
+                self._wake_reader.recv(4096)
+            read = time.monotonic() >= read_at - 0.001
+            for run in self._all:
+                run.take_submissions()
+                if self.closing and not run.coordinator.closed:
+                    run.coordinator.close()
+                    leave_by = time.monotonic() + 1.0
+                run.exchange(read, now)
             if read:
-                settled = membership.spaces and not coordinator.leases.free and not coordinator.closed
+                settled = all(run.settled for run in self._all)
                 read_at = time.monotonic() + (0.05 if settled or link.outage else 0.01)
                 self._connect_to_brokers(receiver)
-                outage = Waiting(link.outage, True) if link.outage else None
-                self.outcome.waiting = outage or waiting(coordinator, self._commands, now)
-            self._show_notices()  # first, as a caller that has its last batch closes at once
-            self._hand_over()
+                if self._evaluation:
+                    provide_workers(self._run.coordinator, self._evaluation.coordinator, now)
+            if time.monotonic() >= heartbeat_at:
+                heartbeat_at = time.monotonic() + STATUS_SECONDS
+                self._heartbeat()
+            for run in self._all:
+                self._show_notices(run)  # first, as a caller that has its last batch closes at once
+                run.hand_over()
 
-    def _accept(self, frames: Frames, receiver: Receiver, now: float) -> None:
+    def _accept(self, frames: Frames | None, receiver: Receiver, now: float) -> None:
         """A tick looks at every worker, so in a large fleet several messages are taken before the next."""
-        self._coordinator.accept(frames, now)
-        for _ in range(len(self._coordinator.membership.workers) // 16):
-            if not (more := receiver.receive(0.0)):
-                return
-            self._coordinator.accept(more, now)
-
-    def _take_submissions(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._wake_reader.recv(4096)
-        while not self._submissions.empty():
-            self._last = self._submissions.get()
-            first, *later = self._last.orders
-            self._coordinator.issue(first, self._last.rewind_to)
-            for order in later:
-                self._coordinator.issue(order)
-            self._waited_since = time.monotonic()
-            finished = self.outcome.finished
-            self.outcome.finished = {number: one for number, one in finished.items() if number >= first.number}
+        more = len(self._run.coordinator.membership.workers) // 16
+        while frames:
+            for run in self._all:  # each takes only what its own workers have sent
+                run.coordinator.accept(frames, now)
+            frames, more = receiver.receive(0.0) if more else None, more - 1
 
     def _connect_to_brokers(self, receiver: Receiver) -> None:
+        coordinator = self._run.coordinator
         try:
-            receiver.connect({broker.back: broker.key for broker in self._coordinator.membership.brokers})
+            receiver.connect({broker.back: broker.key for broker in coordinator.membership.brokers})
         except ProtocolError as error:
-            self._coordinator.notices.append(f"Ignored a peer: {error}")
+            coordinator.notices.append(f"Ignored a peer: {error}")
 
-    def _hand_over(self) -> None:
-        coordinator, outcome, orders = self._coordinator, self.outcome, self._last.orders
-        if finished := coordinator.order_tracker.finished:
-            outcome.finished = outcome.finished | {one.order.number: one for one in finished}
-            finished.clear()
-            outcome.wakeups.put(None)
-        if self._waited_since is not None and orders[0].number in outcome.finished:
-            coordinator.profiler.note_batch(self._waited_since, time.monotonic())
-            self._waited_since = None
-        outcome.failure = (orders[-1].number, coordinator.failures.error) if coordinator.failures.error else None
-
-    def _show_notices(self) -> None:
-        while self._coordinator.notices:
-            notice, now = self._coordinator.notices.pop(0), time.monotonic()
+    def _show_notices(self, run: ServedRun) -> None:
+        while run.coordinator.notices:
+            notice, now = run.coordinator.notices.pop(0), time.monotonic()
             self._shown_at = {text: at for text, at in self._shown_at.items() if now - at < REPEAT_SECONDS}
             without_numbers = re.sub(r"\b\d+\b", "", notice)
             if without_numbers not in self._shown_at and not self.closing:
                 self._shown_at[without_numbers] = now
-                log.warning("%s", notice)
-
-    def _status(self) -> dict[str, Any]:
-        order_tracker, (what, stuck) = self._coordinator.order_tracker, self.outcome.waiting
-        waits = bool(order_tracker.awaited or order_tracker.missing_steps or stuck)
-        slow = self._waited_since is not None and time.monotonic() - self._waited_since > SLOW_WAIT_SECONDS
-        own = {
-            "version": self._last.orders[0].version,
-            "waiting_for": what if waits else "",
-            "stuck": waits and (stuck or slow),
-        }
-        return fleet_status(self._coordinator) | own | self.status.training
+                log.warning("%s%s", "In evaluation: " if run is self._evaluation else "", notice)

@@ -171,4 +171,5 @@ class Coordinator:
             credit=worker.credit,
             # The assignment may arrive before the run state that has the new weights.
             credit_from=self._last_order if self.order_tracker.stream else 0,
+            evaluates=worker.evaluates,
         )

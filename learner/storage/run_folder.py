@@ -1,6 +1,8 @@
 """A run's folder. Whenever the process dies, what is in it can be resumed."""
 
+import collections
 import contextlib
+import errno
 import fcntl
 import json
 import logging
@@ -27,6 +29,7 @@ from rollmq.schemas.run_file_names import (
     SETTINGS,
     SETTINGS_FORMAT,
     TASKS,
+    WEIGHTS,
     policy_file,
 )
 from rollmq.schemas.wire.orders import Task
@@ -53,6 +56,26 @@ def read_checkpoint(folder: Path, names: tuple[str, ...] = (CURRENT, PREVIOUS)) 
     if problems:
         raise Error(f"{' and '.join(problems)}. Restore a copy, or start a new run with another --out.")
     return None, False
+
+
+def read_weights(folder: Path, needed_by: str) -> Checkpoint:
+    """Of a run, or of a policy that it has kept."""
+    found, _ = read_checkpoint(folder, (CURRENT, PREVIOUS, WEIGHTS))
+    if not found:
+        raise UsageError(f"{needed_by} needs the run's checkpoint, and {folder} has none.")
+    return found
+
+
+def settings_text(settings: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": SETTINGS_FORMAT, **settings}, indent=2).encode() + b"\n"
+
+
+def fingerprint_text(progress: SamplerProgress) -> bytes | None:
+    """For people to read. A resume takes it from the checkpoint."""
+    if not progress.fingerprint:
+        return None
+    record = msgspec.to_builtins(progress.fingerprint) | {"inexact_reasons": progress.inexact_reasons}
+    return json.dumps(record, indent=2).encode() + b"\n"
 
 
 def _unstarted_checkpoint(folder: Path) -> Checkpoint | None:
@@ -83,6 +106,12 @@ class RunFolder:
         except BlockingIOError:
             self._lock.close()
             raise Error(f"Another learner is running in {path}. Stop it, or choose another --out.") from None
+        if (path / WEIGHTS).exists() and (path / SETTINGS).exists() and not (path / CURRENT).exists():
+            self.close()
+            raise UsageError(
+                f"{path} holds a kept policy, which has no optimiser or envs to resume. Start a new run from it with "
+                "--init-from, and give that another --out."
+            )
         if not resume and (unstarted := _unstarted_checkpoint(path)):
             with self._writing():
                 for file in (
@@ -117,9 +146,8 @@ class RunFolder:
             self._lock.flush()
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
-        text = json.dumps({"format": SETTINGS_FORMAT, **settings}, indent=2) + "\n"
         with self._writing():
-            replace_file(self.path / SETTINGS, text.encode())
+            replace_file(self.path / SETTINGS, settings_text(settings))
 
     def load(self, gather: Callable[[Any], list[Any]]) -> Checkpoint | None:
         """The newest that all ranks have. A kill may have come between their saves, so one may go back by one."""
@@ -159,6 +187,26 @@ class RunFolder:
         with self._writing(), (self.path / name).open("ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")
 
+    def last_metrics(self, count: int) -> list[dict[str, Any]]:
+        """Of the lines that can be read, as a user may have edited the file."""
+        lines = []
+        with contextlib.suppress(FileNotFoundError), (self.path / METRICS).open("rb") as file:
+            for line in collections.deque(file, count):
+                with contextlib.suppress(msgspec.DecodeError):
+                    lines.append(msgspec.json.decode(line, type=dict))
+        return lines
+
+    def amend_metrics(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+        """Replaces the last line, in one write, so that no kill leaves a checkpoint without its line."""
+        before, after = (msgspec.json.encode(record) + b"\n" for record in (old, new))
+        with self._writing(), (self.path / METRICS).open("rb+", buffering=0) as file:
+            start = file.seek(-len(before), os.SEEK_END)
+            if (written := file.write(after)) < len(after):
+                os.pwrite(file.fileno(), before, start)
+            file.truncate(start + len(after if written == len(after) else before))
+            if written < len(after):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
     def save(
         self, state: Checkpoint, policies: Mapping[str, bytes | None], buffers: Mapping[str, ReplayBuffer]
     ) -> None:
@@ -174,19 +222,14 @@ class RunFolder:
                 self.path / CURRENT, checkpoint.encode(state), self.path / PREVIOUS if self._keep_current else None
             )
             self._keep_current = True
-            self._write_fingerprint(state.state.progress)
+            if fingerprint := fingerprint_text(state.state.progress):
+                replace_file(self.path / FINGERPRINT, fingerprint)
             for name, graph in policies.items():
                 path = self.path / policy_file(name if len(policies) > 1 else None)
                 replace_file(path, graph) if graph else path.unlink(missing_ok=True)
             for name, buffer in buffers.items():  # the previous checkpoint keeps its buffer too
                 replay_buffer_files.prune(self.path / BUFFERS / name, self._saved_entries[name] - buffer.capacity)
                 self._saved_entries[name] = buffer.entries
-
-    def _write_fingerprint(self, progress: SamplerProgress) -> None:
-        """For people to read. A resume takes it from the checkpoint."""
-        if progress.fingerprint:
-            record = msgspec.to_builtins(progress.fingerprint) | {"inexact_reasons": progress.inexact_reasons}
-            replace_file(self.path / FINGERPRINT, json.dumps(record, indent=2).encode() + b"\n")
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

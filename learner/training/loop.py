@@ -4,28 +4,33 @@ import contextlib
 import functools
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from rollmq.learner.algorithms import scheduled_values
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.snapshot import MAX_REASONS, DropCounters
-from rollmq.learner.storage.checkpoint import TrainingState, weights_sha256
+from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState, weights_sha256
+from rollmq.learner.storage.initial_weights import InitialWeights
+from rollmq.learner.storage.kept_policies import SCORE, Keeper, KeptPolicy, changed_evaluation, crosses
 from rollmq.learner.storage.run_folder import RunFolder
 from rollmq.learner.storage.tasks_file import Tasks, read_task_changes
-from rollmq.learner.training.episode_statistics import mean_return
+from rollmq.learner.training.episode_statistics import episode_metrics, mean_return
+from rollmq.learner.training.evaluation import PREFIX, Evaluator, in_words
+from rollmq.learner.training.iteration import Iteration
 from rollmq.learner.training.tasks.live_changes import TaskChanges
 from rollmq.learner.training.tasks.schedule import TaskSchedule
 from rollmq.learner.training.throughput import Throughput
 from rollmq.learner.training.trainer import Trainer
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import EnvError, Error, UsageError
-from rollmq.schemas.json_checks import as_tasks
 from rollmq.schemas.run_file_names import METRICS, TASKS
 
 log = logging.getLogger("rollmq")
@@ -39,6 +44,7 @@ class RunningFleet(NamedTuple):
     sampler: BatchSampler
     address: Mapping[str, str] = {}  # at which `rollmq status` finds the run
     observers: Sequence[Observer] = ()
+    evaluator: Evaluator | None = None
 
 
 StartFleet = Callable[[Path, TrainingState | None], AbstractContextManager[RunningFleet]]
@@ -58,34 +64,41 @@ class Result:
     dropped_rows: int
     late_rewards: int
     expired_episodes: int  # of external simulators
+    episode_metrics: dict[str, float]  # any `success_rate`, and "episode/KEY" for each --episode-key
+
+    @property
+    def success_rate(self) -> float | None:
+        return self.episode_metrics.get("success_rate")
 
 
 @dataclass(frozen=True)
-class Iteration:
-    metrics: dict[str, Any]  # this iteration's line of metrics.jsonl
-    out: str
-    _run: "TrainingRun" = field(repr=False)
+class TrainingPlan:
+    """All that a run needs, checked before anything starts."""
 
-    def set_tasks(self, tasks: Any) -> None:
-        """Changes the tasks from the next iteration on."""
-        self._run.set_tasks(as_tasks(tasks))
+    env: Any
+    config: TrainerConfig
+    schedule: TaskSchedule
+    stored_settings: Mapping[str, Any]  # for settings.json
+    earlier_settings: Mapping[str, Any] | None  # those that the folder of a resumed run has
+    choose_folder: Callable[[], Path]
+    initial_weights: Callable[[], InitialWeights | None]  # for a run that has no checkpoint yet
 
 
 class TrainingRun:
     """Nothing starts before `iterations` is iterated. However that ends, the folder can then be resumed."""
 
-    def __init__(
-        self,
-        config: TrainerConfig,
-        schedule: TaskSchedule,
-        stored_settings: Mapping[str, Any],
-        choose_folder: Callable[[], Path],
-        start_fleet: StartFleet,
-    ) -> None:
-        self.settings, self._config, self._schedule = config.settings, config, schedule
-        self._stored_settings, self._choose_folder, self._start_fleet = stored_settings, choose_folder, start_fleet
+    def __init__(self, plan: TrainingPlan, start_fleet: StartFleet, load: Callable[[KeptPolicy], Any]) -> None:
+        """`load` makes an iteration's `policy`."""
+        self.plan, self.settings, self._start_fleet, self._load = plan, plan.config.settings, start_fleet, load
+        self._config, self._schedule = plan.config, plan.schedule
         self._throughput = Throughput()
         self._saved_iteration = -1
+        self._metrics: dict[str, Any] = {}  # the last line of the folder's
+        self._logged: dict[str, float] = {}  # those of them that came from the user
+        self._steps_before = 0  # that line's iteration
+        self._has_reached_goal = False
+        self._resting_in: int | None = None  # the thread that has been handed an iteration
+        self._has_ended = False
         self.saved = False  # whether this start has written a checkpoint
         self.on_stop: Callable[[], None] = lambda: None  # called before the last checkpoint is written
 
@@ -95,73 +108,151 @@ class TrainingRun:
 
     @property
     def share_done(self) -> float:
-        if self.settings.iterations:
-            return self.iterations_done / self.settings.iterations
-        return self._trainer.steps / self.settings.steps
+        return 1.0 if self._has_reached_goal else self._share_of(self.settings.iterations, self.settings.steps)
+
+    def _share_of(self, iterations: int | None, steps: int) -> float:
+        return self.iterations_done / iterations if iterations else self._trainer.steps / steps
+
+    # Between two iterations.
+
+    @property
+    def waits_for_caller(self) -> bool:
+        return self._resting_in == threading.get_ident()
+
+    def rests_after(self, iteration: int) -> bool:
+        return (self._resting_in is not None or self._has_ended) and self.iterations_done == iteration
 
     def set_tasks(self, tasks: Tasks) -> None:
         self._task_changes.add(self.iterations_done + 1, tasks)
 
+    def kept_policy(self) -> KeptPolicy:
+        return KeptPolicy(self._stored_settings, self._trainer.checkpoint, self._trainer.onnx_files(), self._metrics)
+
+    def loaded_policy(self) -> Any:
+        return self._load(self.kept_policy())
+
+    def add_metrics(self, values: Mapping[str, float]) -> None:
+        if self._resting_in is None:
+            raise UsageError("The run has ended, and its metrics are closed. Call `iteration.log` inside the loop.")
+        for name in values.keys() - self._logged.keys():
+            if name in self._metrics or (self.settings.eval_every and name.startswith(PREFIX)):
+                raise UsageError(f"{name!r} is kept for the run's own metrics. Log yours under another name.")
+        self.folder.amend_metrics(self._metrics, self._metrics | values)
+        self._metrics, self._logged = self._metrics | values, self._logged | values
+        for observer in self._fleet.observers:
+            observer({key: self._metrics[key] for key in ("iteration", "steps")} | values)
+
+    def save_now(self) -> bool:
+        """False if it cannot, because ranks save together."""
+        if self.settings.ranks == 1 and self._saved_iteration != self.iterations_done:
+            self._save()
+        return self._saved_iteration == self.iterations_done
+
+    # The loop.
+
     def iterations(self) -> Generator[Iteration, None, None]:
         ranks = self._config.process_group
         with contextlib.ExitStack() as stack:
-            fleet = self._start(stack)
+            self._start(stack)
             try:
                 with ranks.guarded():
-                    yield from self._loop(fleet)
+                    yield from self._loop()
             except BaseException as error:
                 self.on_stop()
                 self._save_after(error)
                 raise
             self.on_stop()
             self._save()
+            self._has_ended = True
             progress = self._trainer.checkpoint.state.progress
             self._inexact_reasons = tuple(dict.fromkeys(itertools.chain(*ranks.gather(progress.inexact_reasons))))
             by_rank = ranks.gather(msgspec.to_builtins(progress.snapshot.drops))
             self._drops = functools.reduce(DropCounters.plus, msgspec.convert(by_rank, list[DropCounters]))
 
-    def _start(self, stack: contextlib.ExitStack) -> RunningFleet:
+    def _start(self, stack: contextlib.ExitStack) -> None:
         settings, ranks = self.settings, self._config.process_group
-        self.folder = stack.enter_context(contextlib.closing(RunFolder(self._choose_folder(), settings.resume)))
+        self.folder = stack.enter_context(contextlib.closing(RunFolder(self.plan.choose_folder(), settings.resume)))
         stack.enter_context(ranks.joined(self._config.device, settings.wait + settings.step_timeout))
         checkpoint = self.folder.load(ranks.gather)
         done = checkpoint.state.iteration if checkpoint else 0
+        initial = None if checkpoint else self.plan.initial_weights()
+        self._keeper = Keeper(self.folder.path, settings, self.plan.stored_settings, is_new=not done)
 
         fleet = stack.enter_context(self._start_fleet(self.folder.path, checkpoint.state if checkpoint else None))
+        self._fleet = fleet
         status = fleet.sampler.collector.status
         status.training = {"iteration": done, "ranks": ranks.size}
         self.folder.announce(fleet.address)
         self._task_changes = TaskChanges(self._schedule, settings, self.folder, status)
         with ranks.guarded():
-            self._trainer = Trainer(fleet.sampler, self._config, checkpoint)
+            self._trainer = Trainer(fleet.sampler, self._config, checkpoint, initial)
         self._trainer.graphs()  # a policy that does not export fails here, before the folder holds a run
 
         self.folder.resume_from(done, self._trainer.replay_buffers)
-        self.folder.write_settings({**self._stored_settings, "engine": self._trainer.engine_name})
+        self._stored_settings = {**self.plan.stored_settings, "engine": self._trainer.engine_name}
+        self.folder.write_settings(self._stored_settings)
         if (self.folder.path / TASKS).exists():
             self._schedule.resume(read_task_changes(self.folder.path / TASKS), done)
         if not done:
             self._save()
         else:
             self._saved_iteration = done
-            if self.share_done >= 1:
-                log.warning("This run has already ended. Raise --steps or --iterations to train it further")
-        return fleet
+            self._take_up_last_iteration(self.plan.earlier_settings or self._stored_settings)
 
-    def _loop(self, fleet: RunningFleet) -> Generator[Iteration, None, None]:
-        status, saved_at = fleet.sampler.collector.status, time.monotonic()
+    def _take_up_last_iteration(self, earlier: Mapping[str, Any]) -> None:
+        *before, self._metrics = self.folder.last_metrics(2) or [{}]
+        self._steps_before = before[0].get("steps", 0) if before else 0
+        if not earlier.get("eval_every") or changed_evaluation(earlier, self._stored_settings):
+            self._metrics.pop(SCORE, None)
+        self._keep()  # a kill may have come just after the checkpoint
+        self._has_reached_goal = any(self._config.process_group.gather(self._reaches_goal()))
+        if self.settings.rank:
+            return
+        if self._has_reached_goal:
+            log.warning("This run has already reached --stop-at. Raise that to train it further")
+        elif self.share_done >= 1:
+            log.warning("This run has already ended. Raise --steps or --iterations to train it further")
+        else:
+            self._announce_schedules(self._share_of(earlier["iterations"], earlier["steps"]))
+
+    def _announce_schedules(self, earlier_share: float) -> None:
+        old, new = (scheduled_values(self._config.hyperparameters, at) for at in (earlier_share, self.share_done))
+        jumps = [f"{name} from {old[name]:.3g} to {new[name]:.3g}" for name in new if new[name] != old[name]]
+        if jumps and earlier_share > self.share_done:
+            log.warning(
+                "The run is now longer, so its schedules go back: %s. To go on gently, start a new run with "
+                "--init-from %s and a small --set lr",
+                ", ".join(jumps),
+                self.folder.path,
+            )
+
+    def _loop(self) -> Generator[Iteration, None, None]:
+        status, saved_at = self._fleet.sampler.collector.status, time.monotonic()
         while self.share_done < 1:
             if (metrics := self._iterate()) is None:
                 continue
-            for observer in fleet.observers:
+            for observer in self._fleet.observers:
                 observer(metrics)
             self._task_changes.confirm(self.iterations_done + 1)
             shown = {key: metrics[key] for key in ("iteration", "mean_return", "steps_per_second")}
             status.training = status.training | shown
-            if any(self._config.process_group.gather(time.monotonic() - saved_at >= self.settings.checkpoint_seconds)):
+            # What is kept is never ahead of the checkpoint, because a resumed stream takes another course.
+            must_save = bool(self._due()) or time.monotonic() - saved_at >= self.settings.checkpoint_seconds
+            saves, goals = zip(*self._config.process_group.gather((must_save, self._reaches_goal())), strict=True)
+            self._has_reached_goal = any(goals)
+            if any(saves):
                 self._save()
                 saved_at = time.monotonic()
-            yield Iteration(metrics, str(self.folder.path), self)
+            if goals[self.settings.rank]:
+                log.info("The evaluation's return of %g has reached --stop-at, so the run ends", metrics[SCORE])
+            self._resting_in = threading.get_ident()
+            try:
+                yield Iteration(dict(metrics), str(self.folder.path), self, self.iterations_done)
+            except GeneratorExit:
+                self._has_ended = True
+                raise
+            finally:
+                self._resting_in = None
 
     def _iterate(self) -> dict[str, Any] | None:
         """Returns the iteration's metrics, or None if new tasks were rejected and it must be done again."""
@@ -170,6 +261,7 @@ class TrainingRun:
         tasks, by_hand = self._schedule.tasks_for(number), number in self._schedule.by_hand
         try:
             checkpoint, metrics = trainer.iterate(tasks, self.share_done, unconfirmed_tasks=by_hand)
+            metrics |= self._evaluate(checkpoint, metrics)
         except (EnvError, UsageError) as error:
             # An env may take a task and fail later. If the tasks were not the cause, it fails again without them.
             if not (unconfirmed := self._task_changes.unconfirmed(number)):
@@ -186,8 +278,37 @@ class TrainingRun:
         self.folder.append(METRICS, metrics)
         if self.settings.record:
             self.folder.record(number, trainer.batches, checkpoint.state.progress.last.tasks)
+        self._metrics, self._logged, self._steps_before = metrics, {}, trainer.steps
         trainer.checkpoint = checkpoint
         return metrics
+
+    def _evaluate(self, checkpoint: Checkpoint, training: dict[str, Any]) -> dict[str, Any]:
+        """Within the iteration, so that one which is cut short by a fault is done again with its evaluation."""
+        if not (evaluator := self._fleet.evaluator):
+            return {}
+        trainer, tasks, steps = self._trainer, checkpoint.state.progress.tasks, training["steps"]
+        evaluator.try_envs(tasks)
+        if not crosses(self.settings.eval_every, trainer.steps, steps):
+            return {}
+        metrics = evaluator.score(trainer.policies_as_saved(), tasks)
+        if "success_rate" in training:  # some envs give `is_success` only when it is true
+            metrics.setdefault(f"{PREFIX}success_rate", 0.0)
+        log.info("Evaluation after %s steps: %s", f"{steps:,}", in_words(metrics))
+        return metrics
+
+    def _reaches_goal(self) -> bool:
+        goal, score = self.settings.stop_at, self._metrics.get(SCORE)
+        return goal is not None and score is not None and score >= goal
+
+    def _due(self) -> list[Path]:
+        is_current = self._metrics.get("iteration") == self.iterations_done and not self.settings.rank
+        return self._keeper.due(self._metrics, self._steps_before) if is_current else []
+
+    def _keep(self) -> None:
+        if folders := self._due():
+            kept = self.kept_policy()
+            for folder in folders:
+                self._keeper.keep(folder, kept)
 
     def _save(self) -> None:
         trainer = self._trainer
@@ -195,6 +316,7 @@ class TrainingRun:
         if self.settings.ranks == 1 or self.iterations_done != self._saved_iteration:
             self.folder.save(trainer.checkpoint, trainer.onnx_files(), trainer.replay_buffers)
         self.saved, self._saved_iteration = True, self.iterations_done
+        self._keep()
 
     def _save_after(self, cause: BaseException) -> None:
         try:
@@ -221,4 +343,5 @@ class TrainingRun:
             dropped_rows=drops.dropped_rows,
             late_rewards=drops.late_rewards,
             expired_episodes=drops.expired_episodes,
+            episode_metrics=episode_metrics(checkpoint.state.statistics.values()),
         )

@@ -17,9 +17,16 @@ from rollmq.learner.collection.batch_sampler import BatchRequest, BatchSampler
 from rollmq.learner.collection.snapshot import SamplerProgress
 from rollmq.learner.device_exactness import inexact_cause
 from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState
+from rollmq.learner.storage.initial_weights import InitialWeights
 from rollmq.learner.storage.tasks_file import Tasks
 from rollmq.learner.training.engine import NetworkFacts, engine_of
-from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean, mean_return, update_statistics
+from rollmq.learner.training.episode_statistics import (
+    EpisodeStatistics,
+    episode_metrics,
+    mean,
+    mean_return,
+    update_statistics,
+)
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.learner.training.unused_hyperparameters import warn_of_unused_hyperparameters
 from rollmq.schemas.batch import Batch
@@ -36,7 +43,13 @@ LARGE_POLICY_MB = 32  # the usual CNN on 84x84 frames has 7
 class Trainer:
     """`checkpoint` is always the state between two iterations, whatever interrupts one."""
 
-    def __init__(self, sampler: BatchSampler, config: TrainerConfig, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self,
+        sampler: BatchSampler,
+        config: TrainerConfig,
+        checkpoint: Checkpoint | None,
+        initial: InitialWeights | None = None,
+    ) -> None:
         # Before the wait for workers, which hides most of the time that these imports take.
         exporter = "mlp_onnx" if config.settings.engine == "native" else "onnx_export"
         for module in (f"rollmq.learner.export.{exporter}", "onnxruntime"):
@@ -49,6 +62,10 @@ class Trainer:
         self.engine_name = config.settings.engine
         with _memory_errors():
             self.agents = self._engine.build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
+        if initial:
+            initial.check_spaces(spaces)
+            self._engine.load_agents(self.agents, initial.over(self._engine.agent_tensors(self.agents)))
+            initial.check_outputs(self.onnx_files())
         facts = {name: self._engine.network_facts(agent) for name, agent in self.agents.items()}
         if not config.settings.rank:
             log.info("%s", config.engine_notice)
@@ -87,7 +104,8 @@ class Trainer:
         if len(policy_metrics) == 1:
             metrics |= policy_metrics.popitem()[1]
         else:
-            metrics |= {"mean_return": mean_return(statistics.values()), "policies": policy_metrics}
+            metrics |= {"mean_return": mean_return(statistics.values()), **episode_metrics(statistics.values())}
+            metrics["policies"] = policy_metrics
         return Checkpoint(after, self._engine.agent_tensors(self.agents)), metrics
 
     def _opponents(self, state: TrainingState) -> tuple[bytes, ...]:
@@ -184,6 +202,13 @@ class Trainer:
         """The policies as the run's folder keeps them."""
         for_file, spaces = self.sampler.serialiser.for_file, self.sampler.spaces.policies
         return {name: for_file(name, spaces[name], agent.policy) for name, agent in self.agents.items()}
+
+    def policies_as_saved(self) -> dict[str, Any]:
+        """To publish them as `rollmq eval` would from the run's folder."""
+        spaces, files = self.sampler.spaces.policies, self.onnx_files()
+        if all(files.values()):
+            return {name: PolicyGraph(graph, spaces[name]) for name, graph in files.items() if graph}
+        return {name: agent.policy for name, agent in self.agents.items()}
 
     def roll_back(self) -> None:
         """Undoes an iteration that did not end."""

@@ -2,17 +2,48 @@
 
 import logging
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from rollmq._api.live_runs import bring_up_to_date, save_if_resting
 from rollmq._api.loaded_policy import LoadedPolicy
 from rollmq._config.saved import lacks_onnx, read_settings
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.run_file_names import RECORDING, SETTINGS, policy_file
 from rollmq.schemas.spaces.description import DEFAULT_POLICY
+from rollmq.schemas.wire.orders import Task
 
 log = logging.getLogger("rollmq")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the evaluation of a policy takes from the run that trained it."""
+
+    settings: Mapping[str, Any]
+    env: Any = None  # if it is known
+    tasks: tuple[Task, ...] | None = None
+
+
+# A loaded policy is public, so this is not among its attributes.
+_origins: weakref.WeakKeyDictionary[LoadedPolicy, Origin | Path] = weakref.WeakKeyDictionary()
+
+
+def origin_of(policy: Any) -> Origin | Path | None:
+    """A path is that of the run's folder."""
+    first = next(iter(policy.values()), None) if isinstance(policy, Mapping) else policy
+    return _origins.get(first) if isinstance(first, LoadedPolicy) else None
+
+
+def policy_from(graph: bytes, origin: Origin | Path | None, seed: int | None = None) -> LoadedPolicy:
+    policy = LoadedPolicy(graph, seed)
+    if origin:
+        _origins[policy] = origin
+    return policy
 
 
 def policy_names(folder: Path) -> list[str]:
@@ -21,6 +52,12 @@ def policy_names(folder: Path) -> list[str]:
 
 def load(path: str | os.PathLike, policy: str | None = None, *, seed: int | None = None) -> LoadedPolicy:
     """From a run's folder or its ONNX file. `policy` names one of several; `seed` is for sampled actions."""
+    found = Path(path).expanduser()
+    bring_up_to_date(found) if found.is_dir() else save_if_resting(found.parent)
+    return read_policy(path, policy, seed)
+
+
+def read_policy(path: str | os.PathLike, policy: str | None = None, seed: int | None = None) -> LoadedPolicy:
     file = Path(path).expanduser()
     if file.is_dir():
         if (names := policy_names(file)) and policy not in names:
@@ -32,8 +69,9 @@ def load(path: str | os.PathLike, policy: str | None = None, *, seed: int | None
         raise UsageError(
             f"The policy of {file.parent} does not export to ONNX, so only `eval` and `sample` can run it."
         )
+    is_the_runs = (file.parent / SETTINGS).is_file() and file.name in (policy_file(), policy_file(policy))
     try:
-        return LoadedPolicy(file.read_bytes(), seed)
+        return policy_from(file.read_bytes(), file.parent.absolute() if is_the_runs else None, seed)
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}. Give the folder that was --out in training.") from None
     except Error as error:

@@ -2,20 +2,19 @@
 
 import contextlib
 import dataclasses
-import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rollmq._api import startup
-from rollmq._api.loading import load, policy_names
-from rollmq._config.saved import lacks_onnx
+from rollmq._api.live_runs import bring_up_to_date
+from rollmq._api.loading import policy_names, read_policy
+from rollmq._config.saved import lacks_onnx, read_settings
 from rollmq._imports import import_late
 from rollmq.learner.collection.batch_sampler import BatchSampler
-from rollmq.schemas.settings import EnvSettings, SamplingSettings
-
-log = logging.getLogger("rollmq")
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.policy_file import PolicyGraph
+from rollmq.schemas.settings import SamplingSettings
 
 
 @contextlib.contextmanager
@@ -23,29 +22,31 @@ def sampler_for_saved_run(
     folder: Path, env: Any, settings: SamplingSettings, video: str = ""
 ) -> Iterator[tuple[BatchSampler, Any]]:
     """Yields a sampler whose workers can run the policies, and the policies as `publish` takes them."""
+    bring_up_to_date(folder)
     if lacks_onnx(folder):
         settings = dataclasses.replace(settings, worker_device=settings.worker_device or "cpu")
     if settings.worker_device:
         restored = restore_run(folder, "--worker-device")
-        with startup.StartedSampler(env, settings, make_policy=restored.settings.policy, video=video) as sampler:
+        factory, arguments = restored.settings.policy, restored.settings.policy_args
+        with startup.StartedSampler(env, settings, make_policy=factory, policy_args=arguments, video=video) as sampler:
             yield sampler, restored.policies(sampler)
     else:
-        policies = {name: load(folder, name) for name in policy_names(folder)} or load(folder)
+        policies = {name: read_policy(folder, name) for name in policy_names(folder)} or read_policy(folder)
         with startup.StartedSampler(env, settings, video=video) as sampler:
             yield sampler, policies
 
 
-def warn_of_other_env_settings(stored: dict[str, Any], settings: EnvSettings) -> None:
-    """For a policy that acts in an env which the command names, and which so gets no settings from the run."""
-    left_out = [
-        f"--env-arg {key}={json.dumps(value):.40}"
-        for key, value in stored["env_args"].items()
-        if key not in settings.env_args
-    ]
-    if stored["max_episode_steps"] and not settings.max_episode_steps:
-        left_out.append(f"--max-episode-steps {stored['max_episode_steps']}")
-    if left_out:
-        log.warning("The policy was trained with %s, which this env gets only if you pass it", " ".join(left_out))
+def past_versions(folder: Path) -> dict[str, PolicyGraph]:
+    """Self-play's frozen copies, oldest first, each named for the iteration after which it was made."""
+    every = read_settings(folder).get("self_play")
+    state = import_late("rollmq.learner.storage.run_folder").read_weights(folder, "--opponent past").state
+    if not (every and state.opponents):
+        raise UsageError(f"--opponent past needs a run that has trained with --self-play, and {folder} is none.")
+    iterations = range(0, state.iteration, every)[-len(state.opponents) :]
+    (spaces,) = state.spaces.policies.values()
+    return {
+        f"iteration {at}": PolicyGraph(graph, spaces) for at, graph in zip(iterations, state.opponents, strict=True)
+    }
 
 
 def restore_run(folder: Path, needed_by: str) -> Any:

@@ -1,6 +1,7 @@
 """Starts a sampler, with whatever it needs on this machine: Redis, a broker, workers and a gateway."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import secrets
@@ -18,7 +19,7 @@ from rollmq.brokers.security import credentials
 from rollmq.brokers.security.credentials import Credentials
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.collector import ThreadCollector
-from rollmq.learner.collection.collector_thread import CollectorThread
+from rollmq.learner.collection.collector_thread import CollectorThread, ServedRun
 from rollmq.learner.collection.control_link import Endpoint
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import LearnerIdentity
@@ -30,7 +31,7 @@ from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.settings import SamplingSettings, TrainSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
-from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.schemas.wire.run_spec import RunSpec, evaluation_run
 from rollmq.schemas.wire.wrapper_calls import with_absolute_paths, wrapper_words
 from rollmq.workers.inference.loading import load_network
 from rollmq.workers.supervision.launch_spec import EnvSource, GatewayPorts, Launch, env_source, policy_source
@@ -47,6 +48,7 @@ class StartedSampler:
     """It stops all that it has started when it is closed, when it is collected, or when the program ends."""
 
     sampler: BatchSampler
+    evaluation_sampler: BatchSampler | None = None
     endpoint: Endpoint
     gateway_addresses: tuple[str, ...] = ()
 
@@ -59,12 +61,16 @@ class StartedSampler:
         policy_args: dict[str, Any] | None = None,
         resumed: "TrainingState | None" = None,
         video: str = "",
+        evaluation: SamplingSettings | None = None,
     ) -> None:
-        """`make_policy` builds the user's own module, with the encoded `policy_args`, for workers that run torch."""
+        """`make_policy` builds the user's own module, with the encoded `policy_args`, for workers that run torch.
+
+        With `evaluation`, the same workers serve a second sampler, which has envs of its own.
+        """
         stack = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, _close_in, os.getpid(), stack)
         try:
-            self._start(stack, env, settings, make_policy, policy_args, resumed, video)
+            self._start(stack, env, settings, make_policy, policy_args, resumed, video, evaluation)
         except BaseException:
             self._finalizer()
             raise
@@ -78,6 +84,7 @@ class StartedSampler:
         policy_args: dict[str, Any] | None,
         resumed: "TrainingState | None",
         video: str,
+        evaluation: SamplingSettings | None,
     ) -> None:
         spec = settings.spec()
         check_env(env, settings)
@@ -96,11 +103,21 @@ class StartedSampler:
         supervisor = stack.enter_context(contextlib.closing(Supervisor())) if source or ports else None
         self.endpoint = endpoint = _reach_redis(settings, spec, keys, supervisor)
         learner = LearnerIdentity(secrets.token_hex(8), _env_id(env), local_workers, fingerprint_of(env, settings))
-        coordinator = Coordinator(learner, settings, progress, spaces)
-        thread = CollectorThread(coordinator, endpoint, _worker_arguments(env, spec, make_policy), heartbeat)
+        worker = endpoint.command("worker", *_worker_arguments(env, spec, make_policy))
+        commands = {"worker": worker, "broker": endpoint.command("broker")}
+        run = ServedRun(Coordinator(learner, settings, progress, spaces), endpoint, commands)
+        beside = _evaluation_beside(run, evaluation, commands) if evaluation else None
+        thread = CollectorThread(run, beside, heartbeat)
         stack.callback(thread.close)
-        collector = ThreadCollector(coordinator, thread, health=lambda: supervisor.error if supervisor else None)
-        self.sampler = BatchSampler(collector, progress, PolicySerialiser(settings, load_network, policy_args))
+
+        def sampler_of(served: ServedRun, start: SamplerProgress) -> BatchSampler:
+            collector = ThreadCollector(served, thread, health=lambda: supervisor.error if supervisor else None)
+            serialiser = PolicySerialiser(served.coordinator.settings, load_network, policy_args)
+            return BatchSampler(collector, start, serialiser)
+
+        self.sampler = sampler_of(run, progress)
+        if beside:
+            self.evaluation_sampler = sampler_of(beside, SamplerProgress(initial_snapshot(beside.coordinator.spec)))
 
         if supervisor:
             launch = partial(Launch, redis=endpoint.login, run=endpoint.run, parent=learner.incarnation, keys=keys)
@@ -126,6 +143,17 @@ class StartedSampler:
 def fingerprint_of(env: Any, settings: SamplingSettings) -> Fingerprint:
     own_code = [settings.algo, settings.policy] if isinstance(settings, TrainSettings) else []
     return learner_fingerprint(env, settings.spec().env_args, left_out(settings.env_args), own_code, settings.wrappers)
+
+
+def _evaluation_beside(run: ServedRun, settings: SamplingSettings, commands: dict[str, str]) -> ServedRun:
+    spec, learner = settings.spec(), run.coordinator.membership.learner
+    learner = dataclasses.replace(learner, local_workers=min(learner.local_workers, len(spec.instances)))
+    return ServedRun(
+        Coordinator(learner, settings, SamplerProgress(initial_snapshot(spec)), None),
+        dataclasses.replace(run.endpoint, run=evaluation_run(run.endpoint.run)),
+        commands,
+        purpose=f"the evaluation in {spec.slots} further envs (--eval-envs)",
+    )
 
 
 def _close_in(pid: int, stack: contextlib.ExitStack) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +17,8 @@ from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.fingerprint import Fingerprint, differing
 from rollmq.schemas.json_checks import as_json
 from rollmq.schemas.run_file_names import FINGERPRINT, SETTINGS, SETTINGS_FORMAT, policy_file
-from rollmq.schemas.settings import TrainSettings, flag
+from rollmq.schemas.settings import EnvSettings, TrainSettings, flag
+from rollmq.schemas.wire.wrapper_calls import same_wrappers, with_absolute_paths, wrapper_flags
 
 log = logging.getLogger("rollmq")
 
@@ -28,6 +29,7 @@ CALLABLE = "<callable>"  # stands for code that has no name
 # What runs had before these settings were stored.
 _LATER_SETTINGS = {"engine": "torch", "frame_stack": 1, "policy_args": {}, "eval_envs": None, "eval_opponent": None}
 _LATER_SETTINGS |= {"wrappers": [], "drop_obs": [], "critic_only": [], "episode_keys": [], "eval_tasks": None}
+_LATER_SETTINGS |= {"init_from": None}
 
 
 def code_name(code: Any) -> Any:
@@ -65,7 +67,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return stored
 
 
-def changes_since(folder: Path, env: Any) -> list[str]:
+def changes_since(folder: Path, env: Any, wrappers: Sequence[str] = ()) -> list[str]:
     """The env's source files, and the set-up of a script, that differ from the run's, as far as its folder tells."""
     from rollmq.workers.user_code import fingerprinting  # other commands need no Gymnasium
 
@@ -76,12 +78,27 @@ def changes_since(folder: Path, env: Any) -> list[str]:
     except msgspec.DecodeError as error:
         raise Error(f"{folder / FINGERPRINT} is damaged: {error}. Remove it.") from None
     now, of_script = (
-        fingerprinting.learner_fingerprint(env, {}, {}, []),
+        fingerprinting.learner_fingerprint(env, {}, {}, [], wrappers),
         (fingerprinting.CONSTANTS, fingerprinting.REGISTRATION),
     )
     return differing(stored.files, now.files) + [
         key for key in differing(stored.values, now.values) if key in of_script
     ]
+
+
+def warn_of_other_env_settings(stored: Mapping[str, Any], settings: EnvSettings) -> None:
+    """For a policy that acts in an env which the command names, and which so gets no settings from the run."""
+    left_out = [
+        f"--env-arg {key}={json.dumps(value, default=repr):.40}"
+        for key, value in stored["env_args"].items()
+        if key not in settings.env_args
+    ]
+    if stored["max_episode_steps"] and not settings.max_episode_steps:
+        left_out.append(f"--max-episode-steps {stored['max_episode_steps']}")
+    if stored["wrappers"] and not settings.wrappers:
+        left_out.append(wrapper_flags(stored["wrappers"]))
+    if left_out:
+        log.warning("The policy was trained with %s, which this env gets only if you pass it", " ".join(left_out))
 
 
 def lacks_onnx(folder: Path) -> bool:
@@ -96,6 +113,7 @@ def to_store(env: Any, settings: TrainSettings, hyperparameters: Any) -> dict[st
     values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
     values |= {name: code_name(values[name]) for name in NAMES_CODE}
     values["env_args"] = encode_arguments(settings.env_args)
+    values["wrappers"] = with_absolute_paths(settings.wrappers)
     values["set"] = dataclasses.asdict(hyperparameters)
     return json.loads(json.dumps({"env": code_name(env)} | {k: v for k, v in values.items() if k not in NOT_STORED}))
 
@@ -107,6 +125,8 @@ def refuse_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None
         if name == "set":
             old = stored[name]
             changes += [(f"--set {k}", old[k], v) for k, v in wanted[name].items() if k in old and old[k] != v]
+        elif name == "wrappers" and same_wrappers(stored[name], wanted[name]):
+            continue
         elif name == "threads" and stored["engine"] == "native":
             continue  # its bits do not depend on them
         elif field.metadata["fixed"] and name in stored and not same_code(stored[name], wanted[name]):

@@ -70,6 +70,9 @@ def _rules(s: Any, facts: Facts) -> Iterator[Rule]:
         yield from _deploy_rules(facts)
     elif isinstance(s, EnvSettings):
         yield from _fleet_rules(s)
+    if isinstance(s, TrainSettings):
+        of_evaluation = ("eval_episodes", "eval_envs", "eval_tasks", "eval_opponent")
+        yield Rule(not s.eval_every, of_evaluation, "without --eval-every, the run makes no evaluation")
     if isinstance(s, SamplerSettings):
         no_workers = s.workers == 0 or not facts.has_env
         yield Rule(no_workers, ("policy",), "this Sampler starts no worker. Give it to `rollmq worker`")

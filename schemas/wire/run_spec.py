@@ -102,3 +102,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
 
     def steps_in(self, fragment: Fragment) -> int:
         return (fragment.end.step - fragment.start) * (1 if fragment.external else self.instance_size)
+
+
+def evaluation_run(run: str) -> str:
+    """The name under which a run's evaluation meets its workers."""
+    return f"{run}/eval"

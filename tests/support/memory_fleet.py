@@ -289,7 +289,7 @@ class StartedInMemory:
     endpoint = Endpoint("redis://memory.invalid", "redis://memory.invalid", "default")
     gateway_addresses = ()
 
-    def __init__(self, env, settings, *, make_policy=None, policy_args=None, resumed=None, video=""):
+    def __init__(self, env, settings, *, make_policy=None, policy_args=None, resumed=None, video="", evaluation=None):
         check_env(env, settings)
         assert env is not None and not settings.external, "a fleet in memory has its own env, and no gateway"
         make_policy = make_policy if settings.worker_device else None
@@ -297,6 +297,8 @@ class StartedInMemory:
         progress = resumed.progress if resumed else SamplerProgress(self.fleet.coordinator.order_tracker.snapshot)
         self.fleet.restart_learner(progress, resumed and resumed.spaces, fingerprint=fingerprint_of(env, settings))
         self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings, load_network, policy_args))
+        beside = evaluation and StartedInMemory(env, evaluation, make_policy=make_policy, policy_args=policy_args)
+        self.evaluation_sampler = beside and beside.sampler
 
     def close(self):
         self.sampler.closed = True

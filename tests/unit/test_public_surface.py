@@ -12,7 +12,8 @@ from rollmq._cli.app import app
 from rollmq._config.algorithm_lookup import BUILT_IN_ALGORITHMS, find_algorithm
 from rollmq._config.per_command_settings import SamplerSettings
 from rollmq.learner import algorithms
-from rollmq.learner.training.loop import Iteration, Result
+from rollmq.learner.training.iteration import Iteration
+from rollmq.learner.training.loop import Result
 from rollmq.schemas import settings
 from support.paths import FIXTURES, ROOT
 

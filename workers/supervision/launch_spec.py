@@ -117,6 +117,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     drain: float = 2.0  # the seconds after SIGTERM in which to finish an env call and deliver
     # The supervisor fills in the rest.
     policy_cache: str = ""  # a folder that the workers of one machine share
+    pair: str = ""  # as in `Identity`
+    evaluates: bool = False  # it is the second process of its pair
     restarts: int = 0
     name: str = ""
     watchdog_fd: int = -1

@@ -23,6 +23,7 @@ from rollmq.brokers.control.redis_server import private_server
 from rollmq.schemas.errors import EnvError, Error
 from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.wire.messages import Busy, Death
+from rollmq.schemas.wire.run_spec import evaluation_run
 from rollmq.workers.envs.pools import crashed_slot
 from rollmq.workers.supervision.child_process import Child, WorkerChild
 from rollmq.workers.supervision.launch_spec import DONE, FATAL, RELOAD, Launch, error_from_crash_report
@@ -50,8 +51,8 @@ class Supervisor:
         self.error: Error | None = None  # set when it gives up
         self.tree_tag = new_tag(secrets.token_hex(8))
         self._children: list[Child] = []
-        self._control: FleetControl | None = None
-        self._deaths: list[Death] = []
+        self._controls: dict[str, FleetControl] = {}  # by run
+        self._deaths: list[tuple[str, Death]] = []  # with their runs
         self._clock = PausableClock(time.monotonic())
         self._closing = threading.Event()
         # A Unix socket's path has about 100 bytes at most.
@@ -72,10 +73,22 @@ class Supervisor:
         self._children.append(Child("broker", self.tree_tag, python_command("rollmq.brokers"), arguments))
 
     def add_workers(self, launch: Launch, count: int) -> None:
-        self._control = self._control or FleetControl(launch.redis, launch.run, timeout=1.0)
+        if launch.run not in self._controls:
+            self._controls[launch.run] = FleetControl(launch.redis, launch.run, timeout=1.0)
         if count > 1 and not launch.parent:  # a local run's policies cross no network
             launch = msgspec.structs.replace(launch, policy_cache=tempfile.mkdtemp(dir=self._folder))
-        self._children += [WorkerChild(self.tree_tag, launch) for _ in range(count)]
+        for _ in range(count):
+            pair = launch.pair or secrets.token_hex(8)
+            self._children.append(WorkerChild(self.tree_tag, msgspec.structs.replace(launch, pair=pair)))
+
+    def _add_evaluators(self) -> None:
+        """An evaluation's envs get a process of their own, so that they cannot disturb those of the training."""
+        workers = [child for child in self._children if isinstance(child, WorkerChild)]
+        served = {child.launch.pair for child in workers if child.launch.evaluates}
+        for child in workers:
+            if child.process and child.watchdog.evaluates and child.launch.pair not in served:
+                changes = {"run": evaluation_run(child.launch.run), "policy_cache": "", "low_priority": False}
+                self.add_workers(msgspec.structs.replace(child.launch, evaluates=True, **changes), 1)
 
     @property
     def alive(self) -> bool:
@@ -87,13 +100,22 @@ class Supervisor:
                 now = self._clock.advance(time.monotonic())
                 for child in list(self._children):
                     self._check(child, now)
-                with contextlib.suppress(RedisDown):
-                    while self._deaths and self._control and self._control.report(self._deaths[0]):
-                        del self._deaths[0]
-                del self._deaths[:-100]
+                self._add_evaluators()
+                self._report_deaths()
                 self._heartbeat()
         except Exception as error:
             self.error = error if isinstance(error, Error) else Error(f"The supervisor failed: {error!r}")
+
+    def _report_deaths(self) -> None:
+        """Those that find no learner wait for one."""
+        absent: set[str] = set()
+        with contextlib.suppress(RedisDown):
+            for run, death in list(self._deaths):
+                if run not in absent and self._controls[run].report(death):
+                    self._deaths.remove((run, death))
+                else:
+                    absent.add(run)
+        del self._deaths[:-100]
 
     def _check(self, child: Child, now: float) -> None:
         if child.process is None:
@@ -112,9 +134,9 @@ class Supervisor:
                 child.process.send_signal(signal.SIGUSR1)  # makes it write down where it is
                 time.sleep(0.1)
                 self._died(child, now, None, f"passed the deadline of {child.watchdog.timeout:g} s (--step-timeout)")
-            elif self._control:
+            else:
                 with contextlib.suppress(RedisDown):
-                    self._control.report(Busy(child.name, slot, call, seconds))
+                    self._controls[child.launch.run].report(Busy(child.name, slot, call, seconds))
 
     def _died(self, child: Child, now: float, status: int | None, how: str) -> None:
         """`status` is None for a worker that is ended because it hangs."""
@@ -129,7 +151,7 @@ class Supervisor:
             if status == DONE and child.watchdog.read().slot < 0:
                 self._children.remove(child)
                 return
-            self._deaths.append(_death(child, status, how, report))
+            self._deaths.append((child.launch.run, _death(child, status, how, report)))
             had_started = child.watchdog.timeout > 0  # it is set when the worker joins a run
             told_by_learner = child.local and had_started
         if not told_by_learner:
@@ -167,8 +189,8 @@ class Supervisor:
             for child in running:
                 child.reap()
             self._children.clear()
-            if self._control:
-                self._control.close()
+            for control in self._controls.values():
+                control.close()
             shutil.rmtree(self._folder, ignore_errors=True)
             self._reaper.kill()
             write_stdin(self._reaper, b"")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 CALLS = ("build", "reset", "step", "close")
 BUILD, RESET, STEP, CLOSE = range(4)
-SLOT, _CALL, _SERIAL, _TIMEOUT_MS = range(4)
-BYTES = 32
+SLOT, _CALL, _SERIAL, _TIMEOUT_MS, _EVALUATES = range(5)
+BYTES = 40
 
 
 class CurrentCall(NamedTuple):
@@ -41,3 +41,12 @@ class Watchdog:
     @timeout.setter
     def timeout(self, seconds: float) -> None:
         self.cells[_TIMEOUT_MS] = int(min(seconds, 1e12) * 1000)
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether the learner wants a second process beside this worker, for the run's evaluation."""
+        return bool(self.cells[_EVALUATES])
+
+    @evaluates.setter
+    def evaluates(self, wanted: bool) -> None:
+        self.cells[_EVALUATES] = wanted

@@ -34,6 +34,7 @@ class WorkerState:
     revision: int = 0
     assigned_at: float = 0.0
     credit: int = 0  # the steps of a stream that it may still send
+    evaluates: bool = False  # it is asked to run a second process, for the run's evaluation
 
     # Its data messages.
     received: int = 0

@@ -11,10 +11,10 @@ from typing import Any
 
 from rollmq._api import startup
 from rollmq._api.loading import policy_names
-from rollmq._api.saved_policies import sampler_for_saved_run, warn_of_other_env_settings
+from rollmq._api.saved_policies import sampler_for_saved_run
 from rollmq._config.loading import convert, gather_asked, with_mode
 from rollmq._config.per_command_settings import SampleSettings
-from rollmq._config.saved import read_settings
+from rollmq._config.saved import read_settings, warn_of_other_env_settings
 from rollmq._config.tasks import resolve_tasks, task_schedule
 from rollmq._config.unused_settings import warn_of_unused
 from rollmq.learner.collection.batch_sampler import BatchSampler

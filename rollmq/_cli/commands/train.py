@@ -12,6 +12,7 @@ from rollmq._api.training import training_run
 from rollmq._cli import display
 from rollmq._cli.interrupts import ignore_interrupts
 from rollmq._config.saved import NOT_STORED
+from rollmq._monitor.trackers.destinations import stored_uri
 from rollmq.brokers.control.redis_connection import redact
 from rollmq.schemas.settings import TrainSettings, flag
 
@@ -33,7 +34,9 @@ def train(env: str | None, keywords: dict[str, Any], as_json: bool) -> None:
             )
         raise
     if shows_output:
-        display.summary(dataclasses.asdict(run.result()), as_json)
+        summary = dataclasses.asdict(run.result())
+        of_episodes = summary.pop("episode_metrics")
+        display.summary(summary | of_episodes, as_json)
 
 
 def resume_command(settings: TrainSettings, folder: Path) -> str:
@@ -46,4 +49,6 @@ def resume_command(settings: TrainSettings, folder: Path) -> str:
             words.append(flag(field))
             if value is not True:
                 words.append(redact(value) if field.name == "redis" else str(value))
+    if "***" in (uri := stored_uri(settings.mlflow) or ""):
+        words += ["--mlflow", uri]
     return shlex.join(words)

@@ -45,6 +45,10 @@ CASES = [
     (TrainSettings, {"workers": 1}, CLIENTS, BESIDE),
     (TrainSettings, {"horizon": 8}, BESIDE | {"batch_steps": 9}, CLIENTS),
     (TrainSettings, {"envs": 8}, CLIENTS | {"batch_steps": 9}, BESIDE | {"batch_steps": 9}),
+    (TrainSettings, {"eval_episodes": 2}, {}, {"eval_every": 1}),
+    (TrainSettings, {"eval_envs": 2}, {}, {"eval_every": 1}),
+    (TrainSettings, {"eval_tasks": [{}]}, {}, {"eval_every": 1}),
+    (TrainSettings, {"eval_opponent": "random"}, {}, {"eval_every": 1}),
     (EvalSettings, {"envs": 8}, {"episodes": 7}, {"episodes": 7, "adapt_steps": 1}),
     (TrainSettings, {"lag": 0}, {"stream": True}, BESIDE),
     (SamplerSettings, {"max_lag": 2}, BESIDE, {}),
@@ -76,6 +80,8 @@ ALWAYS_HEEDED = """
     episodes_per_iteration external flush_every_iteration follow info_keys iterations listen max_slots opponent out
     procs prometheus ranks record redis resume rllink run seed self_play set spaces_from steps stochastic stream tasks
     engine tensorboard threads video wait worker_timeout
+    critic_only drop_obs episode_keys eval_every frame_stack init_from keep_every mlflow policy_args stop_at wandb
+    wrappers
 """
 
 
@@ -112,7 +118,9 @@ def test_whole_episodes_have_no_horizon(whole, caplog):
 def test_presets_and_stored_values_are_not_warned_of(caplog):
     rollmq.iterate("CartPole-v1", algo="impala", episodes_per_iteration=2)  # whose preset has a horizon
     assert not caplog.messages
-    rollmq.train(Counter, envs=1, horizon=2, iterations=1, episode_timeout=5, set={"bptt": 4}, out="run")
+    rollmq.train(
+        Counter, envs=1, horizon=2, iterations=1, episode_timeout=5, set={"bptt": 4, "anneal_lr": False}, out="run"
+    )
     assert len(caplog.messages) == 2
     caplog.clear()
     rollmq.train(Counter, iterations=2, resume=True, out="run")
