@@ -4,6 +4,7 @@ The learner owns every key. Each expires unless it is renewed and holds only the
 stays small whoever stalls, and an emptied Redis is whole again as soon as everybody has repeated themselves.
 """
 
+import contextlib
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -26,6 +27,7 @@ from rollmq.schemas.wire.messages import (
     ToLearner,
     ToWorker,
 )
+from rollmq.schemas.wire.sweep_messages import Offer, Shares
 
 LOCK_MS = 3000
 KEEP_MS = 60_000
@@ -92,21 +94,25 @@ class LearnerControl:
             writes.append((target, "post", messages.encode(message)))
         if status is not None:
             writes.append((key("status"), "set", msgspec.json.encode(status)))
-        names = [key("learner"), key("reports"), *(write[0] for write in writes)]
+        held, reports = self._write(writes, read)
+        # The lock or a policy was gone, so Redis was emptied or evicts keys: the next exchange stores them again.
+        self._stored = set(policies) if held else set()
+        return reports
+
+    def _write(self, writes: list[tuple[str, str, bytes]], read: bool) -> tuple[bool, list[bytes]]:
+        names = [self._keys.key("learner"), self._keys.key("reports"), *(write[0] for write in writes)]
         values = [part for write in writes for part in write[1:]]
         with translated_errors():
             state, *reports = self._redis.eval(_EXCHANGE, len(names), *names, self._incarnation, int(read), *values)
         if state == b"taken":
             raise self._taken()
-        # The lock or a policy was gone, so Redis was emptied or evicts keys: the next exchange stores them again.
-        self._stored = set(policies) if state == b"held" else set()
-        return reports
+        return state == b"held", reports
 
     def close(self) -> None:
         with self._redis, translated_errors():
             lock = self._keys.key("learner")
             if self._redis.get(lock) in (None, self._incarnation.encode()):
-                self._redis.delete(lock)  # first, so that nobody reports after the sweep
+                self._redis.delete(lock)  # first, so that nobody reports once the keys are deleted
                 self._delete(but=lock)
 
     def _delete(self, but: str) -> None:
@@ -118,6 +124,23 @@ class LearnerControl:
         return Error(
             f"Another learner is running {self._keys.run!r} on this Redis. Stop it, or choose another name with --run."
         )
+
+
+class SweepControl(LearnerControl):
+    """A sweep holds the run's name, so that the fleet's brokers and machines report to it."""
+
+    def share(self, shares: Shares) -> list[Broker | Offer]:
+        """Publishes the shares, and returns what has been reported since the last call."""
+        _, reports = self._write([(self._keys.key("shares"), "set", msgspec.json.encode(shares))], read=True)
+        heard: list[Broker | Offer] = []
+        for data in reports:
+            with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+                heard.append(msgspec.json.decode(data, type=Offer))
+                continue
+            with contextlib.suppress(ProtocolError):
+                if isinstance(message := messages.decode(data), Broker):
+                    heard.append(message)
+        return heard
 
 
 class FleetControl:
@@ -135,10 +158,30 @@ class FleetControl:
                 pass
             case Busy(worker=sender) | Death(worker=sender):
                 pass
-        field = f"{type(message).__name__}:{sender}"
+        return self._report(f"{type(message).__name__}:{sender}", messages.encode(message))
+
+    def offer(self, offer: Offer) -> None:
+        self._report(f"Offer:{offer.name}", msgspec.json.encode(offer))
+
+    def _report(self, field: str, data: bytes) -> bool:
         keys = self._keys.key("reports"), self._keys.key("learner")
         with translated_errors():
-            return bool(self._redis.eval(_REPORT, 1, *keys, field, messages.encode(message)))
+            return bool(self._redis.eval(_REPORT, 1, *keys, field, data))
+
+    def holder(self) -> str | None:
+        """The incarnation of the learner, or of the sweep, that has the run's name."""
+        with translated_errors():
+            found = self._redis.get(self._keys.key("learner"))
+        return found and found.decode(errors="replace")
+
+    def shares(self) -> Shares | None:
+        """None unless a sweep has the run's name, or had it until it was killed."""
+        with translated_errors():
+            data = self._redis.get(self._keys.key("shares"))
+        try:
+            return data and msgspec.json.decode(data, type=Shares)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise ProtocolError(f"the sweep's shares are malformed: {error}") from None
 
     def read(self, worker: str | None, wait: float = 0.0) -> list[ToWorker]:
         """The run state and then the worker's assignment, where they have changed."""

@@ -13,6 +13,7 @@ from rollmq._cli.interrupts import handle_interrupts
 from rollmq._cli.options import EXTERNAL_SETTINGS, SectionedCommand, with_settings
 from rollmq._config.per_command_settings import (
     NOT_DEPLOYED,
+    NOT_SWEPT,
     SET_BY_DEPLOY,
     BrokerSettings,
     DashboardSettings,
@@ -21,6 +22,7 @@ from rollmq._config.per_command_settings import (
     GatewaySettings,
     SampleSettings,
     ServeSettings,
+    SweepSettings,
     WorkerSettings,
 )
 from rollmq._imports import import_late
@@ -71,6 +73,16 @@ def train(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = Fals
     ENV may be left out with --resume, with --spaces-from, or when a fleet at --redis runs the env.
     """
     _implementation("train").train(env, given, as_json)
+
+
+@command()
+@with_settings(SweepSettings, only=SweepSettings.__dataclass_fields__.keys() - NOT_SWEPT)
+def sweep(given: dict[str, Any], env: OptionalEnv = None, as_json: AsJson = False) -> None:
+    """Search for the best settings.
+
+    Each trial is a run of `rollmq train` with these flags, and with values from --space.
+    """
+    _implementation("sweep").sweep(env, given, as_json)
 
 
 @command()

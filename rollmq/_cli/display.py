@@ -93,5 +93,14 @@ def _table(processes: list[dict[str, Any]], kind: str, extra: str) -> list[str]:
     keys = ("name", "host", "pid", extra, "version", "steps", "steps_per_second", "restarts")
     rows = [[str(one[key]) if key == "pid" else _number(one[key]) for key in keys] for one in processes]
     rows[:0] = [[kind, *keys[1:-2], "steps/s", "restarts"]] * bool(rows)
+    return [f"  {line}" for line in _aligned(rows)]
+
+
+def table(rows: list[list[Any]]) -> None:
+    """None stands for a value that is missing."""
+    print(*_aligned([["-" if cell is None else _number(cell) for cell in row] for row in rows]), sep="\n")
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -18,6 +18,7 @@ from rollmq.schemas.settings import flag
 EXTERNAL_SETTINGS = ("external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout")
 # The headings of a long help page. Settings that are under none of these come first.
 _SECTIONS = {
+    "Sweep": ("space", "trials", "parallel", "seeds", "metric", "direction", "prune"),
     "Envs": (
         "envs",
         "env_args",

@@ -47,11 +47,13 @@ def gather(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
 def gather_asked(kind: type, keywords: Mapping[str, Any]) -> Gathered:
     keywords = {name: value for name, value in keywords.items() if value is not None}
     config = keywords.pop("config", None)
-    written = _read_config(Path(config)) if config else {}
+    written = read_toml(Path(config)) if config else {}
     skipped = _skipped_keys(kind, written)
     result = convert(kind, {key: value for key, value in written.items() if key not in skipped}, f"{config}: ")
     # A training run's file serves the other commands too, which then say nothing of what only training uses.
-    shared = skipped and kind is not DeploySettings and all(_plain(key) in _names(TrainSettings) for key in written)
+    shared = (
+        skipped and kind is not DeploySettings and all(_plain(key) in setting_names(TrainSettings) for key in written)
+    )
     if skipped and not shared:
         log.warning("Ignoring %s in %s: that is for `rollmq train`", ", ".join(skipped), config)
     elif kind is SamplerSettings and "tasks" in skipped:
@@ -65,7 +67,7 @@ def gather_asked(kind: type, keywords: Mapping[str, Any]) -> Gathered:
 
 def _skipped_keys(kind: type, written: Mapping[str, Any]) -> list[str]:
     """Those that are for `train`. Its `out`, `policy` and `listen` mean something else to other commands."""
-    foreign = _names(TrainSettings).keys() - _names(kind).keys()
+    foreign = setting_names(TrainSettings).keys() - setting_names(kind).keys()
     if kind in (ServeSettings, DashboardSettings) and "external" in written:
         foreign |= {"listen"}
     if kind is DeploySettings:
@@ -79,7 +81,7 @@ def _plain(key: str) -> str:
     return key.replace("-", "_")
 
 
-def _names(kind: type) -> dict[str, str]:
+def setting_names(kind: type) -> dict[str, str]:
     """Each field by its own name, and by its flag's."""
     fields = dataclasses.fields(kind)
     return {name: field.name for field in fields for name in (field.name, flag(field)[2:].replace("-", "_"))}
@@ -87,7 +89,7 @@ def _names(kind: type) -> dict[str, str]:
 
 def convert(kind: type, given: Mapping[str, Any], where: str = "") -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(kind)}
-    names = _names(kind)
+    names = setting_names(kind)
     result = {}
     for key, value in given.items():
         if (name := names.get(str(key).replace("-", "_"))) is None:
@@ -134,7 +136,7 @@ def _wanted(field: dataclasses.Field, error: Exception) -> str:
     return str(error).replace("`", "").replace("Expected", "expected")
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_bytes(path, MAX_CONFIG_BYTES).decode("utf-8-sig"))
     except UnicodeError:

@@ -2,7 +2,9 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.settings import (
@@ -62,6 +64,31 @@ class DeploySettings(TrainSettings):
     worker_memory: Count = setting(1024, "A container's memory limit for each worker process.", "MIB")
     worker_image: str = setting("rollmq-worker", "The image of the workers and the broker.", "NAME")
     learner_image: str = setting("rollmq-learner", "The image of the learner.", "NAME")
+
+
+NOT_SWEPT = ("ranks", "external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout")
+
+
+@dataclass(frozen=True)
+class SweepSettings(TrainSettings):
+    """Those of `train` are the base settings of every trial."""
+
+    out: str | None = setting(None, "The sweep's folder.", "DIR", fixed=False)
+    resume: bool = setting(False, "Continue the sweep in --out, with its stored settings.", fixed=False)
+    seed: Seed = setting(0, "The seed of each trial's first run, and of the search.")
+    workers: Whole | None = setting(
+        None,
+        "How many worker processes each trial starts here. With 0, wait for a fleet. Default: a share of the CPUs.",
+    )
+    space: str | None = setting(None, "The settings to search, each with its choices or its range.", "FILE.toml")
+    trials: Count = setting(20, "How many combinations of settings to try in all.", fixed=False)
+    parallel: Annotated[int, Meta(ge=1, le=256)] = setting(1, "How many trials run side by side.", fixed=False)
+    seeds: Annotated[int, Meta(ge=1, le=1000)] = setting(1, "How many runs a trial has. Its score is their mean.")
+    metric: str | None = setting(
+        None, "The metric whose last value scores a run. Default: eval/mean_return, or else mean_return.", "NAME"
+    )
+    direction: Literal["max", "min"] = setting("max", "Whether the highest or the lowest score is best.", "max|min")
+    prune: bool = setting(False, "Stop a trial that falls behind the median of the complete ones.")
 
 
 @dataclass(frozen=True)

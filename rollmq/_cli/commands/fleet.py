@@ -10,6 +10,7 @@ from rollmq._config.loading import gather, gather_asked
 from rollmq._config.per_command_settings import BrokerSettings, GatewaySettings, WorkerSettings
 from rollmq._config.redis_access import redis_access
 from rollmq._config.unused_settings import warn_of_unused
+from rollmq._sweep.fleet.worker_lanes import serve_runs_and_sweeps
 from rollmq.brokers.control.redis_connection import reach
 from rollmq.brokers.data import proxy
 from rollmq.brokers.security.listeners import is_loopback
@@ -38,7 +39,7 @@ def run_workers(env: str, keywords: dict[str, Any]) -> None:
         policy=policy,
         drain=settings.drain,
     )
-    _keep_running(Supervisor(probe), launch, settings.procs)
+    serve_runs_and_sweeps(launch, settings.procs, probe)
 
 
 def run_gateway(keywords: dict[str, Any]) -> None:
@@ -49,12 +50,8 @@ def run_gateway(keywords: dict[str, Any]) -> None:
         launch = Launch(
             env=None, redis=url, run=settings.run, wait=settings.wait, gateway_ports=gateway_ports, keys=keys
         )
-        _keep_running(Supervisor(), launch, 1)
-
-
-def _keep_running(supervisor: Supervisor, launch: Launch, count: int) -> None:
-    with contextlib.closing(supervisor):
-        supervisor.add_workers(launch, count)
+        supervisor = stack.enter_context(contextlib.closing(Supervisor()))
+        supervisor.add_workers(launch, 1)
         while supervisor.alive:
             time.sleep(0.1)
         if supervisor.error:

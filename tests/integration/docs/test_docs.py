@@ -35,6 +35,7 @@ def blocks(page):
 def shortened(code, ports):
     code = re.sub(r"--steps \d+\b", "--steps 2048", re.sub(r"steps=\d+_000", "steps=2048", code))
     code = re.sub(r"--iterations \d+", "--iterations 1", code)
+    code = re.sub(r"--trials \d+", "--trials 2", code)
     code = re.sub(r"\./run train \S+", r"\g<0> --steps 2048", ELSEWHERE.sub("", code)).replace("./run ", "rollmq ")
     return re.sub(r"\b(6379|5555|7878)\b", lambda port: ports[port[0]], code)
 

@@ -1,0 +1,1 @@
+"""`rollmq sweep`: a search over the settings of training runs."""

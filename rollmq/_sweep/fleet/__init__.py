@@ -1,0 +1,1 @@
+"""One fleet for all the trials of a sweep."""
