@@ -40,7 +40,8 @@ def step_envs(
         type, Any, tuple[type, ...], str
     ],  # an observation's type and dtype, a reward's types, a mask's key
     envs: tuple[list[Callable[[Any], Any]], ndarray, Any, ndarray],  # `step`s, slots, the watchdog's cell, timesteps
-    meta: ndarray,  # as int64
+    meta: ndarray,  # the buffer's columns of integers
+    rewards: ndarray,
     obs: ndarray,
     size: int,
     actions: list[Any],

@@ -18,7 +18,12 @@ from rollmq._config.saved import read_settings, warn_of_other_env_settings
 from rollmq._config.tasks import resolve_tasks, task_schedule
 from rollmq._config.unused_settings import warn_of_unused
 from rollmq.learner.collection.batch_sampler import BatchSampler
-from rollmq.learner.training.episode_statistics import EpisodeStatistics, mean_return, update_statistics
+from rollmq.learner.training.episode_statistics import (
+    EpisodeStatistics,
+    episode_metrics,
+    mean_return,
+    update_statistics,
+)
 from rollmq.learner.training.throughput import Throughput
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.run_file_names import SETTINGS
@@ -58,6 +63,7 @@ def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dic
                 "steps": steps,
                 "steps_per_second": throughput.mark(steps, 0),
                 "mean_return": mean_return(statistics.values()),
+                **episode_metrics(statistics.values()),
             }
             show(steps / settings.steps, summary)
     if 0 < 2 * rows_of_ended < rows:

@@ -124,7 +124,7 @@ def measure(sampler, batches, steps, statistics=None):
     return statistics
 
 
-@pytest.mark.parametrize("kind", list(KINDS)[:-1])
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_env_gives_the_values_of_its_episodes_across_batches(kind, caplog):
     env, settings = KINDS[kind]
     statistics = measure(MemorySampler(env, envs=2, episode_keys=KEYS, **settings), 12, 6).values()
