@@ -49,7 +49,7 @@ class Descent:
         sums = self._in_parts(kernel, rows, parts) if parts > 1 else kernel(0, rows, gradient)
         norm = _kernels.norm(gradient)
         if not math.isfinite(sum(sums) + norm):
-            raise not_finite((sums[0] + sums[1]) / rows, norm)
+            raise not_finite(next((total for total in sums if not math.isfinite(total)), sums[1] / rows), norm)
         metrics = [total / rows for total in sums] + [norm]
         if not (unless and unless(metrics)):
             self._move(norm)

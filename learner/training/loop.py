@@ -131,7 +131,7 @@ class TrainingRun:
     def loaded_policy(self) -> Any:
         return self._load(self.kept_policy())
 
-    def add_metrics(self, values: Mapping[str, float]) -> None:
+    def add_metrics(self, values: dict[str, float]) -> None:
         if self._resting_in is None:
             raise UsageError("The run has ended, and its metrics are closed. Call `iteration.log` inside the loop.")
         for name in values.keys() - self._logged.keys():

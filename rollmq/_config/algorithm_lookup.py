@@ -127,4 +127,4 @@ def _torch_config(settings: TrainSettings, asked: frozenset[str], obstacle: str)
 
 
 def _why_given(settings: TrainSettings) -> str:
-    return "a resumed run keeps its engine" if settings.resume else "--engine names it"
+    return "--engine or the folder of the resumed run names it" if settings.resume else "--engine names it"

@@ -101,7 +101,9 @@ class EvalSettings(EnvSettings):
     )
     adapt_steps: Whole = setting(0, "First take this many gradient steps on each task, each on 20 episodes.", "K")
     stochastic: bool = setting(False, "Sample actions, in place of taking the most likely one.")
-    opponent: str | None = setting(None, "The frozen policy that acts for all agents but one.", "random|DIR")
+    opponent: str | None = setting(
+        None, "The frozen policy that acts for all agents but one. past takes self-play's copies.", "random|past|DIR"
+    )
     video: str | None = setting(None, "Record a video of the first env's episodes.", "FILE.mp4|.gif")
     seed: Seed = setting(1_000_000, "The seed of the envs and the actions.")
 
