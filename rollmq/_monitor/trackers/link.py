@@ -18,7 +18,7 @@ from rollmq.workers.supervision.process_tree import describe_exit, kill_process_
 
 log = logging.getLogger("rollmq")
 
-MAX_QUEUED_BYTES = 16 << 20
+MAX_QUEUED = 30_000
 MAX_WARNINGS = 20
 STALL_SECONDS = 60
 _TITLES = {"wandb": "W&B", "mlflow": "MLflow"}
@@ -28,7 +28,7 @@ class Link:
     def __init__(self, start: Start) -> None:
         self.title = _TITLES[start.tracker]
         self._password = start.destination.partition("://")[2].rpartition("@")[0].partition(":")[2]
-        self._queued = bytearray(msgspec.json.encode(start) + b"\n")
+        self._queued = collections.deque([msgspec.json.encode(start) + b"\n"])
         self._unconfirmed: collections.deque[int] = collections.deque()  # the steps of points that are on their way
         self._lost: tuple[int, int] | None = None  # the lowest and the highest steps of those that never arrived
         self._warnings: set[str] = set()
@@ -49,9 +49,9 @@ class Link:
             return
         if not self._unconfirmed:
             self._silent_since = time.monotonic()
-        if len(self._queued) < MAX_QUEUED_BYTES:
-            self._queued += msgspec.json.encode(point) + b"\n"
+        if len(self._queued) < MAX_QUEUED:
             self._unconfirmed.append(point.steps)
+            self._queued.append(msgspec.json.encode(point) + b"\n")
         else:
             self._warn("It does not keep up, so it gets no further metrics until it does")
             self._lose(point.steps)
@@ -59,16 +59,20 @@ class Link:
             self._warn(f"It has taken no metrics for {STALL_SECONDS} s. The training goes on, and they wait for it")
 
     def end(self, status: Status) -> None:
-        self._queued += msgspec.json.encode(End(status)) + b"\n"
+        self._queued.append(msgspec.json.encode(End(status)) + b"\n")
 
     def exchange(self) -> bool:
         """Writes what the pipe takes, and reads what has come. Returns whether the process is still at work."""
         if not self._running:
             return False
         status = self._process.poll()
-        if self._queued and status is None:
+        while self._queued and status is None:
+            line, written = self._queued.popleft(), 0  # first, so that no interrupt has it written twice
             with contextlib.suppress(BlockingIOError, BrokenPipeError):
-                del self._queued[: os.write(self._input.fileno(), self._queued)]
+                written = os.write(self._input.fileno(), line)
+            if written < len(line):
+                self._queued.appendleft(line[written:])
+                break
         unread = os.fstat(self._output.fileno()).st_size - self._read
         for line in os.pread(self._output.fileno(), unread, self._read).split(b"\n")[:-1]:
             self._read += len(line) + 1

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rollmq._monitor.trackers.destinations import SQLITE, sqlite_file
+from rollmq._monitor.trackers.destinations import SQLITE, absolute_uri, sqlite_file
 from rollmq._monitor.trackers.messages import Point, Reply, Start, Status
 from rollmq._monitor.trackers.names import Names
 
@@ -38,6 +38,9 @@ class MlflowRun:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
         os.environ.update(MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true", MLFLOW_DISABLE_AGENT_HINT="true")
+        theirs = os.environ.get("MLFLOW_TRACKING_URI")
+        if theirs and absolute_uri(theirs).rstrip("/") != start.destination.rstrip("/"):
+            os.environ.pop("MLFLOW_EXPERIMENT_ID", None)  # `mlflow.set_experiment` has set it for that other store
         import mlflow
         from mlflow.entities import Param, RunTag
 

@@ -1,5 +1,6 @@
 """The observer of the training loop that feeds the trackers, and the id by which a resume finds its tracked run."""
 
+import collections
 import contextlib
 import json
 import logging
@@ -20,6 +21,7 @@ from rollmq._monitor.trackers.link import Link
 from rollmq._monitor.trackers.messages import TRACKING, Point, Start, Status
 from rollmq.learner.storage.file_io import read_bytes, replace_file
 from rollmq.schemas.errors import Error
+from rollmq.schemas.run_file_names import METRICS
 from rollmq.schemas.settings import TrainSettings
 
 log = logging.getLogger("rollmq")
@@ -61,7 +63,7 @@ class _Tracking:
         self._folder, self._name, self._earlier_id = folder.absolute(), str(folder), earlier_id
         self._destinations = {"wandb": settings.wandb, "mlflow": settings.mlflow and absolute_uri(settings.mlflow)}
         self._links: list[Link] = []
-        self._started, self._pid = False, os.getpid()
+        self._started, self._steps, self._pid = False, 0, os.getpid()
 
     def observe(self, metrics: Mapping[str, Any]) -> None:
         if not self._started:
@@ -74,6 +76,7 @@ class _Tracking:
         point = Point(int(metrics["steps"]), time.time(), values)
         for link in self._links:
             link.send(point)
+        self._steps = point.steps
 
     def _start(self) -> None:
         run_id = self._earlier_id or secrets.token_hex(8)
@@ -88,6 +91,8 @@ class _Tracking:
     def end(self, status: Status) -> None:
         if os.getpid() != self._pid:  # a fork's copy owns nothing
             return
+        if self._links and status != "finished":
+            self._catch_up()
         with contextlib.ExitStack() as stack:
             for link in self._links:
                 stack.callback(link.close)
@@ -100,3 +105,10 @@ class _Tracking:
                     log.info("Waiting up to %d s for %s", messages.END_SECONDS, " and ".join(waiting))
                     told = True
                 time.sleep(0.02)
+
+    def _catch_up(self) -> None:
+        """An interrupt may have come between an iteration's end and `observe`."""
+        with contextlib.suppress(OSError, ValueError), (self._folder / METRICS).open("rb") as file:
+            for last in map(json.loads, collections.deque(file, 1)):
+                if last["steps"] > self._steps:
+                    self.observe(last)

@@ -85,7 +85,7 @@ def test_wandb_holds_the_settings_and_metrics_of_a_run_and_of_its_resume(monkeyp
 )
 def test_a_tracker_that_takes_nothing_holds_nothing_up(program, seconds, expected, monkeypatch, caplog):
     monkeypatch.setattr(link, "python_command", lambda _: [sys.executable, "-S", "-c", f"from sys import *; {program}"])
-    monkeypatch.setattr(link, "MAX_QUEUED_BYTES", 1000)
+    monkeypatch.setattr(link, "MAX_QUEUED", 10)
     monkeypatch.setattr(link, "STALL_SECONDS", seconds)
     monkeypatch.setattr(messages, "END_SECONDS", seconds)
     Path("settings.json").write_text('{"format": 2}')

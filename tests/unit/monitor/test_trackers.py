@@ -11,6 +11,7 @@ import pytest
 
 import rollmq
 from rollmq._api import training
+from rollmq._monitor.curves import scalars
 from rollmq._monitor.trackers import tracking
 from rollmq._monitor.trackers.messages import End, Point, Reply, Start
 from rollmq._monitor.trackers.mlflow_run import MlflowRun
@@ -129,6 +130,17 @@ def test_interleaved_runs_each_end_with_their_own_status(links):
     assert [len(link.points) for link in links] == [2, 1, 1, 1] and len({link.start.id for link in links}) == 4
 
 
+def test_an_iteration_that_is_saved_is_tracked_though_an_interrupt_came_first(links, monkeypatch):
+    def interrupt_once(_):
+        monkeypatch.setattr(tracking, "scalars", scalars)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        for _ in rollmq.iterate("CartPole-v1", wandb="p", **SMALL):
+            monkeypatch.setattr(tracking, "scalars", interrupt_once)
+    assert [point.steps for point in links[0].points] == [line["steps"] for line in metrics("run")] == [16, 32]
+
+
 def test_only_rank_0_tracks(monkeypatch):
     monkeypatch.setattr(TrainSettings, "rank", 1)
     with training._start_fleet("CartPole-v1", TrainSettings(wandb="p", ranks=2), Path(), None) as fleet:
@@ -163,8 +175,9 @@ def test_an_mlflow_store_holds_one_run_with_one_value_for_each_step(monkeypatch)
     assert list(client.get_run(run_id).data.metrics.values()).count(7.0) == len(odd)
     assert sum("does not take the name" in reply.warning for reply in replies) == len(odd) + 1
 
-    other = start("two", True, 20, [(10, {"a": 9.0})], "failed")[1]  # as when a resume names another store
     del os.environ["MLFLOW_EXPERIMENT_NAME"]
+    os.environ.update(MLFLOW_TRACKING_URI="sqlite:///theirs.db", MLFLOW_EXPERIMENT_ID="7")
+    other = start("two", True, 20, [(10, {"a": 9.0})], "failed")[1]  # as when a resume names another store
     assert start("one", True, 30, [(20, {"a": 2.5}), (20, {"eval/a": 6.0}), (30, {"a": 3.0})], "finished")[1] == run_id
     assert history("a") == [(10, 1), (20, 2), (30, 3)] and history("eval/a") == [(10, 5), (20, 6)]
     run = client.get_run(run_id)
