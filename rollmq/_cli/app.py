@@ -223,14 +223,18 @@ def plot(
     out: Annotated[Path, typer.Option(metavar="FILE.png|.svg", help="The file to write.")] = Path("plot.png"),
     metric: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="A metric to draw. Repeat the flag for more. Default: mean_return."),
+        typer.Option(
+            metavar="NAME",
+            help="A metric to draw. Repeat the flag for more. "
+            "Default: mean_return, and any evaluations and success rates.",
+        ),
     ] = None,
 ) -> None:
     """Draw the learning curves of runs.
 
     Runs that differ only in their seed get one line and a band.
     """
-    print(import_late("rollmq._monitor.plot").plot(folders, metric or ["mean_return"], out))
+    print(import_late("rollmq._monitor.plot").plot(folders, metric or [], out))
 
 
 @command()
