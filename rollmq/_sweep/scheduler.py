@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -199,6 +200,6 @@ class Scheduler:
             self._show_once(f"Fewer than --parallel trials run, for lack of {lack}")
 
     def _show_once(self, notice: str, prefix: str = "") -> None:
-        if notice not in self._shown:
-            self._shown.add(notice)
+        if (without_numbers := re.sub(r"\d+", "", notice)) not in self._shown:
+            self._shown.add(without_numbers)
             log.warning("%s%s", prefix, notice)

@@ -45,11 +45,9 @@ class SharedFleet:
         self._needed = env is None or settings.workers == 0
         self._dealer = Dealer(lanes, envs, settings.worker_timeout)
         self._addresses = [f"ipc://{private_folder}/lane-{lane}" for lane in range(lanes)]
-        names = [lane_name(settings.run, lane) for lane in range(lanes)]
-        self._trials = [FleetControl(url, name) for name in names]
-        self._evaluations = [FleetControl(url, f"{name}/eval") for name in names]
+        self._trials = [FleetControl(url, lane_name(settings.run, lane)) for lane in range(lanes)]
         self._brokers: dict[Broker, float] = {}  # with the time at which each was last heard
-        self._lanes: dict[str, int] = {}  # by the incarnation of a learner
+        self._lanes: dict[str, int] = {}  # by a trial's incarnation, which its evaluation shares
         self._ignored: set[str] = set()
         # The thread replaces each of these whole.
         self._lacks = [self._lack(lane, "") for lane in range(lanes)]
@@ -70,7 +68,7 @@ class SharedFleet:
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
-        for control in (*self._trials, *self._evaluations):
+        for control in self._trials:
             control.close()
         with contextlib.suppress(Error):
             self._control.close()
@@ -131,8 +129,7 @@ class SharedFleet:
 
     def _lane_of(self, incarnation: str) -> int | None:
         if incarnation not in self._lanes:
-            learners = (*enumerate(self._trials), *enumerate(self._evaluations))
-            self._lanes |= {holder: lane for lane, control in learners if (holder := control.holder())}
+            self._lanes |= {holder: lane for lane, trial in enumerate(self._trials) if (holder := trial.holder())}
         return self._lanes.get(incarnation)
 
     def _lack(self, lane: int, outage: str) -> str:

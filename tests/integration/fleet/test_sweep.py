@@ -26,6 +26,7 @@ class Held(gymnasium.Wrapper):
 def make():
     return Held(gymnasium.make("CartPole-v1"))
 """
+EVALUATION = ("--eval-every", 160, "--eval-episodes", 1)
 
 
 def test_a_killed_sweep_continues_on_a_shared_fleet_and_its_trials_repeat_alone(cli, redis, keys, write):
@@ -35,7 +36,7 @@ def test_a_killed_sweep_continues_on_a_shared_fleet_and_its_trials_repeat_alone(
     cli("broker", *where)
     cli("worker", env, "--procs", 2, *where)
     fleet = (*where, "--workers", 0, "--parallel", 2, "--out", "out")
-    base = ("--envs", 2, "--horizon", 16, "--iterations", 5, "--checkpoint-seconds", 0)
+    base = ("--envs", 2, "--horizon", 16, "--iterations", 5, "--checkpoint-seconds", 0, *EVALUATION)
 
     first = cli("sweep", env, "--space", "space.toml", *base, *fleet)
     until(
@@ -49,6 +50,6 @@ def test_a_killed_sweep_continues_on_a_shared_fleet_and_its_trials_repeat_alone(
     assert [trial["state"] for trial in summary["trials"]] == ["complete", "complete", "failed"]
     assert "Lower the learning rate" in summary["trials"][2]["reason"]
     assert second.err.count("continues from its checkpoint") == 2
-    alone = cli("train", env, "--config", summary["best_config"], "--workers", 1, "--json").summary()
+    alone = cli("train", env, "--config", summary["best_config"], "--workers", 1, "--out", "alone", "--json").summary()
     assert alone["weights_sha256"] == summary["trials"][0]["runs"][0]["weights_sha256"]
-    assert alone["mean_return"] == summary["trials"][0]["score"]
+    assert metrics("alone")[-1]["eval/mean_return"] == summary["trials"][0]["score"]
