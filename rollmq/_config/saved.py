@@ -19,6 +19,7 @@ from rollmq.schemas.json_checks import as_json
 from rollmq.schemas.run_file_names import FINGERPRINT, SETTINGS, SETTINGS_FORMAT, policy_file
 from rollmq.schemas.settings import EnvSettings, TrainSettings, flag
 from rollmq.schemas.wire.wrapper_calls import same_wrappers, with_absolute_paths, wrapper_flags
+from rollmq.workers.envs.fmu.naming import PREFIX, fmu_path
 
 log = logging.getLogger("rollmq")
 
@@ -36,6 +37,8 @@ def code_name(code: Any) -> Any:
     """How an env, an algorithm, a policy or a task function is written down."""
     if callable(code) or isinstance(code, ModuleType):
         return CALLABLE
+    if path := fmu_path(code):
+        return f"{PREFIX}{path.absolute()}"
     if isinstance(code, str) and code.lower().endswith((".py", ".json")):
         return str(Path(code).expanduser().absolute())
     if isinstance(code, str) and (parts := code.rpartition(":"))[0].endswith(".py"):
@@ -45,11 +48,12 @@ def code_name(code: Any) -> Any:
 
 def same_code(stored: Any, given: Any) -> bool:
     """A project may have moved, so a file counts by its name."""
-    names = [
-        Path(name).name if isinstance(name, str) and (".py:" in name or name.endswith(".py")) else name
-        for name in (stored, code_name(given))
-    ]
+    names = [Path(name).name if _names_a_file(name) else name for name in (stored, code_name(given))]
     return names[0] == names[1]
+
+
+def _names_a_file(code: Any) -> bool:
+    return isinstance(code, str) and bool(".py:" in code or code.endswith(".py") or fmu_path(code))
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

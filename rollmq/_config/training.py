@@ -20,6 +20,7 @@ from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.run_file_names import SETTINGS
 from rollmq.schemas.settings import TrainSettings
+from rollmq.workers.envs.fmu.naming import fmu_path
 from rollmq.workers.supervision.launch_spec import check_env_type
 
 log = logging.getLogger("rollmq")
@@ -59,6 +60,7 @@ def resolve_training(env: Any, keywords: dict[str, Any]) -> TrainingPlan:
 
 
 def _new_folder(env: Any, algo: str) -> Path:
+    env = path.stem if (path := fmu_path(env)) else env
     name = re.sub(r"[^\w-]+", "-", env.rpartition(":")[2]) if isinstance(env, str) else "run"
     paths = (Path("runs") / f"{name}-{Path(algo).stem.strip('<>')}-{number}" for number in itertools.count(1))
     return next(path for path in paths if not path.exists())

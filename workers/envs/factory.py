@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
-import importlib
+import importlib.util
 import inspect
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +19,7 @@ from rollmq.schemas.env_arguments import decode_arguments
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
+from rollmq.workers.envs.fmu.naming import PREFIX, SUFFIX, fmu_path
 from rollmq.workers.envs.wrapping.wrappers import Wrapper, find_wrapper
 from rollmq.workers.user_code.fingerprinting import LoadedCode
 from rollmq.workers.user_code.importing import find_callable, import_code, install_hint
@@ -34,7 +36,7 @@ _ATARI_DIFFERENCES = {
     "noop_max": "starts each episode with a random number of no-ops",
     "use_fire_reset": "presses FIRE at each reset",
 }
-FORMS = "ENV is a Gymnasium id, package.module:factory or path/to/file.py:factory."
+FORMS = "ENV is a Gymnasium id, package.module:factory, path/to/file.py:factory or fmu:path/to/model.fmu."
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,18 @@ def resolve(
     return Factory(source, code, overrides, wrappers=found)
 
 
+def _has_module(name: str) -> bool:
+    return name in sys.modules or bool(importlib.util.find_spec(name))
+
+
 def _import_source(env: str) -> Registration | Callable[..., Any]:
+    if path := fmu_path(env):
+        import_code("fmpy")  # which is optional
+        from rollmq.workers.envs.fmu.env import fmu_factory
+
+        return fmu_factory(path)
+    if env.lower().endswith(SUFFIX) or (env.startswith(PREFIX) and not _has_module("fmu")):
+        raise UsageError(f"Unknown env {env!r}. Name an FMU's file with its ending, as in fmu:path/to/model.fmu.")
     source, _, name = env.rpartition(":")
     if name.endswith(".py"):
         raise UsageError(f"Name the function that builds the env, as in {env}:make_env.")

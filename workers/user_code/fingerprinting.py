@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
+from rollmq.workers.envs.fmu.naming import PREFIX, fmu_path
 from rollmq.workers.user_code.generator_use import GLOBAL_GENERATORS
 from rollmq.workers.user_code.lasting_state import lasting_counters
 from rollmq.workers.user_code.script_constants import changed_constants
@@ -103,6 +104,9 @@ def add_env(files: SourceFiles, env: Any, wrappers: Sequence[str] = ()) -> Finge
 
 
 def _add_unwrapped(files: SourceFiles, env: Any) -> Fingerprint:
+    if path := fmu_path(env):
+        files.add_binary(path)
+        return Fingerprint(f"{PREFIX}{path.name}", dict(files.hashes))
     source, _, name = env.rpartition(":") if isinstance(env, str) else ("", "", "")
     if isinstance(env, str) and not (source and name.isidentifier()):
         return _add_id(files, source, name)

@@ -15,7 +15,7 @@ from rollmq.schemas.env_arguments import decode_arguments
 from rollmq.schemas.errors import EnvError, UsageError, suggest
 from rollmq.workers.user_code import file_modules
 
-EXTRAS = {"ale_py": "atari", "box2d": "box2d", "cv2": "atari", "mujoco": "mujoco"}
+EXTRAS = {"ale_py": "atari", "box2d": "box2d", "cv2": "atari", "fmpy": "fmu", "mujoco": "mujoco"}
 
 _imported_text: dict[Path, bytes] = {}
 

@@ -30,6 +30,7 @@ class SourceFiles:
         self.hashes: dict[str, str] = {}  # by a name that is the same in any folder, such as "package/rewards.py"
         self.paths: dict[Path, str] = {}  # the name of each file
         self.libraries: set[str] = set()  # the top-level modules that are not the user's own
+        self._binaries: list[Path] = []
         self._folders: list[Path] = []
         self._modules: set[str] = set()
 
@@ -44,6 +45,12 @@ class SourceFiles:
             self._follow([*self._add_file(found, found.name, source.rpartition(".")[0]), source])
         else:
             self.add_module(source)
+
+    def add_binary(self, path: Path) -> None:
+        """A file that counts by its bytes. A learner whose workers are elsewhere need not have it."""
+        if hashed := _hash_of_bytes(path):
+            self._binaries.append(path.absolute())
+            self.hashes[path.name] = hashed
 
     def add_module(self, name: str) -> None:
         if file_modules.path_of(name):
@@ -63,7 +70,9 @@ class SourceFiles:
 
     def edited(self) -> list[str]:
         """The files whose code has changed since they were added."""
-        return [name for path, name in self.paths.items() if not path.is_file() or read(path).hash != self.hashes[name]]
+        now = {name: path.is_file() and read(path).hash for path, name in self.paths.items()}
+        now |= {path.name: _hash_of_bytes(path) for path in self._binaries}
+        return [name for name, hashed in now.items() if hashed != self.hashes[name]]
 
     def _follow(self, modules: list[str]) -> None:
         while modules and len(self.paths) < MAX_FILES:
@@ -144,6 +153,12 @@ def library_version(top: str) -> str:
         return importlib.metadata.version(top)
     version = getattr(sys.modules[top], "__dict__", {}).get("__version__")
     return version if isinstance(version, str) else ""
+
+
+def _hash_of_bytes(path: Path) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return ""
 
 
 def read(path: Path) -> SourceFile:

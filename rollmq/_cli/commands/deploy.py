@@ -23,6 +23,7 @@ from rollmq.learner.native import support
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.settings import TrainSettings, flag
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
+from rollmq.workers.envs.fmu.naming import PREFIX
 
 log = logging.getLogger("rollmq")
 
@@ -94,7 +95,7 @@ def _checked(env: str, given: dict[str, Any], contained: bool) -> DeploySettings
         raise UsageError("`deploy` passes settings as flags. Save the tasks as JSON, and name that file.")
     sources = [parse_wrapper(text).source for text in settings.wrappers]
     for code in map(str, (env, settings.algo, settings.policy, settings.tasks, *sources)):
-        if contained and code.startswith(("~", "..")):
+        if contained and code.removeprefix(PREFIX).startswith(("~", "..")):
             raise UsageError(f"{code} will not be there in a container. Give its path in the image, from /app.")
     return settings
 
