@@ -22,6 +22,6 @@ def features(obs: Layout, normaliser: np.ndarray, leaves: Arrays) -> np.ndarray:
 def _flat(leaf: Leaf, values: np.ndarray) -> np.ndarray:
     values = values.reshape(len(values), leaf.size)
     if not leaf.categorical:
-        return values
+        return values[:, : leaf.feature_width]  # which is nothing of a text
     entries, labels = leaf.one_hot_columns
     return values[:, entries] == labels

@@ -6,9 +6,10 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from rollmq.schemas.errors import ProtocolError
+from rollmq.schemas.errors import ProtocolError, SpaceError
 from rollmq.schemas.spaces.description import Space
-from rollmq.schemas.spaces.layout import Arrays
+from rollmq.schemas.spaces.layout import Arrays, Layout
+from rollmq.schemas.spaces.leaves import Leaf, TextLeaf
 from rollmq.schemas.wire.run_spec import MAX_AGENT_NAME
 
 
@@ -34,10 +35,65 @@ def _tensor_type(dtype: np.dtype, shape: tuple[int, ...]) -> pa.DataType:
 
 
 def nested_to_arrow(space: Space, arrays: Iterator[np.ndarray]) -> pa.Array:
+    """A text becomes a string and a sequence a list, both without their padding."""
+    if space.kind == "text":
+        used = (padded := next(arrays)) != 0
+        return pa.Array.from_buffers(pa.string(), len(used), [None, _offsets(used), pa.py_buffer(padded[used])])
     if not space.children:
         return to_arrow(next(arrays))
+    if space.kind == "sequence":
+        used = next(arrays)
+        items = nested_to_arrow(space.children[0], (padded[used] for padded in arrays))
+        return pa.Array.from_buffers(pa.list_(items.type), len(used), [None, _offsets(used)], children=[items])
     children = [nested_to_arrow(child, arrays) for child in space.children]
     return pa.StructArray.from_arrays(children, [str(key) for key in space.keys])
+
+
+def _offsets(used: np.ndarray) -> pa.Buffer:
+    return pa.py_buffer(np.concatenate(([0], used.sum(1).cumsum())).astype(np.int32))
+
+
+def nested_from_arrow(layout: Layout, array: pa.Array) -> Arrays:
+    """The inverse of `nested_to_arrow`, which pads texts and sequences again."""
+    if not layout.varies:
+        return from_arrow(array)
+    result = []
+    for part, column in zip(layout.parts, _columns(array), strict=True):
+        if isinstance(part, TextLeaf):
+            result.append(_padded_text(part, column))
+        elif isinstance(part, Leaf):
+            result += from_arrow(column)
+        else:
+            counts, span = _lengths(column)
+            try:
+                result += part.padded(counts, [leaf[span] for leaf in nested_from_arrow(part.item, column.values)])
+            except SpaceError as error:
+                raise ProtocolError(str(error)) from None
+    return result
+
+
+def _columns(array: pa.Array) -> list[pa.Array]:
+    if array.null_count:
+        raise ProtocolError("a column holds nulls")
+    if not isinstance(array, pa.StructArray):
+        return [array]
+    return [column for index in range(array.type.num_fields) for column in _columns(array.field(index))]
+
+
+def _lengths(array: pa.Array) -> tuple[np.ndarray, slice]:
+    """Of each string or list, and the span of all their values."""
+    offsets = np.frombuffer(array.buffers()[1] if len(array) else bytes(4), np.int32, len(array) + 1)
+    return np.diff(offsets), slice(offsets[0], offsets[-1])
+
+
+def _padded_text(leaf: TextLeaf, array: pa.Array) -> np.ndarray:
+    lengths, span = _lengths(array)
+    data, (width,) = np.frombuffer(array.buffers()[2] or b"", np.uint8)[span], leaf.shape
+    if lengths.max(initial=0) > width or not data.all():
+        raise ProtocolError(f"{leaf.name} is longer than its space allows, or holds the character NUL")
+    result = leaf.empty(len(array))
+    result[np.arange(width) < lengths[:, None]] = data
+    return result
 
 
 def from_arrow(array: pa.Array) -> Arrays:

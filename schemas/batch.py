@@ -52,14 +52,17 @@ class Batch:
 
     def __getitem__(self, name: str) -> Any:
         layout, arrays = self._column(name)
-        return layout.nest(arrays) if layout else arrays[0]
+        return layout.readable(arrays) if layout else arrays[0]
 
     @cached_property
     def table(self) -> pa.Table:
         return table_of(self, self.keys())
 
     def to_torch(self, device: Any = "cpu") -> dict[str, Any]:
-        """Every column as tensors, but for the names in `agent`. On the CPU they share the batch's memory."""
+        """Every column as tensors, but for the names in `agent`. On the CPU they share the batch's memory.
+
+        A text becomes its UTF-8 bytes, with zeros after them.
+        """
         import torch
 
         result = {}

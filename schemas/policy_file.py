@@ -12,6 +12,7 @@ from rollmq.schemas.spaces.layout import Arrays
 
 FORMAT = 1
 ACTOR_FORMAT = 2  # of a graph with `critic_only`, to which an older reader would give the wrong leaves
+VARYING_FORMAT = 3  # of a graph whose observation has a text or a sequence
 METADATA_KEY = "rollmq"
 OUTPUTS = ("params", "next_state")
 TORCH_PREFIX = b"tensors\n"  # begins a graph that is not ONNX, but the tensors of a torch module
@@ -33,7 +34,11 @@ class GraphInfo(msgspec.Struct, frozen=True):
         if not (keys := hidden_keys(self.spaces.observation, critic_only)):
             return self
         spaces = actor_spaces(self.spaces, keys)
-        return msgspec.structs.replace(self, format=ACTOR_FORMAT, spaces=spaces, critic_only=keys)
+        return msgspec.structs.replace(self, format=max(self.format, ACTOR_FORMAT), spaces=spaces, critic_only=keys)
+
+
+def format_for(spaces: Spaces) -> int:
+    return VARYING_FORMAT if spaces.observation.varies else FORMAT
 
 
 class MlpPolicy(msgspec.Struct, frozen=True):
@@ -118,5 +123,5 @@ def read_graph_info(metadata: dict[str, str]) -> GraphInfo:
 
 
 def _check_format(found: int) -> None:
-    if found > ACTOR_FORMAT:
-        raise Error(f"the policy has format {found}, and this rollmq reads up to {ACTOR_FORMAT}. Upgrade it.")
+    if found > VARYING_FORMAT:
+        raise Error(f"the policy has format {found}, and this rollmq reads up to {VARYING_FORMAT}. Upgrade it.")

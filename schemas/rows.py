@@ -61,6 +61,8 @@ class PolicyLayouts:
 def policy_layouts(spaces: EnvSpaces, spec: RunSpec) -> list[PolicyLayouts]:
     if sorted(spaces.policies) != spec.policies.names:
         raise ProtocolError(f"the spaces are for the policies {sorted(spaces.policies)}, not {spec.policies.names}")
+    if any(pair.action.varies for pair in spaces.policies.values()):
+        raise ProtocolError("an action space has a text or a sequence in it")
     keys = spec.info_keys, parse_episode_keys(spec.episode_keys)
     return [PolicyLayouts(spaces.policies[name], spaces.multi_agent, *keys) for name in spec.policies.names]
 

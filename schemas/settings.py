@@ -14,6 +14,7 @@ from msgspec import Meta
 
 from rollmq.schemas.env_arguments import encode_arguments
 from rollmq.schemas.errors import UsageError
+from rollmq.schemas.spaces.description import DEFAULT_MAX_ITEMS
 from rollmq.schemas.wire.orders import Whole
 from rollmq.schemas.wire.run_spec import (
     DEFAULT_EPISODE_TIMEOUT,
@@ -111,6 +112,9 @@ class EnvSettings(FleetSettings):
     drop_obs: tuple[str, ...] = setting((), "Leave this key out of a Dict observation.", "KEY")
     critic_only: tuple[str, ...] = setting(
         (), "Show this key of a Dict observation to the critic alone. `state` is a PettingZoo env's state().", "KEY"
+    )
+    max_items: Annotated[int, Meta(ge=1, le=1 << 20)] = setting(
+        DEFAULT_MAX_ITEMS, "The most items that a Sequence in an observation may have."
     )
     no_replay: bool = setting(
         False, "Never repeat steps to restore a lost env. Use it for envs with side effects.", fixed=False
@@ -231,6 +235,7 @@ class SamplingSettings(ListenerSettings, EnvSettings):
             frame_stack=self.frame_stack,
             drop_obs=tuple(sorted(set(self.drop_obs))),
             critic_only=tuple(sorted(set(self.critic_only))),
+            max_items=self.max_items,
             episode_keys=tuple(dict.fromkeys(self.episode_keys)),
         )
 

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -206,15 +206,22 @@ def _by_task(agent: Agent, batch: Batch, settings: Settings, tasks: int) -> list
     if not all(map(len, parts)):
         raise UsageError(f"Each of the {tasks} tasks needs an episode. Raise --episodes-per-iteration.")
     return [
-        TaskData(policy_inputs(agent, r), agent.to_tensor(r.columns["logp"]), agent.to_tensor(_advantages(r, settings)))
-        for r in parts
+        TaskData(policy_inputs(agent, r), agent.to_tensor(r.columns["logp"]), agent.to_tensor(advantages))
+        for r, advantages in zip(parts, (_advantages(_of_fixed_size(agent, r), settings) for r in parts), strict=True)
     ]
+
+
+def _of_fixed_size(agent: Agent, rows: Rows) -> Rows:
+    """A linear baseline can make nothing of a text's bytes, or of items in any order."""
+    pairs = zip(agent.layouts.obs.leaves, rows.obs, strict=True)
+    return replace(rows, obs=[values for leaf, values in pairs if not leaf.varies])
 
 
 def _advantages(rows: Rows, settings: Settings) -> np.ndarray:
     """Against a baseline that is linear in the observation, its square and the time (Duan et al. 2016)."""
     reward, last, time = rows.columns["reward"], rows.last_of_trajectory, rows.columns["t"][:, None] / 100
-    obs = np.concatenate([leaf.reshape(len(rows), -1) for leaf in rows.obs], 1).astype(np.float64)
+    flat = [leaf.reshape(len(rows), -1) for leaf in rows.obs]
+    obs = np.concatenate(flat, 1).astype(np.float64) if flat else np.zeros((len(rows), 0))
     obs = obs if obs.shape[1] <= 256 else obs[:, :0]  # the fit would cost more than the network
     features = torch.from_numpy(np.concatenate([obs, obs**2, time ** np.arange(4)], 1))
     target = torch.from_numpy(returns.sum_backward(reward, settings.gamma, last))

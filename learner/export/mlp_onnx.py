@@ -39,7 +39,8 @@ def _model(policy: MlpPolicy, obs: Layout, block: int) -> bytes:
 
     normaliser, start, parts = np.frombuffer(policy.normaliser).reshape(3, -1), 0, []
     for name, leaf in zip(names, obs.leaves, strict=True):
-        parts.append(_features(graph, name, leaf, normaliser[:, start : (start := start + leaf.feature_width)]))
+        if leaf.feature_width:  # a text has none
+            parts.append(_features(graph, name, leaf, normaliser[:, start : (start := start + leaf.feature_width)]))
     x = add_node(graph, "Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
 
     weights = np.frombuffer(policy.weights, np.float32)

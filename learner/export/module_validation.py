@@ -118,7 +118,7 @@ def checked_weights(policy: Any) -> dict[str, np.ndarray]:
 def graph_info(policy: nn.Module, layouts: PolicyLayouts, block: int) -> GraphInfo:
     epsilon, squash = (policy.epsilon, policy.squash) if isinstance(policy, Normalised) else (None, False)
     share = None if epsilon is None else min(epsilon.item(), 1.0)
-    return GraphInfo(policy_file.FORMAT, layouts.spaces, state_size(policy), block, share, squash)
+    return GraphInfo(policy_file.format_for(layouts.spaces), layouts.spaces, state_size(policy), block, share, squash)
 
 
 def probe(policy: nn.Module, obs: Layout, rng: np.random.Generator) -> Arrays:
@@ -209,6 +209,18 @@ def looks_at_values(module: Flattened, inputs: Arrays) -> bool:
     return not seen.isdisjoint(
         ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__")
     )
+
+
+def reads(module: Flattened, inputs: Arrays, leaves: slice) -> bool:
+    """Whether any output is computed from these inputs."""
+
+    class Marked(Tensor):  # whatever is computed from one is one too
+        pass
+
+    tensors = [torch.from_numpy(array.copy()) for array in inputs]
+    tensors[leaves] = [tensor.as_subclass(Marked) for tensor in tensors[leaves]]
+    with torch.no_grad(), TORCH_GLOBALS, torch.random.fork_rng([]):
+        return any(isinstance(output, Marked) for output in module(*tensors))
 
 
 def perturb(module: nn.Module, rng: np.random.Generator) -> None:

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from rollmq.learner.native.support import obstacle_in_install
+from rollmq.learner.policies.unread_keys import warn_of_unread_keys
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.policy_file import MlpPolicy, Network, PolicyGraph, can_act_in, encode_mlp, graph_of
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces, Spaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
+from rollmq.schemas.spaces.layout import layout
 
 log = logging.getLogger("rollmq")
 
@@ -32,8 +34,17 @@ class PolicySerialiser:
         self._mlp_exporters: dict[str, Callable[[MlpPolicy], bytes]] = {}
         self._mlp_converters: dict[str, Callable[[Any], MlpPolicy | str]] = {}
         self._told: set[str] = set()
+        self._published: set[str] = set()
 
     def for_workers(self, name: str, spaces: Spaces, policy: Any) -> bytes:
+        graph = self._graph(name, spaces, policy)
+        if name not in self._published and not isinstance(policy, PolicyGraph):
+            self._published.add(name)
+            if spaces.observation.varies:
+                warn_of_unread_keys(policy, layout(spaces.observation, "obs"), self._spec.critic_only)
+        return graph
+
+    def _graph(self, name: str, spaces: Spaces, policy: Any) -> bytes:
         if mlp := policy if isinstance(policy, MlpPolicy) else self._converted(name, spaces, policy):
             # External clients may run the policy themselves, and know only ONNX.
             return self._mlp_as_onnx(name, mlp) if self._settings.external else encode_mlp(mlp)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
 from rollmq.learner.export.mlp_policy import layer_names, mlp_policy, normaliser
-from rollmq.learner.policies.specification import env_units, is_normalised, merge_moments
+from rollmq.learner.policies.specification import env_units, is_normalised, merge_moments, require_features
 from rollmq.learner.training.ranks.process_group import SINGLE_PROCESS
 from rollmq.native import _kernels
 from rollmq.native.distribution import distribution_of, log, standard_normal
@@ -41,6 +41,8 @@ class NativeAgent:
         self._critic_only, whole = critic_only, layouts.spaces.observation
         self._critic_obs = layout(critic_space(whole, critic_only), "obs")
         self._critic_leaves = leaf_indices(whole, self._critic_obs.space)
+        for part in filter(None, split(whole, critic_only)):
+            require_features(layout(part, "obs"))
         self.actor_inputs = layout(split(whole, critic_only)[0], "obs").feature_width  # the first of the features
         self.distribution, self.relu, self.squash = (
             distribution_of(layouts.action),
@@ -100,7 +102,8 @@ class NativeAgent:
     def policy(self) -> MlpPolicy:
         epsilon = self.tensors.get(f"{POLICY}epsilon")
         share = None if epsilon is None else min(epsilon.item(), 1.0)
-        info = GraphInfo(policy_file.FORMAT, self.layouts.spaces, epsilon=share, squash=self.squash)
+        spaces = self.layouts.spaces
+        info = GraphInfo(policy_file.format_for(spaces), spaces, epsilon=share, squash=self.squash)
         info = info.for_actor(self._critic_only)
         return mlp_policy(self.policy_tensors, self.layouts, tuple(self.settings.hidden), self.relu, info)
 

@@ -37,6 +37,8 @@ def obstacle_in_network(layouts: PolicyLayouts, hidden: Sequence[int]) -> str:
 
     if any(map(needs_cnn, layouts.obs.leaves)):
         return "has only MLPs, and this env's images need a CNN"
+    if layouts.obs.masks:
+        return "has only MLPs, and this env's Sequence needs pooling over its items"
     if len(hidden) >= MAX_LAYERS or max(layouts.obs.feature_width, *hidden, layouts.action.params_width) > MAX_WIDTH:
         return f"takes fewer than {MAX_LAYERS} hidden layers, and at most {MAX_WIDTH:,} units in any layer"
     return ""

@@ -69,7 +69,7 @@ def _split_space(observation_space: Any, critic_only: Sequence[str]) -> tuple[tu
     """The keys, the space that the actor sees, and the space of the rest or None."""
     if not (keys := (critic_only,) if isinstance(critic_only, str) else tuple(map(str, critic_only))):
         return (), observation_space, None
-    check_keys([obs := describe(observation_space, "observation_space")], keys)
+    check_keys([obs := describe(observation_space, "observation_space", max_items=1)], keys)
     seen, hidden = split(obs, keys)
     return keys, to_gym(seen), hidden and to_gym(hidden)
 

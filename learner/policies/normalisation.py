@@ -56,16 +56,24 @@ class Normalised(nn.Module):
         self.register_buffer("epsilon", None)
         self.enabled, self.squash = enabled, False
         self.moments = nn.ModuleList(
-            Moments(leaf.shape) if enabled and is_normalised(leaf) else nn.Identity() for leaf in obs.leaves
+            # The items of a sequence share their statistics.
+            Moments(leaf.shape[leaf.in_sequence :]) if enabled and is_normalised(leaf) else nn.Identity()
+            for leaf in obs.leaves
         )
 
     def normalise(self, leaves: list[Tensor]) -> list[Tensor]:
-        return [moments(widened(leaf)) for moments, leaf in zip(self.moments, leaves, strict=True)]
+        result = [moments(widened(leaf)) for moments, leaf in zip(self.moments, leaves, strict=True)]
+        for index, mask in self._obs.masks.items():
+            if isinstance(self.moments[index], Moments):  # padding stays zero
+                present = leaves[mask][(..., *[None] * (result[index].ndim - 2))]
+                result[index] = torch.where(present, result[index], 0.0)
+        return result
 
     def update_statistics(self, leaves: Arrays, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
-        for moments, leaf in zip(self.moments, leaves, strict=True):
+        masks = self._obs.masks
+        for index, (moments, leaf) in enumerate(zip(self.moments, leaves, strict=True)):
             if isinstance(moments, Moments):
-                moments.update(leaf, process_group)
+                moments.update(leaf[leaves[masks[index]]] if index in masks else leaf, process_group)
 
     def forward(self, obs: Any, *state: Tensor) -> Any:
         return self.module(self._obs.nest(self.normalise(self._obs.pick(obs))), *state)

@@ -5,6 +5,7 @@ from typing import Final
 
 import numpy as np
 
+from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import MASK
 from rollmq.schemas.spaces.heads import GaussianHead
 from rollmq.schemas.spaces.layout import Layout
@@ -25,12 +26,21 @@ def image_geometry(leaf: Leaf) -> tuple[bool, tuple[int, ...]]:
 
 
 def needs_cnn(leaf: Leaf) -> bool:
-    return leaf.is_image and min(image_geometry(leaf)[1]) >= 36
+    return leaf.is_image and not leaf.in_sequence and min(image_geometry(leaf)[1]) >= 36
 
 
 def is_normalised(leaf: Leaf) -> bool:
     """Whether `normalise_obs` applies to it."""
     return leaf.continuous and not leaf.is_image and leaf.path != (MASK,)
+
+
+def require_features(obs: Layout) -> None:
+    if not obs.feature_width:
+        names = " and ".join(leaf.name for leaf in obs.leaves)
+        raise UsageError(
+            f"The built-in policy reads no text, and so would see nothing of {names}. Turn the text into numbers with "
+            "a --wrapper, or read it in a module of your own, with --policy."
+        )
 
 
 def merge_moments(

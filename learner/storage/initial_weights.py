@@ -16,6 +16,8 @@ from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.run_file_names import policy_file
 from rollmq.schemas.spaces.description import EnvSpaces, Spaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
+from rollmq.schemas.spaces.layout import Part
+from rollmq.schemas.spaces.leaves import Leaf, TextLeaf
 
 log = logging.getLogger("rollmq")
 
@@ -84,22 +86,28 @@ def _of_agent(tensors: Tensors, name: str) -> dict[str, np.ndarray]:
 
 
 def _shapes(spaces: Spaces) -> list[list[Any]]:
-    """All that a network depends on, which leaves out the bounds of a Box."""
+    """All that a network depends on, which leaves out the bounds of a Box and the limits of texts and sequences."""
     layouts = PolicyLayouts(spaces)
-    return [
-        [
-            (type(leaf), leaf.path, leaf.shape, leaf.is_image, leaf.continuous or (leaf.low.tolist(), leaf.counts))
-            for leaf in layout.leaves
-        ]
-        for layout in (layouts.obs, layouts.env_action)
-    ]
+    return [list(map(_shape, layout.parts)) for layout in (layouts.obs, layouts.env_action)]
+
+
+def _shape(part: Part) -> tuple:
+    if not isinstance(part, Leaf):
+        return part.path, list(map(_shape, part.item.parts))
+    if isinstance(part, TextLeaf):
+        return TextLeaf, part.path
+    return type(part), part.path, part.shape, part.is_image, part.continuous or (part.low.tolist(), part.counts)
 
 
 def _agree(source: Network, new: Network) -> bool:
     layouts = [PolicyLayouts(network.info.spaces).obs for network in (source, new)]
     probes, results = probe_observations(layouts[0], np.random.default_rng(0)), []
+    # Where the limits of texts or sequences differ, both get what fits the lower.
+    shared = [(..., *map(slice, map(min, a.shape, b.shape))) for a, b in zip(*(x.leaves for x in layouts), strict=True)]
     for network, layout in zip((source, new), layouts, strict=True):
-        inputs = [array.astype(leaf.dtype) for array, leaf in zip(probes, layout.leaves, strict=True)]
+        inputs = layout.empty(PROBE_ROWS)
+        for array, probe, where in zip(inputs, probes, shared, strict=True):
+            array[where] = probe[where]
         state = [np.zeros((PROBE_ROWS, network.info.state), np.float32)] if network.info.state else []
         results.append(network(inputs + state)[0])
     return np.allclose(results[0], results[1], rtol=1e-3, atol=1e-3)

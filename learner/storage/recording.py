@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from rollmq.learner.storage.file_io import replace_file
-from rollmq.schemas.arrow_columns import from_arrow, to_arrow
+from rollmq.schemas.arrow_columns import from_arrow, nested_from_arrow, to_arrow
 from rollmq.schemas.batch import Batch, layouts_of, table_of
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.rows import MASKS, PolicyLayouts, Rows, in_one_shape
@@ -19,6 +19,7 @@ from rollmq.schemas.spaces.gymnasium_spaces import to_gym
 from rollmq.schemas.wire.orders import Task
 
 FORMAT = 1
+VARYING_FORMAT = 2  # of a file whose observations have a text or a sequence
 METADATA_KEY = b"rollmq"
 FILE_BYTES = 64 << 20  # in memory
 _NAME = re.compile(r"(\d{9,})-\d{9,}\.parquet")
@@ -85,7 +86,8 @@ class Recorder:
             columns = self._info_columns(policy, key, [batch[key] for batch in batches.values()])
             place = tables[0].schema.get_field_index(key)
             tables = [one.set_column(place, key, to_arrow(own)) for one, own in zip(tables, columns, strict=True)]
-        about = Description(FORMAT, spaces, str(to_gym(spaces.observation)), str(to_gym(spaces.action)), keys, tasks)
+        written = VARYING_FORMAT if spaces.observation.varies else FORMAT
+        about = Description(written, spaces, str(to_gym(spaces.observation)), str(to_gym(spaces.action)), keys, tasks)
         return pa.concat_tables(tables).replace_schema_metadata({METADATA_KEY: msgspec.json.encode(about)})
 
     def _info_columns(self, policy: str, key: str, columns: list[np.ndarray]) -> list[np.ndarray]:
@@ -117,11 +119,14 @@ def _read_file(path: Path) -> Iterator[Batch]:
     try:
         with parquet.ParquetFile(path) as file:
             fields = msgspec.json.decode(file.metadata.metadata[METADATA_KEY], type=dict)
-            if fields["format"] > FORMAT:
-                raise Error(f"{path} has format {fields['format']}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+            if (found := fields["format"]) > VARYING_FORMAT:
+                raise Error(f"{path} has format {found}, and this rollmq reads up to {VARYING_FORMAT}. Upgrade it.")
             about, table = msgspec.convert(fields, Description, str_keys=True), file.read()
-        leaves = {name: from_arrow(table[name].combine_chunks()) for name in table.column_names}
-        (numbers,), obs, action, next_obs = map(leaves.pop, ("iteration", "obs", "action", "next_obs"))
+        arrays = {name: table[name].combine_chunks() for name in table.column_names}
+        layout = PolicyLayouts(about.spaces).obs
+        obs, next_obs = (nested_from_arrow(layout, arrays.pop(name)) for name in ("obs", "next_obs"))
+        leaves = {name: from_arrow(array) for name, array in arrays.items()}
+        (numbers,), action = map(leaves.pop, ("iteration", "action"))
     except (pa.ArrowException, OSError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise Error(f"{path} is damaged, or is not a recording of rollmq's: {error!r}") from None
     columns = {name: column for name, (column,) in leaves.items()}

@@ -34,8 +34,7 @@ class LoadedPolicy(PolicyGraph):
         layout, runner = self._layouts.obs, self._runner
         if self._critic_only and layout.space.kind != "dict" and isinstance(obs, Mapping):
             obs = obs.get(OWN_OBSERVATION, obs)  # as a batch of its run has it
-        shape = np.shape(layout.pick(obs)[0])
-        batch_shape = shape[:1] if len(shape) == len(layout.leaves[0].shape) + 1 else ()
+        batch_shape = layout.batch_shape(obs)
         leaves = read_value(layout, obs, *batch_shape)
         allowed = runner.mask(leaves, mask, *batch_shape)
         leaves = leaves if batch_shape else [array[None] for array in leaves]

@@ -118,7 +118,9 @@ _CHECKED = ("env_args", "seed", "max_episode_steps", "envs_per_instance", "agent
 
 
 @command()
-@with_settings(RunSettings, only=(*_CHECKED, "env_concurrency", "tasks", "wrappers", "frame_stack", "drop_obs"))
+@with_settings(
+    RunSettings, only=(*_CHECKED, "env_concurrency", "tasks", "wrappers", "frame_stack", "drop_obs", "max_items")
+)
 def check(given: dict[str, Any], env: Env, as_json: AsJson = False) -> None:
     """Test an env before you train on it.
 

@@ -32,6 +32,7 @@ _SECTIONS = {
         "frame_stack",
         "drop_obs",
         "critic_only",
+        "max_items",
     ),
     "Evaluation": ("eval_every", "eval_episodes", "eval_envs", "eval_tasks", "eval_opponent", "stop_at", "keep_every"),
     "Monitoring": ("tensorboard", "wandb", "mlflow", "prometheus"),

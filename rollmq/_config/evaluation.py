@@ -21,7 +21,7 @@ from rollmq.schemas.wire.run_spec import RunSpec
 
 log = logging.getLogger("rollmq")
 
-OF_THE_POLICY = ("agent_policies", "frame_stack", "drop_obs", "critic_only")
+OF_THE_POLICY = ("agent_policies", "frame_stack", "drop_obs", "critic_only", "max_items")
 OF_THE_ENV = (
     *("env_args", "wrappers", "episode_keys", "max_episode_steps"),
     *("envs_per_instance", "env_concurrency", "no_replay", "step_timeout"),

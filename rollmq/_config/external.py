@@ -54,7 +54,7 @@ def spaces_source(given: Any, spec: RunSpec, env_args: dict[str, Any]) -> tuple[
     try:
         if isinstance(given, str):
             given = read_bytes(Path(given), MAX_FILE_BYTES).decode("utf-8-sig")
-        spaces = read_spaces(msgspec.json.decode(given) if isinstance(given, str) else given)
+        spaces = read_spaces(msgspec.json.decode(given) if isinstance(given, str) else given, spec.max_items)
     except UnicodeError:
         raise UsageError(f"{where} is not UTF-8 text, which JSON requires. Save it as UTF-8.") from None
     except (msgspec.DecodeError, RecursionError) as error:

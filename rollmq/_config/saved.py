@@ -18,6 +18,7 @@ from rollmq.schemas.fingerprint import Fingerprint, differing
 from rollmq.schemas.json_checks import as_json
 from rollmq.schemas.run_file_names import FINGERPRINT, SETTINGS, SETTINGS_FORMAT, policy_file
 from rollmq.schemas.settings import EnvSettings, TrainSettings, flag
+from rollmq.schemas.spaces.description import DEFAULT_MAX_ITEMS
 from rollmq.schemas.wire.wrapper_calls import same_wrappers, with_absolute_paths, wrapper_flags
 from rollmq.workers.envs.fmu.naming import PREFIX, fmu_path
 
@@ -30,7 +31,7 @@ CALLABLE = "<callable>"  # stands for code that has no name
 # What runs had before these settings were stored.
 _LATER_SETTINGS = {"engine": "torch", "frame_stack": 1, "policy_args": {}, "eval_envs": None, "eval_opponent": None}
 _LATER_SETTINGS |= {"wrappers": [], "drop_obs": [], "critic_only": [], "episode_keys": [], "eval_tasks": None}
-_LATER_SETTINGS |= {"init_from": None}
+_LATER_SETTINGS |= {"init_from": None, "max_items": DEFAULT_MAX_ITEMS}
 
 
 def code_name(code: Any) -> Any:

@@ -18,6 +18,7 @@ from rollmq.schemas.run_file_names import policy_file
 from rollmq.schemas.spaces.description import DEFAULT_POLICY
 from rollmq.schemas.spaces.json_values import json_annotation, read_action, stack_advice, write_value
 from rollmq.schemas.spaces.layout import Arrays
+from rollmq.schemas.spaces.leaves import TextLeaf
 from rollmq.schemas.spaces.spaces_file import write_space
 from rollmq.workers.inference.request_runner import RequestRunner
 
@@ -81,7 +82,8 @@ class Served:
         self.sha256, self.form = hashlib.sha256(network.data).hexdigest(), (spaces, runner.state_width)
         # A short request can ask for much: a state that is not sent is still returned, and a choice becomes one-hot.
         one_hot = sum(sum(leaf.counts) for leaf in runner.layouts.obs.leaves if leaf.categorical)
-        values_per_row = runner.state_width + runner.layouts.action.params_width + one_hot
+        padded = sum(leaf.size for leaf in runner.layouts.obs.leaves if leaf.in_sequence)
+        values_per_row = runner.state_width + runner.layouts.action.params_width + one_hot + padded
         self.max_batch = min(max(MAX_VALUES // values_per_row, 1), MAX_BATCH)
         self._obs_type = json_annotation(spaces.observation)
         observation, action = write_space(spaces.observation), write_space(spaces.action)
@@ -90,7 +92,10 @@ class Served:
     def example(self) -> Any:
         """An observation that is accepted: ones, because a mask of zeros is not."""
         layout = self.runner.layouts.obs
-        leaves = [np.ones_like(leaf.low).clip(leaf.low, leaf.high) for leaf in layout.leaves]
+        leaves = [
+            leaf.empty() if isinstance(leaf, TextLeaf) else np.ones_like(leaf.low).clip(leaf.low, leaf.high)
+            for leaf in layout.leaves
+        ]
         return write_value(layout, leaves, packed=layout.nbytes > 1024)
 
     def answer(self, asked: Question) -> Answer:

@@ -12,17 +12,40 @@ from rollmq.schemas.errors import ProtocolError, SpaceError
 from rollmq.schemas.spaces.containers import CONTAINER_KINDS
 from rollmq.schemas.spaces.description import Space
 from rollmq.schemas.spaces.heads import Head
-from rollmq.schemas.spaces.leaves import LEAF_KINDS, MAX_VALUE_BYTES, Leaf
+from rollmq.schemas.spaces.leaves import LEAF_KINDS, MAX_VALUE_BYTES, Leaf, TextLeaf
+from rollmq.schemas.spaces.sequences import ITEMS, PADDED_KEYS, PRESENT, SequenceLayout, is_padded
 
 MAX_DEPTH = 16
 
 Arrays = list[np.ndarray]
+Part = Leaf | SequenceLayout
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
     space: Space
-    leaves: tuple[Leaf, ...]
+    parts: tuple[Part, ...]
+
+    @cached_property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return tuple(leaf for part in self.parts for leaf in _leaves_of(part))
+
+    @cached_property
+    def spans(self) -> list[tuple[Part, slice]]:
+        """Each part, with the place of its leaves."""
+        result, start = [], 0
+        for part in self.parts:
+            result.append((part, slice(start, start := start + len(_leaves_of(part)))))
+        return result
+
+    @cached_property
+    def masks(self) -> dict[int, int]:
+        """From the index of each leaf of a sequence's items to that of its mask."""
+        return {index: span.start for _, span in self.spans for index in range(span.start + 1, span.stop)}
+
+    @cached_property
+    def varies(self) -> bool:
+        return self.space.varies
 
     @cached_property
     def nbytes(self) -> int:
@@ -36,25 +59,46 @@ class Layout:
         return [leaf.empty(*batch_shape) for leaf in self.leaves]
 
     def pick(self, value: Any) -> list[Any]:
-        """The parts of a nested value, in the order of `leaves`."""
-        parts = []
-        for leaf in self.leaves:
-            part = value
-            try:
-                for key in leaf.path:
-                    part = part[key]
-            except (LookupError, TypeError):
-                raise SpaceError(f"{leaf.name} is in the space but missing from the value") from None
-            parts.append(part)
-        return parts
+        """What a nested value has for each of `leaves`. Its sequences must be padded."""
+        return _pick(self.leaves, value)
 
     def flatten(self, value: Any, *batch_shape: int) -> Arrays:
-        """A value as arrays of the space's dtypes, which may share its memory."""
-        return [leaf.cast(part, *batch_shape) for leaf, part in zip(self.leaves, self.pick(value), strict=True)]
+        """A value as arrays of the space's dtypes, which may share its memory. It may be padded already."""
+        pairs = zip(self.parts, _pick(self.parts, value), strict=True)
+        arrays: Arrays = []
+        for part, given in pairs:
+            if isinstance(part, Leaf):
+                arrays.append(part.cast(given, *batch_shape))
+            else:
+                arrays += part.flatten(given, *batch_shape)
+        return arrays
+
+    def batch_shape(self, value: Any) -> tuple[int, ...]:
+        """The number of rows if this is a batch of values, and nothing if it is one value."""
+        part = min(self.parts, key=lambda part: isinstance(part, SequenceLayout))
+        (given,) = _pick([part], value)
+        if isinstance(part, SequenceLayout):
+            shape, axes = np.shape(given[PRESENT]) if is_padded(given) else (), 1
+        else:
+            shape = np.shape(given)
+            axes = 0 if isinstance(part, TextLeaf) and np.asarray(given).dtype != np.uint8 else len(part.shape)
+        return shape[:1] if len(shape) == axes + 1 else ()
 
     def nest(self, parts: Sequence[Any]) -> Any:
         """The inverse of `pick`."""
         return _nest(self.space, iter(parts))
+
+    def readable(self, arrays: Arrays) -> Any:
+        """The same, but with strings in place of the bytes of a text."""
+        return self.nest([leaf.readable(array) for leaf, array in zip(self.leaves, arrays, strict=True)])
+
+    def each_value(self, arrays: Arrays) -> list[Any]:
+        """One observation for each row, as an env gives it."""
+        columns = [
+            part.each_value(arrays[span.start]) if isinstance(part, Leaf) else part.each_value(arrays[span])
+            for part, span in self.spans
+        ]
+        return [_nest(self.space, iter(parts), padded=False) for parts in zip(*columns, strict=True)]
 
     # For the layout of an action space.
 
@@ -92,30 +136,55 @@ class Layout:
         return Layout(self.space, tuple(leaf.as_sampled() for leaf in self.leaves))
 
 
-def _nest(space: Space, parts: Iterator[Any]) -> Any:
+def _leaves_of(part: Part) -> tuple[Leaf, ...]:
+    return (part,) if isinstance(part, Leaf) else part.leaves
+
+
+def _pick(parts: Sequence[Part], value: Any) -> list[Any]:
+    found = []
+    for part in parts:
+        given = value
+        try:
+            for key in part.path:
+                given = given[key]
+        except (LookupError, TypeError):
+            raise SpaceError(f"{part.name} is in the space but missing from the value") from None
+        found.append(given)
+    return found
+
+
+def _nest(space: Space, parts: Iterator[Any], padded: bool = True) -> Any:
     if not space.children:
         return next(parts)
-    return CONTAINER_KINDS[space.kind].nest(space.keys, [_nest(child, parts) for child in space.children])
+    if space.kind == "sequence":
+        return {PRESENT: next(parts), ITEMS: _nest(space.children[0], parts)} if padded else next(parts)
+    return CONTAINER_KINDS[space.kind].nest(space.keys, [_nest(child, parts, padded) for child in space.children])
 
 
 def layout(space: Space, name: str) -> Layout:
     """Checks a space that may have come from a peer."""
     try:
-        return Layout(space, tuple(_leaves(space, (), name)))
+        return Layout(space, tuple(_parts(space, (), name, 0)))
     except (ValueError, TypeError) as error:
         raise ProtocolError(f"malformed space for {name}: {error}") from None
 
 
-def _leaves(space: Space, path: tuple[str | int, ...], name: str) -> Iterator[Leaf]:
+def _parts(space: Space, path: tuple[str | int, ...], name: str, depth: int, in_item: bool = False) -> Iterator[Part]:
+    if space.kind == "sequence":
+        (child,) = space.children
+        if in_item or set(child.keys) == set(PADDED_KEYS) or not 0 < space.limit <= MAX_VALUE_BYTES:
+            raise ValueError("a sequence is within another, looks padded, or has no usable limit")
+        yield SequenceLayout(path, name, space, Layout(child, tuple(_parts(child, (), f"{name}[:]", depth + 1, True))))
+        return
     if space.kind in CONTAINER_KINDS:
-        if not space.children or len(path) >= MAX_DEPTH:
+        if not space.children or depth >= MAX_DEPTH:
             raise ValueError("it is empty or nested too deeply")
         for key, child in zip(space.keys, space.children, strict=True):
-            yield from _leaves(child, (*path, key), f"{name}[{key!r}]")
+            yield from _parts(child, (*path, key), f"{name}[{key!r}]", depth + 1, in_item)
         return
     dtype = np.dtype(space.dtype)
     if space.children or dtype.kind not in "biuf" or not 0 < math.prod(space.shape) <= MAX_VALUE_BYTES:
         raise ValueError(f"{space.dtype} values of shape {space.shape}")
     bounds = [np.frombuffer(raw, dtype) for raw in (space.low, space.high)]
     low, high = (np.broadcast_to(b.reshape(space.shape if b.size > 1 else ()), space.shape) for b in bounds)
-    yield LEAF_KINDS[space.kind](path, name, dtype, space.shape, low, high)
+    yield LEAF_KINDS[space.kind].of(space, path, name, dtype, space.shape, low, high)

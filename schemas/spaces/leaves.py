@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+import string
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -10,9 +11,11 @@ import numpy as np
 from gymnasium import spaces as gym
 
 from rollmq.schemas.errors import SpaceError
+from rollmq.schemas.spaces.description import Space
 from rollmq.schemas.spaces.heads import BernoulliHead, CategoricalHead, GaussianHead, Head
 
 MAX_VALUE_BYTES = 16 << 20  # so that a row with its next observation fits into one data message
+DEFAULT_TEXT_BYTES = 512  # for a space of strings that states no length
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,11 @@ class Leaf:
     shape: tuple[int, ...]
     low: np.ndarray
     high: np.ndarray  # inclusive
+    in_sequence: bool = False  # its first axis is that of a sequence's items
+
+    @classmethod
+    def of(cls, space: Space, *fields: Any) -> "Leaf":
+        return cls(*fields)
 
     @staticmethod
     def gym_bounds(space: Any) -> tuple[Any, Any]:
@@ -84,6 +92,19 @@ class Leaf:
     @property
     def is_image(self) -> bool:
         return False
+
+    @property
+    def varies(self) -> bool:
+        """Whether it holds padding, as a text or as a part of a sequence."""
+        return self.in_sequence
+
+    def readable(self, values: np.ndarray) -> np.ndarray:
+        """These values as a batch shows them."""
+        return values
+
+    def each_value(self, values: np.ndarray) -> list[Any]:
+        """Observations row by row, as an env gives them."""
+        return list(values)
 
     def empty(self, *batch_shape: int) -> np.ndarray:
         return np.zeros((*batch_shape, *self.shape), self.dtype)
@@ -175,7 +196,7 @@ class BoxLeaf(Leaf):
 
     @property
     def is_image(self) -> bool:
-        return self.dtype == "uint8" and len(self.shape) >= 2 and bool((self.high == 255).all())
+        return self.dtype == "uint8" and len(self.shape) - self.in_sequence >= 2 and bool((self.high == 255).all())
 
     def forbids(self, values: np.ndarray) -> bool:
         return False
@@ -252,11 +273,123 @@ class MultiBinaryLeaf(Leaf):
         return {"n": list(self.shape)}
 
 
+class AnyText(gym.Text):
+    """A Text that allows every character, and whose `max_length` counts bytes of UTF-8. Its samples are ASCII."""
+
+    def __init__(self, max_length: int, min_length: int = 0) -> None:
+        super().__init__(max_length, min_length=min_length, charset=string.ascii_letters + string.digits + " ")
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str) and len(x) >= self.min_length and len(x.encode()) <= self.max_length
+
+    def __repr__(self) -> str:
+        return f"Text({self.min_length}, {self.max_length})"
+
+
+@dataclass(frozen=True, eq=False)
+class TextLeaf(Leaf):
+    """A string, as its UTF-8 bytes with zeros after them. The built-in policies do not read it."""
+
+    GYM_TYPE = gym.Text
+    REQUIRED_KEYS = ("max_length",)
+    OPTIONAL_KEYS = ("min_length", "charset")
+
+    space: Space = field(kw_only=True)
+
+    @classmethod
+    def of(cls, space: Space, *fields: Any) -> Leaf:
+        if space != cls.describe(space.limit, space.min_length, space.charset) or space.min_length > space.limit:
+            raise ValueError("a text's lengths do not fit its bytes")
+        return cls(*fields, space=space)
+
+    @staticmethod
+    def describe(max_length: int, min_length: int, charset: str) -> Space:
+        width = max_length * max((len(character.encode()) for character in charset), default=1)
+        return Space(
+            "text", "uint8", (width,), b"\0", b"\xff", limit=max_length, min_length=min_length, charset=charset
+        )
+
+    @staticmethod
+    def gym_from_json(fields: dict[str, Any]) -> gym.Space:
+        max_length, min_length = _read_counts(fields["max_length"], "max_length").tolist(), fields.get("min_length", 0)
+        if not (type(min_length) is int and type(max_length) is int and 0 <= min_length <= max_length):
+            raise ValueError("min_length and max_length must be whole numbers, from 0 up and in that order")
+        if "charset" not in fields:
+            return AnyText(max_length, min_length)
+        if not (isinstance(charset := fields["charset"], str) and charset):
+            raise ValueError("charset must be a string of the allowed characters. Leave it out to allow any")
+        return gym.Text(max_length, min_length=min_length, charset=charset)
+
+    def to_gym(self) -> gym.Space:
+        return self.gym_from_json(self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        charset = {"charset": self.space.charset} if self.space.charset else {}
+        return {"max_length": self.space.limit, "min_length": self.space.min_length, **charset}
+
+    @cached_property
+    def feature_width(self) -> int:
+        return 0
+
+    @property
+    def varies(self) -> bool:
+        return True
+
+    def forbids(self, values: np.ndarray) -> bool:
+        return False
+
+    def readable(self, values: np.ndarray) -> np.ndarray:
+        return np.array(self.each_value(values), np.str_).reshape(values.shape[:-1])
+
+    def each_value(self, values: np.ndarray) -> list[Any]:
+        return [raw.decode() for raw in np.ascontiguousarray(values).view(f"S{values.shape[-1]}").ravel().tolist()]
+
+    def cast(self, value: Any, *batch_shape: int) -> np.ndarray:
+        """From strings, or from an array that is already of this form."""
+        width = self.shape[-1]
+        try:
+            if isinstance(value, str) and not batch_shape:
+                texts = [value]
+            elif (given := np.asarray(value, None if hasattr(value, "dtype") else object)).shape == batch_shape:
+                texts = given.ravel().tolist()
+            elif given.shape == (*batch_shape, width) and given.dtype == np.uint8:
+                texts = self.each_value(given)
+            else:
+                raise TypeError
+            encoded = [self._encoded(text) for text in texts]
+        except (UnicodeEncodeError, UnicodeDecodeError) as error:
+            raise SpaceError(f"{self.name} is not valid Unicode: {error.reason}") from None
+        except (TypeError, ValueError):
+            wanted = f"{math.prod(batch_shape)} strings" if batch_shape else "a string"
+            raise SpaceError(f"{self.name} must be {wanted}, but it is {value!r:.80}") from None
+        return np.array(encoded, f"S{width}").view(np.uint8).reshape(*batch_shape, width)
+
+    def _encoded(self, text: Any) -> bytes:
+        raw, limit, width = str.encode(text), self.space.limit, self.shape[-1]
+        if b"\0" in raw:
+            raise SpaceError(f"{self.name} holds the character NUL, which marks the end of a text. Leave it out")
+        if len(text) > limit or len(raw) > width:
+            size, most = (f"{len(text)} characters", limit) if len(text) > limit else (f"{len(raw)} bytes", width)
+            raise SpaceError(
+                f"{self.name} is {text!r:.40}, which has {size}, and the limit is {most}. "
+                "Give its space a greater `max_length`"
+            )
+        return raw
+
+    def outside(self, text: str) -> str:
+        """How a text that fits breaks the other rules of its space, if it does."""
+        if len(text) < self.space.min_length:
+            return f"shorter than its min_length of {self.space.min_length}"
+        foreign = sorted(set(text) - set(self.space.charset)) if self.space.charset else []
+        return f"and its charset lacks {foreign[0]!r}" if foreign else ""
+
+
 LEAF_KINDS: dict[Any, type[Leaf]] = {
     "box": BoxLeaf,
     "discrete": DiscreteLeaf,
     "multi_discrete": MultiDiscreteLeaf,
     "multi_binary": MultiBinaryLeaf,
+    "text": TextLeaf,
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from rollmq.schemas.arrow_columns import from_arrow, nested_to_arrow, to_arrow
+from rollmq.schemas.arrow_columns import from_arrow, nested_from_arrow, nested_to_arrow, to_arrow
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.rows import MASK, PolicyLayouts, Rows, breaks, no_rows
 from rollmq.schemas.wire import episode_values, messages
@@ -72,8 +72,12 @@ def decode_rows(message: DataMessage, frames: Frames, layouts: Sequence[PolicyLa
         schemas = _schemas(policy, optional_columns)
         try:
             steps, ends = map(_read, frames[1 + 2 * index :], schemas)
-            *plain, obs, action = map(from_arrow, steps.columns)
-            (next_at,), next_obs = map(from_arrow, ends.columns)
+            if policy.obs.varies and (len(steps) + len(ends)) * policy.obs.nbytes > MAX_DATA_MESSAGE_BYTES:
+                raise ProtocolError("oversized data message: its observations are over the limit once they are padded")
+            *plain, obs_column, action_column = steps.columns
+            plain, action = list(map(from_arrow, plain)), from_arrow(action_column)
+            (next_at,) = from_arrow(ends.column(0))
+            obs, next_obs = (nested_from_arrow(policy.obs, column) for column in (obs_column, ends.column(1)))
         except (pa.ArrowException, OSError, EOFError, ValueError, struct.error) as error:
             raise ProtocolError(f"malformed Arrow frame: {error}") from None
         columns = {name: column for name, (column,) in zip(schemas[0][0].names, plain, strict=False)}

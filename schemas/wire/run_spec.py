@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from rollmq.schemas.errors import SpaceError
-from rollmq.schemas.spaces.description import DEFAULT_POLICY
+from rollmq.schemas.spaces.description import DEFAULT_MAX_ITEMS, DEFAULT_POLICY
 from rollmq.schemas.wire.orders import Fragment, Whole
 
-SPEC_REVISION = 1  # of the fields that a worker knows
+SPEC_REVISION = 2  # of the fields that a worker knows
+VARYING_REVISION = 2  # the first that has `max_items`, and carries texts and sequences
 MAX_AGENT_NAME = 100
 DEFAULT_RESEED_STEPS = 1000
 DEFAULT_STEP_TIMEOUT = 600.0
@@ -76,6 +77,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     frame_stack: int = 1
     drop_obs: tuple[str, ...] = ()
     critic_only: tuple[str, ...] = ()
+    max_items: Annotated[int, Meta(ge=1)] = DEFAULT_MAX_ITEMS
     episode_keys: tuple[str, ...] = ()
     first_slot: Whole = 0  # what a factory is told that slot 0 is, so that evaluation's envs take other ports
 

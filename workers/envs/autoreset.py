@@ -81,8 +81,11 @@ class Autoreset:
     def _final_obs(self, given: Any, ended: np.ndarray) -> Arrays:
         """It is batched like any observation, or it has an entry for each sub-env."""
         if isinstance(given, dict) or (isinstance(given, tuple) and self._obs.space.children):
-            return [np.asarray(part)[ended] for part in self._obs.pick(given)]
-        return [np.array(parts) for parts in zip(*(self._obs.pick(given[sub_env]) for sub_env in ended), strict=True)]
+            return [np.asarray(part)[ended] for part in self._leaves(given, self._base.num_envs)]
+        return [np.array(parts) for parts in zip(*(self._leaves(given[sub_env]) for sub_env in ended), strict=True)]
+
+    def _leaves(self, obs: Any, *batch_shape: int) -> list[Any]:
+        return self._obs.flatten(obs, *batch_shape) if self._obs.varies else self._obs.pick(obs)
 
     def _refuse_reused_arrays(self) -> None:
         """The sub-envs are out of reach in their processes, so a spare one shows whether the likeness is chance."""
@@ -96,7 +99,7 @@ class Autoreset:
                         break
             kept = copy.deepcopy(obs)
             env.reset(seed=1)
-            if not all(map(np.array_equal, self._obs.pick(obs), self._obs.pick(kept))):
+            if not all(map(np.array_equal, self._leaves(obs), self._leaves(kept))):
                 raise SpaceError(
                     "the sub-envs' `reset` overwrites the array that `step` returned, so a same-step AsyncVectorEnv "
                     'loses the final observation. Return a copy, or give it autoreset_mode="Disabled"'

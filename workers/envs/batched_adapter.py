@@ -29,7 +29,7 @@ class BatchedAdapter:
         self._waiting = np.zeros(sim.num_envs, np.bool_)  # for an action, or for us to reset them
         self._all = np.arange(sim.num_envs)
         observed = kept_space(sim.single_observation_space, spec)
-        spaces = EnvSpaces({DEFAULT_POLICY: describe_both(observed, sim.single_action_space)})
+        spaces = EnvSpaces({DEFAULT_POLICY: describe_both(observed, sim.single_action_space, spec.max_items)})
         seedable = getattr(sim, "seedable", True)
         self.env_spec = EnvSpec("batched", spaces, seedable and getattr(sim, "replayable", True), seedable)
 

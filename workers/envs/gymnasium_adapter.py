@@ -26,7 +26,8 @@ class GymnasiumAdapter:
         self._trim = trim_info
         if not trim_info:
             self.step = env.step  # type: ignore[method-assign]
-        spaces = EnvSpaces({DEFAULT_POLICY: describe_both(kept_space(env.observation_space, spec), env.action_space)})
+        observed = kept_space(env.observation_space, spec)
+        spaces = EnvSpaces({DEFAULT_POLICY: describe_both(observed, env.action_space, spec.max_items)})
         self.env_spec = EnvSpec("single", spaces, bool(find_attribute(env, "replayable", True)))
 
     def reset(self, sub_envs: Sequence[int], seeds: Sequence[int] | None, tasks: Sequence[Task | None]) -> Any:

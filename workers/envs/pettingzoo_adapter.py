@@ -65,7 +65,7 @@ class PettingZooAdapter:
             if example.dtype.kind not in "biuf":
                 raise SpaceError(f"`state()` returned {state!r:.80}. Return an array, or give the env a `state_space`")
             space = gymnasium.spaces.Box(-np.inf, np.inf, example.shape, np.float32)
-        return describe(space, "state_space")
+        return describe(space, "state_space", self._spec.max_items)
 
     def _state(self) -> Any:
         state = getattr(self._env, "state", None)
@@ -81,7 +81,7 @@ class PettingZooAdapter:
         if (name := str(agent)) not in self._known:
             policy = self._spec.policies.names[self._spec.policies.policy_of(name)]
             obs = kept_space(self._env.observation_space(agent), self._spec)
-            spaces = describe_both(obs, self._env.action_space(agent), f"{name}'s ")
+            spaces = describe_both(obs, self._env.action_space(agent), self._spec.max_items, f"{name}'s ")
             if self._spaces.setdefault(policy, spaces) != spaces:
                 raise SpaceError(
                     f"agent {name!r} has other spaces than the agents with which it shares a policy. "

@@ -32,7 +32,7 @@ def _packed(value: Any) -> Any:
         return [_packed(item) for item in value]
     if isinstance(value, Mapping):
         return {_packed(key): _packed(item) for key, item in value.items()}
-    if (array := np.asarray(value)).dtype.kind not in "biuf":
+    if (array := np.asarray(value)).dtype.kind not in "biufU":
         raise SpaceError(f"it returned {value!r:.80}, which does not hold numbers")
     return msgpack.Ext(_ARRAY, msgpack.encode((array.dtype.str, array.shape, array.tobytes())))
 

@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from rollmq.schemas.batched_steps import Steps
 from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.rows import MASK
-from rollmq.schemas.spaces.gymnasium_spaces import describe
+from rollmq.schemas.spaces.gymnasium_spaces import describe, describe_action
 from rollmq.schemas.spaces.layout import layout
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
@@ -37,11 +37,14 @@ class VectorEnvAdapter:
             raise SpaceError("a `batch_size` below `num_envs` makes the rows depend on timing. Leave it out")
         if self._wraps_envs and any(self._base.call("has_wrapper_attr", "replayable")):
             self.replayable = self.replayable and all(self._base.get_attr("replayable"))
-        self._obs = layout(describe(kept_space(env.single_observation_space, spec), "observation_space"), "obs")
+        observed = kept_space(env.single_observation_space, spec)
+        self._obs = layout(describe(observed, "observation_space", spec.max_items), "obs")
+        if self._obs.varies and isinstance(self._base, AsyncVectorEnv) and self._base.shared_memory:
+            raise SpaceError("AsyncVectorEnv never updates a text in its shared memory. Give it shared_memory=False")
         self._autoreset = Autoreset(env, self._obs, self.replayable)
         self._never_resets = self._autoreset.mode is AutoresetMode.DISABLED
         self._partial_resets = self._wraps_envs or self._ale or self._envpool or self._never_resets
-        self._action = layout(describe(env.single_action_space, "action_space"), "action")
+        self._action = layout(describe_action(env.single_action_space), "action")
         self._all, self._mask_width = np.arange(self.num_envs), self._action.mask_width
         # A sub-env that is about to reset itself is given some valid action, which it ignores.
         self._any_actions = [np.clip(leaf.empty(self.num_envs), leaf.low, leaf.high) for leaf in self._action.leaves]
@@ -93,13 +96,14 @@ class VectorEnvAdapter:
         obs, info = self._env.reset(seed=seed, options=options or None)
         if self._envpool:  # it answers for the envs that were asked, not for all
             return Steps(info["env_id"], obs, info=self._info(info, slice(None), len(ids)))
-        return Steps(ids, self._pick(obs, ids), info=self._info(info, ids))
+        return Steps(ids, self._pick(self._padded(obs), ids), info=self._info(info, ids))
 
     def step_envs(self, ids: np.ndarray, actions: Any) -> list[Steps]:
         full = [array.copy() for array in self._any_actions]
         for array, given in zip(full, self._action.pick(actions), strict=True):
             array[ids] = given
         obs, reward, terminated, truncated, info = self._env.step(self._action.nest(full))
+        obs = self._padded(obs)
         steps = Steps(self._all, obs, reward, terminated, truncated, self._info(info, slice(None)))
         ended = np.flatnonzero(np.logical_or(terminated, truncated))
         if (final_obs := self._autoreset.after_step(obs, reward, ended, info)) is None:
@@ -110,6 +114,10 @@ class VectorEnvAdapter:
         apply_final_info(last_info, select_batched_info(info.get("final_info", info), self._keys, self.num_envs), ended)
         final = Steps(self._all, self._obs.nest(last), reward, terminated, truncated, last_info)
         return [final, Steps(ended, self._pick(obs, ended), info=self._info(info, ended))][: 1 + self.resets_itself]
+
+    def _padded(self, obs: Any) -> Any:
+        """Gymnasium batches texts and sequences as tuples, whose rows could not be picked as an array's are."""
+        return self._obs.nest(self._obs.flatten(obs, self.num_envs)) if self._obs.varies else obs
 
     def _pick(self, obs: Any, ids: np.ndarray) -> Any:
         return self._obs.nest([np.asarray(part)[ids] for part in self._obs.pick(obs)])

@@ -59,7 +59,8 @@ class RllinkSession:
         return {"type": "SET_STATE", "weights_seq_no": self._version, "onnx_file": _packed(network)}
 
     def _check_spaces(self) -> None:
-        if self._tracker.spaces.multi_agent or self._tracker.layouts[0].obs.space.children:
+        obs = self._tracker.layouts[0].obs
+        if self._tracker.spaces.multi_agent or obs.space.children or obs.varies:
             raise ProtocolError("RLlink's own messages are for one agent whose observation is one array")
 
     def check(self, chunk: Chunk) -> CheckedChunk | None:

@@ -74,7 +74,9 @@ class RolloutBuffer:
         self._agent_numbers = itertools.count()
         first = layouts.obs.leaves[0]
         # The dtype and shape of an observation that is one array, which can be stored without a closer look.
-        self.plain_obs: tuple[Any, Any] = (None, None) if first.path else (first.dtype, first.shape)
+        self.plain_obs: tuple[Any, Any] = (
+            (None, None) if first.path or layouts.obs.varies else (first.dtype, first.shape)
+        )
         self._free_trajectories: list[int] = []
         self._checked = 0
         self.reserve(64)

@@ -16,12 +16,14 @@ from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.messages import Broker, Busy, Report
+from rollmq.schemas.wire.run_spec import VARYING_REVISION
 from rollmq.schemas.wire.wrapper_calls import same_wrappers, wrapper_flags
 
 BROKER_TIMEOUT = 2.0
 HOLD_SECONDS = 3.0  # how long free slots wait for a local worker that is starting
 GATHER_SECONDS = 0.3  # and for the rest of a fleet, after its first worker
 ONE_COPY_ADVICE = "If the simulator allows only one copy in a process, pass --env-concurrency processes"
+_CANNOT_CARRY = "its rollmq is too old to carry the run's Text or Sequence observations. Upgrade it"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,12 @@ class Membership:
     def set_spaces(self, spaces: EnvSpaces) -> None:
         self.layouts = policy_layouts(spaces, self._spec)  # first, because another thread waits for `spaces`
         self.spaces, self.changed = spaces, True
+        for worker in self.workers.values():
+            if not worker.refusal and self._cannot_carry(worker):
+                self.refuse(worker, _CANNOT_CARRY)
+
+    def _cannot_carry(self, worker: WorkerState) -> bool:
+        return bool(self.spaces and self.spaces.varies) and worker.identity.spec_revision < VARYING_REVISION
 
     def require_kernels(self) -> None:
         if not self._kernels:
@@ -133,6 +141,8 @@ class Membership:
         ours, theirs = self.learner.env_id, identity.env_id
         if worker.is_gateway and not self._settings.external:
             self.refuse(worker, "it is a gateway, and the run was started without --external")
+        elif self._cannot_carry(worker):
+            self.refuse(worker, _CANNOT_CARRY)
         elif worker.is_gateway:
             self._leases.grant_block(worker, self.gateways)
             self.changed = True

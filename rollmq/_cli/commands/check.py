@@ -17,6 +17,7 @@ from rollmq.learner.collection.snapshot import initial_snapshot
 from rollmq.schemas.errors import EnvError
 from rollmq.schemas.settings import RunSettings
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
+from rollmq.schemas.spaces.leaves import TextLeaf
 from rollmq.schemas.wire.orders import Order
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.factory import resolve
@@ -131,6 +132,10 @@ def _out_of_bounds(cut: FragmentGroup) -> dict[str, str]:
     for rows, layouts in zip(cut.rows, cut.layouts, strict=True):
         for leaf, *arrays in zip(layouts.obs.leaves, rows.obs, rows.next_obs, strict=True):
             values = np.concatenate(arrays)
+            if isinstance(leaf, TextLeaf):
+                texts = sorted(set(leaf.each_value(values)) - ({""} if leaf.in_sequence else set()))  # as padding is
+                for text in list(filter(leaf.outside, texts))[:1]:
+                    found[leaf.name] = f"{leaf.name} was {text!r:.60}, {leaf.outside(text)}"
             for where in np.argwhere((values < leaf.low) | (values > leaf.high))[:1].tolist():
                 index = tuple(where[1:])
                 bounds = f"[{leaf.low[index]}, {leaf.high[index]}]"

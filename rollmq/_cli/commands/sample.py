@@ -34,7 +34,7 @@ log = logging.getLogger("rollmq")
 
 ORDERS_AHEAD = 8
 FILE_SECONDS = 5.0  # the most that a kill costs a recording
-_SHAPE_OBSERVATIONS = ("frame_stack", "drop_obs", "critic_only")
+_SHAPE_OBSERVATIONS = ("frame_stack", "drop_obs", "critic_only", "max_items")
 
 
 def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dict[str, Any]], None]) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def test_a_terminal_gets_a_bar():
     [
         (["train", "CartPol-v1", "--out", "run"], 2, "Did you mean: `CartPole`"),
         (["sample", "CartPole-v1", "--env-arg", "colour=red"], 1, "unexpected keyword argument 'colour'"),
-        (["sample", f"{ENVS}:wordy"], 1, r"observation_space\['inner'\]\[1\] is a .*Text"),
+        (["sample", f"{ENVS}:either"], 1, r"observation_space\['inner'\]\[1\] is a .*OneOf"),
         (["sample", "CartPole-v1", "--step", "5"], 2, "--steps"),
         (["sample", "CartPole-v1", "--env-arg", "colour"], 2, "takes KEY=VALUE"),
         (["broker", "--redis", "localhost:6379"], 2, "redis://HOST:PORT"),

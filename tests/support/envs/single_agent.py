@@ -141,9 +141,11 @@ def pong():
     return gym.wrappers.FrameStackObservation(env, 4)
 
 
-def wordy():
+def either():
     env = Counter()
-    env.observation_space = spaces.Dict({"inner": spaces.Tuple([spaces.Discrete(2), spaces.Text(5)])})
+    env.observation_space = spaces.Dict(
+        {"inner": spaces.Tuple([spaces.Discrete(2), spaces.OneOf([spaces.Discrete(2)])])}
+    )
     return env
 
 

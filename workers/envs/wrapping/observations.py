@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rollmq.schemas.errors import SpaceError, suggest
 from rollmq.schemas.rows import MASK
-from rollmq.schemas.spaces.description import Space
+from rollmq.schemas.spaces.description import EnvSpaces, Space
 from rollmq.schemas.spaces.layout import Arrays, layout
 from rollmq.schemas.spaces.leaves import MAX_VALUE_BYTES
 from rollmq.schemas.wire.orders import Task
@@ -39,7 +39,25 @@ def with_changed_observations(adapter: Adapter, spec: RunSpec, slot: int) -> Ada
         return adapter
     if MASK in spec.drop_obs and not slot:
         log.warning("With --drop-obs %s, the observation's mask no longer forbids any action", MASK)
+    if spec.frame_stack > 1:
+        _check_stacking(adapter.env_spec.spaces, warn=not slot)
     return _ADAPTERS[adapter.env_spec.kind](adapter, spec)
+
+
+def _check_stacking(spaces: EnvSpaces, warn: bool) -> None:
+    for pair in spaces.policies.values():
+        parts = layout(pair.observation, "obs").parts
+        if not (names := " and ".join(part.name for part in parts if part.varies)):
+            continue
+        if all(part.varies or part.path == (MASK,) for part in parts):
+            raise SpaceError(
+                "--frame-stack stacks neither texts nor sequences, and the observation has nothing else. "
+                "Leave it out. For a memory, use --set recurrent=gru"
+            )
+        if warn:
+            log.warning(
+                "--frame-stack stacks neither texts nor sequences, so the policy gets only the newest %s", names
+            )
 
 
 class _Frames:
@@ -47,12 +65,13 @@ class _Frames:
 
     def __init__(self, space: Space, count: int) -> None:
         self.layout, self._count = layout(space, "obs"), count
-        if (size := self.layout.nbytes * count) > MAX_VALUE_BYTES:
+        sizes = (leaf.size * leaf.dtype.itemsize * (1 if leaf.varies else count) for leaf in self.layout.leaves)
+        if (size := sum(sizes)) > MAX_VALUE_BYTES:
             raise SpaceError(
                 f"{count} frames take {size:,} bytes; the limit is {MAX_VALUE_BYTES:,}. Lower --frame-stack"
             )
         self.space = _stacked_space(space, count, ()) if count > 1 else space
-        self._stacked = [count > 1 and leaf.path != (MASK,) for leaf in self.layout.leaves]
+        self._stacked = [count > 1 and leaf.path != (MASK,) and not leaf.varies for leaf in self.layout.leaves]
 
     def pushed(self, stacks: Arrays | None, obs: Any) -> Arrays:
         """New arrays. Without `stacks` an episode starts, and its first frame fills them."""
@@ -82,6 +101,8 @@ class _Frames:
 
 def _stacked_space(space: Space, count: int, path: tuple) -> Space:
     if path == (MASK,):  # it says what may be done now
+        return space
+    if space.kind in ("text", "sequence"):
         return space
     if space.children:
         children = zip(space.keys, space.children, strict=True)

@@ -67,7 +67,7 @@ def test_files_that_cannot_be_read_are_named(monkeypatch):
         monkeypatch.context() as patch,
         pytest.raises(rollmq.Error, match="has format 1, and this rollmq reads up to 0"),
     ):
-        patch.setattr(recording, "FORMAT", 0)
+        patch.setattr(recording, "VARYING_FORMAT", 0)
         list(rollmq.read("rows"))
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(rollmq.Error, match=f"{path.name} is damaged"):

@@ -38,8 +38,6 @@ def test_the_sequence_of_dict_keys_is_kept():
 @pytest.mark.parametrize(
     "space",
     [
-        spaces.Text(3),
-        spaces.Sequence(spaces.Discrete(2)),
         spaces.Graph(spaces.Discrete(2), None),
         spaces.OneOf([spaces.Discrete(2)]),
     ],

@@ -28,7 +28,7 @@ KINDS = ENV_KINDS | {
 
 
 class Mission(Counter):
-    observation_space = spaces.Dict({"seen": Counter.observation_space, "mission": spaces.Text(9)})
+    observation_space = spaces.Dict({"seen": Counter.observation_space, "mission": spaces.OneOf([spaces.Text(9)])})
 
     def show(self, action):
         return {"seen": super().show(action), "mission": "go"}
