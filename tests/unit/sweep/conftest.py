@@ -60,7 +60,7 @@ def sweep(run_cli, monkeypatch):
             side_by_side.append(sum(not run.ended for run in runs))
             return runs[-1]
 
-        launcher = SimpleNamespace(start=start, stop_runs=lambda: None, close=lambda: None)
+        launcher = SimpleNamespace(start=start, private_folder=None, stop_runs=lambda: None, close=lambda: None)
         monkeypatch.setattr(run_process, "Launcher", lambda *_: launcher)
         if space is not None:
             Path("space.toml").write_text(space)
