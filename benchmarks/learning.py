@@ -93,6 +93,10 @@ def pendulum(lab: Lab) -> Iterator[Figure]:
     return _defaults(lab, "Pendulum-v1", -250)
 
 
+def minigrid(lab: Lab) -> Iterator[Figure]:
+    return _defaults(lab, "minigrid:MiniGrid-Empty-5x5-v0", 0.9)
+
+
 def unaided(lab: Lab) -> Iterator[Figure]:
     """How often PPO reaches those two targets with its plain defaults, in place of their presets."""
     for env, target in (("CartPole-v1", 475), ("Pendulum-v1", -250)):
@@ -207,7 +211,7 @@ def hopper(lab: Lab) -> Iterator[Figure]:
 _PRESETS = (impala, dqn, sac, acrobot, lander, cheetah, hopper)
 EXPERIMENTS: dict[str, Callable[[Lab], Iterator[Figure]]] = {
     function.__name__: function
-    for function in (cartpole, pendulum, unaided, *_PRESETS, maml, spread, mappo, tictactoe, memory, flush)
+    for function in (cartpole, pendulum, unaided, *_PRESETS, maml, spread, mappo, tictactoe, memory, minigrid, flush)
 }
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -7,14 +8,24 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import SyncVectorEnv
 
 import rollmq
+from rollmq._cli.commands.check import _out_of_bounds
 from rollmq.schemas.batch import layouts_of
+from rollmq.schemas.rows import PolicyLayouts, no_rows
+from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.spaces.gymnasium_spaces import describe_both
+from rollmq.schemas.spaces.json_values import write_value
+from rollmq.schemas.wire.client_protocol import Act, End, Start
+from rollmq.schemas.wire.orders import Order
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs import subprocess_codec
 from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.handle import EnvHandle
+from rollmq.workers.gateway.episode_tracker import EpisodeTracker
+from rollmq.workers.rollout.fragments import FragmentGroup
 from rollmq.workers.supervision.watchdog import BUILD, RESET
 from support.envs.single_agent import counter
 from support.envs.varying import WORDS, Convoy, Farthest, Mission, Traffic, scene
+from support.gateway import enter, taken
 from support.memory_fleet import STORM, MemorySampler, fingerprint, settle
 
 
@@ -99,3 +110,24 @@ def test_an_older_worker_is_told_why_it_is_refused():
     sampler.fleet.join(spec_revision=1)
     settle(sampler)
     assert any("too old to carry the run's Text or Sequence" in notice for notice in sampler.fleet.notices)
+
+
+def test_an_external_simulator_sends_strings_and_lists():
+    both = EnvSpaces({"default": describe_both(Traffic.observation_space, Traffic.action_space, 3)})
+    tracker = EpisodeTracker(RunSpec(slots=0), both, Order(1, 1, stream=64), {})
+    obs = tracker.layouts[0].obs
+    first, last = (write_value(obs, obs.flatten(scene(draw))) for draw in (3, 10))
+    assert first["mission"] == "turn left now" and first["kinds"] == [2, 3] and last["cars"] == []
+    results = enter(tracker, Start("e"), Act("e", first | {"kinds": [2] * 4}), Act("e", first), End("e", obs=last))
+    assert ["has 4 items" in result.error for result in results] == [False, True, False, False]
+    batch = taken(tracker)
+    for name, draw in (("obs", 3), ("next_obs", 10)):
+        assert data_equivalence(obs.each_value(batch._column(name)[1]), [scene(draw)], exact=True)
+
+
+def test_check_names_a_text_outside_its_space():
+    layouts = PolicyLayouts(describe_both(spaces.Text(9), Traffic.action_space))
+    rows = replace(no_rows(layouts), obs=layouts.obs.flatten(["go", "go left"], 2))
+    assert _out_of_bounds(FragmentGroup((), [rows], [layouts])) == {
+        "obs": "obs was 'go left', and its charset lacks ' '"
+    }
