@@ -67,7 +67,9 @@ def as_episode_value(key: str, value: Any, *batch_shape: int) -> np.ndarray:
 
 def select_batched_info(info: Any, keys: Sequence[str], count: int) -> dict[str, np.ndarray]:
     """These keys and the success, each as a new float64 array with NaN for the sub-envs that lack it."""
-    selected = {}
+    selected: dict[str, np.ndarray] = {}
+    if not keys and type(info) is dict and SUCCESS not in info:
+        return selected
     for key in keys:
         if found := _find_batched(info, key):
             selected[key] = _number_for_each(key, *found, count)

@@ -19,6 +19,7 @@ from rollmq.schemas.wire.orders import SLOT_BLOCK
 from rollmq.schemas.wire.run_spec import RunSpec
 
 MAX_DATA_MESSAGE_BYTES = 64 << 20
+_END_BYTES = 8  # of the marker that ends an Arrow stream
 
 Frames = Sequence[bytes | memoryview]
 
@@ -128,10 +129,11 @@ def _schemas(layouts: PolicyLayouts, optional_columns: OptionalColumns) -> list[
 
 
 def _write(record: pa.RecordBatch) -> memoryview:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, record.schema) as writer:
+    """Into a buffer of the right size, as one that grows copies its content again and again."""
+    frame = pa.allocate_buffer(record.schema.serialize().size + pa.ipc.get_record_batch_size(record) + _END_BYTES)
+    with pa.ipc.new_stream(pa.FixedSizeBufferWriter(frame), record.schema) as writer:
         writer.write_batch(record)
-    return memoryview(sink.getvalue())
+    return memoryview(frame)
 
 
 def _read(frame: bytes | memoryview, expected: tuple[pa.Schema, bytes]) -> pa.RecordBatch:

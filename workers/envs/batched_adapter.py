@@ -28,6 +28,7 @@ class BatchedAdapter:
         self._sim, self._keys = sim, named_keys(spec)
         self._waiting = np.zeros(sim.num_envs, np.bool_)  # for an action, or for us to reset them
         self._all = np.arange(sim.num_envs)
+        self._all_bytes = self._all.tobytes()
         observed = kept_space(sim.single_observation_space, spec)
         spaces = EnvSpaces({DEFAULT_POLICY: describe_both(observed, sim.single_action_space, spec.max_items)})
         seedable = getattr(sim, "seedable", True)
@@ -49,13 +50,14 @@ class BatchedAdapter:
                 raise SpaceError("`reset_envs` and `step_envs` must return rollmq.Steps, or a list of them")
             if not len(ids := self._ids(steps.ids)):
                 continue
-            if self._waiting[ids].any():
+            where = slice(None) if ids is self._all else ids
+            if np.count_nonzero(self._waiting[where]):
                 raise SpaceError(f"sub-env {ids[self._waiting[ids]][0]} is reported again before it was answered")
             reward, terminated, truncated = (_each(steps, name, len(ids)) for name in _FIELDS)
-            if not (np.abs(reward) < 3e38).all():
+            if not np.abs(reward).max() < 3e38:
                 raise SpaceError(f"the reward of sub-env {ids[~(np.abs(reward) < 3e38)][0]} is not a finite float32")
-            end = TERMINATED * terminated + TRUNCATED * truncated
-            self._waiting[ids] = end == 0 if resets_itself else True
+            end = np.uint8(TERMINATED) * terminated + np.uint8(TRUNCATED) * truncated
+            self._waiting[where] = end == 0 if resets_itself else True
             info = select_batched_info(steps.info, self._keys, len(ids))
             if steps.info and MASK in steps.info:
                 info[MASK] = steps.info[MASK]
@@ -65,7 +67,7 @@ class BatchedAdapter:
     def _ids(self, given: Any) -> np.ndarray:
         array, count = np.asarray(given), len(self._waiting)
         if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
-            if (ids := array.astype(np.intp)).tobytes() == self._all.tobytes():
+            if (ids := array.astype(np.intp)).tobytes() == self._all_bytes:
                 return self._all
             if not len(ids) or (ids.min() >= 0 and ids.max() < count and np.bincount(ids).max() == 1):
                 return ids

@@ -127,8 +127,8 @@ class RolloutBuffer:
                 self._set_episode_values(index, info, end)
         return index
 
-    def extend(self, fields: dict[str, Any], obs: Any, info: dict[str, Any]) -> np.ndarray:
-        """Adds many timesteps, from values that have a leading axis, and returns their indices."""
+    def extend(self, fields: dict[str, Any], obs: Any, info: dict[str, Any]) -> int:
+        """Adds many timesteps, from values that have a leading axis, and returns the first one's index."""
         count = len(fields["trajectory"])
         self.reserve(count)
         span = slice(self.size, self.size + count)
@@ -139,7 +139,7 @@ class RolloutBuffer:
         if info:
             self._set_info(span, info, count)
             self._set_many_episode_values(span.start, info, fields["end"])
-        return np.arange(span.start, span.stop)
+        return span.start
 
     def skip(self, count: int) -> None:
         """Leaves room for timesteps that the caller fills in later."""

@@ -14,20 +14,23 @@ class BufferView:
     """
 
     def __init__(self, buffer: RolloutBuffer, slots: Sequence[int], steps: Sequence[int]) -> None:
-        self.buffer, self._slots = buffer, np.array(slots)
-        self.meta = meta = buffer.meta
-        owners = meta["owner"][: buffer.size]
-        self._instance_of = np.searchsorted(self._slots, owners).clip(max=len(slots) - 1)
-        self._included = self._slots[self._instance_of] == owners
+        self.buffer, self._count = buffer, len(slots)
+        self._meta = meta = {name: column[: buffer.size] for name, column in buffer.meta.items()}
+        if self._count == 1:
+            self._included = meta["owner"] == slots[0]
+        else:
+            self._instance_of = np.searchsorted(slots, meta["owner"]).clip(max=self._count - 1)
+            self._included = np.array(slots).take(self._instance_of) == meta["owner"]
         included = np.flatnonzero(self._included)
+        self._by_time = _sorted_by(included, self._instance_of) if self._count > 1 else included
+        self._needs_action = meta["end"] == 0
+        self._acted = self._needs_action & (meta["step"] < self._per_timestep(steps))
 
-        self._by_time = _sorted_by(included, self._instance_of) if len(slots) > 1 else included
-        self._steps = meta["step"][self._by_time]
-        self._current_steps = self._per_timestep(steps)
-
-        self.by_trajectory = _sorted_by(_sorted_by(included, meta["trajectory"]), meta["slot"])
-        t, trajectory = meta["t"][self.by_trajectory], meta["trajectory"][self.by_trajectory]
-        needs_action = meta["end"][self.by_trajectory] == 0
+        # Only agents share a slot.
+        grouped = _sorted_by(included, meta["trajectory"]) if buffer.layouts.multi_agent else included
+        self.by_trajectory = _sorted_by(grouped, meta["slot"])
+        t, trajectory = buffer.fields(self.by_trajectory, "t", "trajectory")
+        needs_action = self._needs_action.take(self.by_trajectory)
         # Marks those of `by_trajectory` that are followed by their outcome, so that the two make a row.
         self.has_outcome = needs_action.copy()
         self.has_outcome[:-1] &= (trajectory[1:] == trajectory[:-1]) & (t[1:] == t[:-1] + 1)
@@ -43,48 +46,50 @@ class BufferView:
     @property
     def unfinished(self) -> np.ndarray:
         """The timesteps that still wait for their action, or for its outcome."""
-        return self._by_time[self._unfinished[self._by_time]]
+        return self._indices(self._unfinished)
 
     @property
     def open_rows(self) -> np.ndarray:
         """The timesteps whose action was taken and has no outcome yet, as with an agent that waits for its turn."""
-        return self._by_time[self._unfinished[self._by_time] & (self._steps < self._current_steps)]
+        return self._indices(self._unfinished & self._acted)
 
     def acted_since(self, steps: Sequence[int]) -> np.ndarray:
         """The timesteps whose action was taken at or after each instance's entry of `steps`."""
-        needs_action = self.meta["end"][self._by_time] == 0
-        in_range = (self._steps >= self._per_timestep(steps)) & (self._steps < self._current_steps)
-        return self._by_time[needs_action & in_range]
+        return self._indices(self._acted & (self._meta["step"] >= self._per_timestep(steps)))
 
     def unchecksummed(self, seeded_at: Sequence[int]) -> np.ndarray:
         """The timesteps that are in no checksum yet, and came with or after the last seeded reset."""
-        meta, indices = self.meta, self._by_time
-        since_seeding = self._steps + (meta["t"][indices] == 0) > self._per_timestep(seeded_at)
-        return indices[since_seeding & ~meta["checksummed"][indices]]
+        meta, seeded = self._meta, self._per_timestep(seeded_at)
+        since_seeding = (meta["step"] > seeded) | ((meta["step"] == seeded) & (meta["t"] == 0))
+        return self._indices(since_seeding & ~meta["checksummed"])
 
     def counts(self, indices: np.ndarray) -> list[int]:
         """How many of these timesteps each instance has."""
-        if len(self._slots) == 1:
+        if self._count == 1:
             return [len(indices)]
-        return np.bincount(self._instance_of[indices], minlength=len(self._slots)).tolist()
+        return np.bincount(self._instance_of.take(indices), minlength=self._count).tolist()
+
+    def _indices(self, marked: np.ndarray) -> np.ndarray:
+        if self._count == 1:
+            return np.flatnonzero(marked & self._included)
+        return self._by_time[marked.take(self._by_time)]
 
     def _per_timestep(self, per_instance: Sequence[int]) -> np.ndarray | int:
-        if len(per_instance) == 1:
-            return per_instance[0]
-        return np.array(per_instance)[self._instance_of[self._by_time]]
+        return per_instance[0] if self._count == 1 else np.array(per_instance).take(self._instance_of)
 
 
 def _sorted_by(indices: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Stably. NumPy sorts 16-bit numbers by counting, which is several times quicker."""
-    own = keys[indices]
+    own = keys.take(indices)
     if len(own) and own.max() - (lowest := own.min()) < 1 << 16:
-        own = (own - lowest).astype(np.uint16)
-    return indices[np.argsort(own, kind="stable")]
+        own -= lowest
+        own = own.astype(np.uint16)
+    return indices.take(np.argsort(own, kind="stable"))
 
 
-def split_bytes(values: np.ndarray, counts: list[int]) -> list[bytes]:
+def split_bytes(values: np.ndarray, counts: list[int]) -> list[memoryview]:
     """The bytes of each instance's rows of `values`."""
-    data, row_bytes = values.tobytes(), values[:1].nbytes
+    data, row_bytes = values.reshape(-1).view(np.uint8).data, values[:1].nbytes
     result, start = [], 0
     for count in counts:
         stop = start + count * row_bytes

@@ -49,9 +49,8 @@ def cut_fragments(instances: InstanceSet, chosen: Sequence[Instance]) -> Fragmen
 
 def _finished_rows(view: BufferView) -> tuple[Rows, list[int], list[int]]:
     """One policy's rows; and for each instance how many it has, and how many lay beyond its quota of episodes."""
-    meta, ordered = view.buffer.meta, view.by_trajectory
-    own = view.has_outcome & (meta["version"][ordered] >= 0)  # and not an opponent's
-    wanted = own & (meta["task"][ordered] != BEYOND_QUOTA)
-    places = np.flatnonzero(wanted)
-    before, after = ordered[places], ordered[places + 1]
+    meta, size, ordered = view.buffer.meta, view.buffer.size, view.by_trajectory
+    own = view.has_outcome & (meta["version"][:size] >= 0).take(ordered)  # and not an opponent's
+    wanted = own & (meta["task"][:size] != BEYOND_QUOTA).take(ordered)
+    before, after = ordered[wanted], ordered[1:][wanted[:-1]]
     return build_rows(view.buffer, before, after), view.counts(before), view.counts(ordered[own & ~wanted])

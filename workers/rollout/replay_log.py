@@ -26,7 +26,8 @@ def encode_actions(view: BufferView, since: Sequence[int]) -> list[list[bytes]]:
     indices = view.acted_since(since)
     counts = view.counts(indices)
     leaves = zip(view.buffer.layouts.action.leaves, view.buffer.action, strict=True)
-    return [split_bytes(column[indices].astype(_logged_dtype(leaf)), counts) for leaf, column in leaves]
+    logged = (column.take(indices, 0).astype(_logged_dtype(leaf), copy=False) for leaf, column in leaves)
+    return [list(map(bytes, split_bytes(values, counts))) for values in logged]
 
 
 def _logged_dtype(leaf: Leaf) -> np.dtype:

@@ -234,6 +234,7 @@ class BatchedWriter(TimestepWriter):
         if not len(self._trajectories):
             slots = range(self.slot, self.slot + self.spec.instance_size)
             self._trajectories = np.sort(self.buffers[0].open_trajectories(len(slots)))
+            self._slots, self._all_sub_envs = np.array(slots), np.arange(len(slots)).tobytes()
             self._noise_keys = np.array([stream_key(self.spec.seed, slot) for slot in slots], np.uint64)
         self._add(*result)
         self._check_progress()
@@ -245,7 +246,9 @@ class BatchedWriter(TimestepWriter):
 
     def _add(self, groups: list[Any], resets_itself: bool) -> None:
         for sub_envs, obs, reward, end, info in groups:
-            t = self._t[sub_envs]
+            # Most simulators answer for all their sub-envs, and a slice is cheaper than their indices.
+            where = slice(None) if sub_envs.tobytes() == self._all_sub_envs else sub_envs
+            t = self._t[where]
             if len(autoreset := sub_envs[t == self._BETWEEN_EPISODES]):
                 self._start_autoreset_episodes(autoreset)
             t = np.maximum(t + 1, 0)
@@ -254,21 +257,22 @@ class BatchedWriter(TimestepWriter):
                 self.needs_reset += sub_envs[too_long].tolist()
             fields = {
                 "owner": self.slot,
-                "trajectory": self._trajectories[sub_envs],
-                "slot": self.slot + sub_envs,
-                "noise_key": self._noise_keys[sub_envs],
-                "episode": self.episodes[sub_envs],
-                "task": self.tasks[sub_envs],
+                "trajectory": self._trajectories[where],
+                "slot": self._slots[where],
+                "noise_key": self._noise_keys[where],
+                "episode": self.episodes[where],
+                "task": self.tasks[where],
                 "step": self.step,
                 "t": t,
                 "reward": reward,
                 "end": end,
             }
-            indices = self.buffers[0].extend(fields, obs, info)
+            first = self.buffers[0].extend(fields, obs, info)
             going_on = end == 0
-            self._t[sub_envs] = np.where(going_on, t, self._BETWEEN_EPISODES)
-            self.pending[0] = np.concatenate([self.pending[0], indices[going_on]])
-            self.pending_sub_envs = np.concatenate([self.pending_sub_envs, sub_envs[going_on]])
+            self._t[where] = np.where(going_on, t, self._BETWEEN_EPISODES)
+            (places,) = going_on.nonzero()
+            self.pending[0] = _joined(self.pending[0], places + first)
+            self.pending_sub_envs = _joined(self.pending_sub_envs, sub_envs.take(places))
             if self.episode_quota:
                 self._episodes_ended(sub_envs[~going_on & (t > 0)].tolist())
             if not resets_itself:
@@ -306,6 +310,10 @@ class BatchedWriter(TimestepWriter):
             result.append((writer.pending_sub_envs.copy(), layout.nest([leaf[start:stop] for leaf in leaves])))
             start = stop
         return result
+
+
+def _joined(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    return np.concatenate([earlier, later]) if len(earlier) else later
 
 
 WRITERS: dict[str, type[TimestepWriter]] = {
