@@ -68,7 +68,7 @@ class _SequenceEncoder(nn.Module):
     def __init__(self, sequence: SequenceLayout) -> None:
         super().__init__()
         leaves = sequence.item.leaves
-        self._read = [index for index, leaf in enumerate(leaves) if not isinstance(leaf, TextLeaf)]
+        self._read = {index: leaf.size for index, leaf in enumerate(leaves) if not isinstance(leaf, TextLeaf)}
         self.parts = nn.ModuleList(_FlatEncoder(leaves[index]) for index in self._read)
         self.width = 1 + 2 * ITEM_WIDTH * bool(self._read)
         if self._read:
@@ -79,7 +79,8 @@ class _SequenceEncoder(nn.Module):
         count = present.float().sum(1, keepdim=True)
         if not self._read:
             return (count + 1).log()
-        flat = [part(leaves[index].reshape(-1, part.size)) for part, index in zip(self.parts, self._read, strict=True)]
+        read = zip(self.parts, self._read.items(), strict=True)
+        flat = [part(leaves[index].reshape(-1, size)) for part, (index, size) in read]
         present, items = present.unsqueeze(2), torch.cat(flat, 1)
         items = torch.where(present, items.reshape(-1, present.shape[1], items.shape[1]), 0.0)
         # After the ReLU nothing is below 0, so the zeros of the padding never win the maximum.

@@ -103,7 +103,8 @@ def _agree(source: Network, new: Network) -> bool:
     layouts = [PolicyLayouts(network.info.spaces).obs for network in (source, new)]
     probes, results = probe_observations(layouts[0], np.random.default_rng(0)), []
     # Where the limits of texts or sequences differ, both get what fits the lower.
-    shared = [(..., *map(slice, map(min, a.shape, b.shape))) for a, b in zip(*(x.leaves for x in layouts), strict=True)]
+    pairs = zip(*(layout.leaves for layout in layouts), strict=True)
+    shared: list[Any] = [(..., *map(slice, map(min, a.shape, b.shape))) for a, b in pairs]
     for network, layout in zip((source, new), layouts, strict=True):
         inputs = layout.empty(PROBE_ROWS)
         for array, probe, where in zip(inputs, probes, shared, strict=True):

@@ -115,7 +115,7 @@ class SequenceLayout:
             raise SpaceError(f"{self.name} has {count} items, and the limit is {self.space.limit}. Raise --max-items")
 
     def _count(self, values: Any) -> int:
-        if not (isinstance(values, tuple | list) or getattr(values, "ndim", 0)):
+        if not (isinstance(values, tuple | list) or getattr(values, "ndim", 0) > 0):
             raise SpaceError(f"{self.name} must be a tuple, a list or an array of items, but it is {values!r:.80}")
         return len(values)
 

@@ -166,7 +166,10 @@ def resolve(
 
 
 def _has_module(name: str) -> bool:
-    return name in sys.modules or bool(importlib.util.find_spec(name))
+    """A mere folder of that name can be imported too, but has nothing in it to call."""
+    if name in sys.modules:
+        return True
+    return bool((spec := importlib.util.find_spec(name)) and spec.origin)
 
 
 def _import_source(env: str) -> Registration | Callable[..., Any]:

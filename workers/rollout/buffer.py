@@ -243,8 +243,7 @@ class RolloutBuffer:
         for column in (*self.info, self.episode_values):
             column[start:stop] = np.nan
         self.mask[start:stop] = True
-        for column in (self.needs_logp, self.meta["end"], self.meta["checksummed"]):
-            column[start:stop] = 0
+        self.needs_logp[start:stop] = self.meta["end"][start:stop] = self.meta["checksummed"][start:stop] = 0
 
     def reserve(self, count: int) -> None:
         """Makes room for so many more timesteps, which may replace the columns."""

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.rows import PolicyLayouts, Rows
 from rollmq.schemas.wire.data_messages import MAX_DATA_MESSAGE_BYTES

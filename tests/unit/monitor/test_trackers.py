@@ -143,7 +143,7 @@ def test_an_iteration_that_is_saved_is_tracked_though_an_interrupt_came_first(li
 
 def test_only_rank_0_tracks(monkeypatch):
     monkeypatch.setattr(TrainSettings, "rank", 1)
-    with training._start_fleet("CartPole-v1", TrainSettings(wandb="p", ranks=2), Path(), None) as fleet:
+    with training._start_fleet("CartPole-v1", TrainSettings(wandb="p", ranks=2), None, Path(), None) as fleet:
         assert not fleet.observers
 
 

@@ -1,5 +1,6 @@
 """Reads an FMU's file: whether it can run here, and what variables it has. It loads none of the FMU's code."""
 
+import builtins
 import difflib
 import io
 import math
@@ -24,7 +25,7 @@ class Variable:
     name: str
     reference: int
     type: str  # as in the names of FMI's getters and setters, such as Real or UInt8
-    kind: type | None  # float, int, bool or str. None for binaries and clocks
+    kind: builtins.type | None  # float, int, bool or str. None for binaries and clocks
     causality: str
     shape: tuple[int, ...]
     low: float  # infinite where the model declares none

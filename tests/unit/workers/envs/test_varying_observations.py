@@ -10,6 +10,7 @@ from gymnasium.vector import SyncVectorEnv
 import rollmq
 from rollmq._cli.commands.check import _out_of_bounds
 from rollmq.schemas.batch import layouts_of
+from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.rows import PolicyLayouts, no_rows
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import describe_both
@@ -118,8 +119,9 @@ def test_an_external_simulator_sends_strings_and_lists():
     obs = tracker.layouts[0].obs
     first, last = (write_value(obs, obs.flatten(scene(draw))) for draw in (3, 10))
     assert first["mission"] == "turn left now" and first["kinds"] == [2, 3] and last["cars"] == []
-    results = enter(tracker, Start("e"), Act("e", first | {"kinds": [2] * 4}), Act("e", first), End("e", obs=last))
-    assert ["has 4 items" in result.error for result in results] == [False, True, False, False]
+    with pytest.raises(SpaceError, match="has 4 items"):
+        enter(tracker, Start("e"), Act("e", first | {"kinds": [2] * 4}))
+    enter(tracker, Act("e", first), End("e", obs=last))
     batch = taken(tracker)
     for name, draw in (("obs", 3), ("next_obs", 10)):
         assert data_equivalence(obs.each_value(batch._column(name)[1]), [scene(draw)], exact=True)

@@ -222,6 +222,8 @@ def test_an_fmu_that_cannot_run_is_explained(make, unzipped, built, error):
 def test_a_missing_file_prefix_or_library_is_explained(monkeypatch):
     with pytest.raises(UsageError, match=r"Cannot read /.*/absent.fmu"):
         resolve("fmu:absent.fmu", {})
+    Path("fmu").mkdir()  # where people keep their FMUs, and not a module
+    monkeypatch.syspath_prepend(os.getcwd())
     for env in ("probe.fmu", "fmu:probe"):
         with pytest.raises(UsageError, match=r"as in fmu:path/to/model.fmu"):
             resolve(env, {})
