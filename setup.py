@@ -2,7 +2,7 @@
 
 from glob import glob
 
-SOURCES = ["native/portable.c", "native/vectorised.c"]
+SOURCES = ["native/portable.c", "native/vectorised.c", "native/avx512.c"]
 FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno"]
 
 if __name__ == "__main__":

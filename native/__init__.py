@@ -3,9 +3,9 @@
 import logging
 import os
 
-if os.environ.get("ROLLMQ_CPU", "") not in ("", "portable"):
+if os.environ.get("ROLLMQ_CPU", "") not in ("", "portable", "avx2"):
     logging.getLogger("rollmq").warning(
-        "Ignoring ROLLMQ_CPU=%.40s: its one value is portable", os.environ["ROLLMQ_CPU"]
+        "Ignoring ROLLMQ_CPU=%.40s: it may be portable or avx2", os.environ["ROLLMQ_CPU"]
     )
 
 

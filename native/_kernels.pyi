@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from numpy import ndarray
 
-INSTRUCTIONS: str  # "avx2", "neon" or "portable"
+INSTRUCTIONS: str  # "avx512", "avx2", "neon" or "portable"
 VERSION: int
 PAD: int
 GAUSSIAN: int

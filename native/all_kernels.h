@@ -1,4 +1,4 @@
-/* portable.c and vectorised.c each include this, after they have chosen the instructions. The order matters. */
+/* Each of portable.c, vectorised.c and avx512.c includes this, after choosing the instructions. The order matters. */
 #include "kernels.h"
 
 #include "vector.h"

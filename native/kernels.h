@@ -126,5 +126,6 @@ typedef struct {
 
 const Kernels *portable_kernels(void);
 const Kernels *vector_kernels(void); /* NULL on a CPU that has neither AVX2 nor NEON */
+const Kernels *avx512_kernels(void); /* NULL on a CPU that lacks it */
 
 #endif

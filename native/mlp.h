@@ -94,9 +94,9 @@ KERNEL const float *forward_block(Pass *pass, size_t rows) {
         float *out = pass->values[layer + 1];
         Strided left = {pass->values[layer], padded(inputs), 1}, biases = {weights + inputs * width, 0, 1};
         multiply((Product){out, left, biases, weights, inputs, width}, rows);
-        for (size_t at = 0; layer + 1 < mlp->layers && at < rows * width; at += LANES) {
-            Vector x = load(out + at), zero = broadcast(0);
-            store(out + at, mlp->relu ? choose(x < zero, zero, x) : vector_tanh(x));
+        for (size_t at = 0, size = rows * width; layer + 1 < mlp->layers && at < size; at += LANES) {
+            Vector x = load(out + at, size - at), zero = broadcast(0);
+            store(out + at, size - at, mlp->relu ? choose(x < zero, zero, x) : vector_tanh(x));
         }
     }
     return pass->values[mlp->layers];
@@ -120,9 +120,9 @@ KERNEL const float *backward_block(Pass *pass, size_t rows, float *gradient) {
 
         Strided left = {delta, width, 1}, zeros = {pass->zeros, 0, 1};
         multiply((Product){earlier, left, zeros, pass->transposed[layer], outputs, padded(inputs)}, rows);
-        for (size_t at = 0; layer && at < rows * padded(inputs); at += LANES) {
-            Vector y = load(x + at), d = load(earlier + at), zero = broadcast(0);
-            store(earlier + at, mlp->relu ? choose(y > zero, d, zero) : d * fused(-y, y, broadcast(1)));
+        for (size_t at = 0, size = rows * padded(inputs); layer && at < size; at += LANES) {
+            Vector y = load(x + at, size - at), d = load(earlier + at, size - at), zero = broadcast(0);
+            store(earlier + at, size - at, mlp->relu ? choose(y > zero, d, zero) : d * fused(-y, y, broadcast(1)));
         }
         float *used = delta;
         delta = earlier, earlier = used;
@@ -153,10 +153,10 @@ KERNEL int mlp_forward(const Mlp *mlp, const float *weights, const float *units,
 
 /* The dot product of two padded arrays. It keeps PAD sums, however many lanes a vector has. */
 KERNEL double dot(const float *a, const float *b, size_t size) {
-    Vector sums[PAD / LANES] = {{0}};
+    Vector sums[(PAD + LANES - 1) / LANES] = {{0}};
     for (size_t at = 0; at < size; at += PAD)
-        for (int part = 0; part < PAD / LANES; part++)
-            sums[part] = fused(load(a + at + part * LANES), load(b + at + part * LANES), sums[part]);
+        for (int lane = 0; lane < PAD; lane += LANES)
+            sums[lane / LANES] = fused(load(a + at + lane, PAD), load(b + at + lane, PAD), sums[lane / LANES]);
     double total = 0;
     for (int lane = 0; lane < PAD; lane++) total += sums[lane / LANES][lane % LANES];
     return total;
@@ -169,7 +169,7 @@ KERNEL void orthonormalise(float *vectors, size_t count, size_t width) {
         for (const float *other = vectors; other < own; other += width) {
             Vector overlap = broadcast((float)-dot(own, other, width));
             for (size_t at = 0; at < width; at += LANES)
-                store(own + at, fused(overlap, load(other + at), load(own + at)));
+                store(own + at, width - at, fused(overlap, load(other + at, width - at), load(own + at, width - at)));
         }
         float length = (float)sqrt(dot(own, own, width));
         for (size_t at = 0; length > 0 && at < width; at++) own[at] /= length;

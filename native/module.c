@@ -375,9 +375,18 @@ static PyMethodDef methods[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
 
+/* The widest that the CPU has, unless the user names a narrower set. */
+static const Kernels *choose_kernels(const char *wanted) {
+    const Kernels *sets[] = {portable_kernels(), vector_kernels(), avx512_kernels()}, *chosen = NULL;
+    for (size_t set = 0; set < sizeof sets / sizeof *sets && sets[set]; set++) {
+        chosen = sets[set];
+        if (wanted && !strcmp(wanted, chosen->name)) break;
+    }
+    return chosen;
+}
+
 PyMODINIT_FUNC PyInit__kernels(void) {
-    const char *cpu = getenv("ROLLMQ_CPU");
-    kernels = (cpu && !strcmp(cpu, "portable")) || !vector_kernels() ? portable_kernels() : vector_kernels();
+    kernels = choose_kernels(getenv("ROLLMQ_CPU"));
     if (!(dtype_name = PyUnicode_InternFromString("dtype"))) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddStringConstant(module, "INSTRUCTIONS", kernels->name) ||

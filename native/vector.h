@@ -1,8 +1,12 @@
-/* A vector of floats, for AVX2, for NEON, or with neither. Every operation is exact in each lane. */
+/* A vector of floats, for AVX-512, AVX2 or NEON, or with none of them. Every operation is exact in each lane. */
 #include <math.h>
 #include <string.h>
 
-#if defined(USE_AVX2)
+#if defined(USE_AVX512)
+#include <immintrin.h>
+#define KERNEL static __attribute__((target("avx512f,avx512dq,fma")))
+#define LANES 16
+#elif defined(USE_AVX2)
 #include <immintrin.h>
 #define KERNEL static __attribute__((target("avx2,fma")))
 #define LANES 8
@@ -20,13 +24,20 @@ typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t LaneMask __attribute__((vector_size(4 * LANES)));
 typedef uint32_t LaneBits __attribute__((vector_size(4 * LANES)));
 
-INLINE Vector load(const float *from) {
+/* In a padded array, of which `left` floats remain. With AVX-512, the last PAD of them may be half a vector. */
+#if defined(USE_AVX512)
+INLINE __mmask16 lanes_in_use(size_t left) { return left < LANES ? 0xFF : 0xFFFF; }
+INLINE Vector load(const float *from, size_t left) { return _mm512_maskz_loadu_ps(lanes_in_use(left), from); }
+INLINE void store(float *to, size_t left, Vector values) { _mm512_mask_storeu_ps(to, lanes_in_use(left), values); }
+#else
+INLINE Vector load(const float *from, size_t left) {
     Vector values;
     memcpy(&values, from, sizeof values);
     return values;
 }
 
-INLINE void store(float *to, Vector values) { memcpy(to, &values, sizeof values); }
+INLINE void store(float *to, size_t left, Vector values) { memcpy(to, &values, sizeof values); }
+#endif
 
 INLINE Vector broadcast(float value) { return value - (Vector){0}; /* adding 0 would lose the sign of -0 */ }
 
@@ -36,7 +47,9 @@ INLINE Vector choose(LaneMask where, Vector yes, Vector no) {
 
 /* a * b + c, rounded once. */
 INLINE Vector fused(Vector a, Vector b, Vector c) {
-#if defined(USE_AVX2)
+#if defined(USE_AVX512)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(USE_AVX2)
     return _mm256_fmadd_ps(a, b, c);
 #elif defined(USE_NEON)
     return vfmaq_f32(c, a, b);
@@ -47,7 +60,9 @@ INLINE Vector fused(Vector a, Vector b, Vector c) {
 }
 
 INLINE Vector square_root(Vector x) {
-#if defined(USE_AVX2)
+#if defined(USE_AVX512)
+    return _mm512_sqrt_ps(x);
+#elif defined(USE_AVX2)
     return _mm256_sqrt_ps(x);
 #elif defined(USE_NEON)
     return vsqrtq_f32(x);

@@ -153,8 +153,8 @@ static void prepare(const Kernels *kernels, int round) {
 
 /* With any argument, critics have features of their own. */
 int main(int argc, char **argv) {
-    const Kernels *sets[] = {portable_kernels(), vector_kernels()};
-    for (int set = 0; set < 2 && sets[set]; set++) {
+    const Kernels *sets[] = {portable_kernels(), vector_kernels(), avx512_kernels()};
+    for (int set = 0; set < 3 && sets[set]; set++) {
         state = 1, hash = 0;
         for (int round = 0; round < 40; round++) {
             critic_only = argc > 1 ? 1 + below(20) : 0;

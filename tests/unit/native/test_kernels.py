@@ -182,8 +182,11 @@ def test_every_array_and_index_is_checked(name):
     kernel(*arguments)
 
 
-@pytest.mark.parametrize(("value", "known"), [("portable", True), ("Portable", False)])
-def test_the_environment_can_turn_the_vector_instructions_off(value, known):
+@pytest.mark.parametrize("value", ["portable", "avx2", "Portable"])
+def test_the_environment_can_turn_the_vector_instructions_off(value):
     code = "from rollmq.native import _kernels; print(_kernels.INSTRUCTIONS)"
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | {"ROLLMQ_CPU": value}, capture_output=True)
-    assert done.stdout == b"portable\n" if known else b"Ignoring ROLLMQ_CPU=Portable" in done.stderr
+    widest = kernels.INSTRUCTIONS
+    expected = {"portable": "portable", "avx2": widest.replace("avx512", "avx2")}.get(value, widest)
+    assert done.stdout.decode().strip() == expected
+    assert (b"Ignoring ROLLMQ_CPU" in done.stderr) == (value == "Portable")
