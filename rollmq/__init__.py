@@ -1,6 +1,6 @@
 """Reproducible reinforcement-learning sampling from many simulators.
 
-The names in `__all__` and the `rollmq` command are the public surface. So are the names in
+The names in `__all__`, `SB3VecEnv` and the `rollmq` command are the public surface. So are the names in
 `rollmq.learner.algorithms.__all__`, for writing algorithms. All else is private.
 """
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from rollmq._api.training import iterate, train
     from rollmq._client.async_client import AsyncClient
     from rollmq._client.client import Client
+    from rollmq._vector.gymnasium_env import VectorEnv
+    from rollmq._vector.sb3_env import SB3VecEnv as SB3VecEnv
     from rollmq.learner.policies.distribution import Distribution
     from rollmq.learner.policies.networks import Policy
     from rollmq.schemas.batch import Batch
@@ -34,6 +36,7 @@ __all__ = [
     "Steps",
     "Timeout",
     "UsageError",
+    "VectorEnv",
     "evaluate",
     "iterate",
     "load",
@@ -50,6 +53,8 @@ _LAZY = {
     "Distribution": "learner.policies.distribution",
     "Policy": "learner.policies.networks",
     "Sampler": "_api.torch_dataset",
+    "SB3VecEnv": "_vector.sb3_env",  # not in `__all__`, so that `import *` works without Stable-Baselines3
+    "VectorEnv": "_vector.gymnasium_env",
     "evaluate": "_api.evaluation",
     "iterate": "_api.training",
     "load": "_api.loading",

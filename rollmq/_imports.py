@@ -9,6 +9,7 @@ from rollmq.schemas.errors import Error
 _NOT_SLIM = ("cryptography", "fastapi", "onnx", "pydantic", "safetensors", "starlette", "torch", "uvicorn", "yaml")
 _EXTRAS = dict.fromkeys(("imageio_ffmpeg", "matplotlib", "prometheus_client", "tensorboard"), "watch")
 _EXTRAS |= dict.fromkeys(("alembic", "mlflow", "sqlalchemy"), "mlflow") | {"optuna": "sweep", "wandb": "wandb"}
+_EXTRAS |= {"stable_baselines3": "sb3"}
 
 
 def _lacks_extra(module: str) -> Error:

@@ -1,20 +1,25 @@
 """The worker's side of the protocol, without I/O: messages and the time go in, reports and data messages come out."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from rollmq.schemas.errors import Error
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.policy_file import Network
+from rollmq.schemas.wire import step_messages
 from rollmq.schemas.wire.messages import Assignment, Identity, Report, RunState, ToWorker
 from rollmq.schemas.wire.orders import Order
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.fragment_source import FragmentSource
+from rollmq.workers.fragment_source import FragmentSource, Leases
 from rollmq.workers.outbox import Outbox
+from rollmq.workers.stepping.server import StepServer
 
 Fetch = Callable[[str], Network | None]  # by a graph's name; None if it cannot be had now
+MakeSource = Callable[[RunSpec], FragmentSource | StepServer]
 
 CUT_SECONDS = 1.0  # a long order is delivered in parts, so that a crash costs little of it
 STREAM_CUT_SECONDS = 0.1
@@ -41,16 +46,13 @@ class _WorkTime:
         return taken
 
 
-class Session:
-    """A worker's dealings with one incarnation of the learner."""
+class Session(ABC):
+    """A worker's dealings with one incarnation of the learner: its leases and its reports."""
 
-    def __init__(self, identity: Identity, run_state: RunState, source: FragmentSource, fetch: Fetch) -> None:
-        self.identity, self.run_state, self.source, self._fetch = identity, run_state, source, fetch
+    def __init__(self, identity: Identity, run_state: RunState, leases: Leases) -> None:
+        self.identity, self.run_state, self.leases = identity, run_state, leases
         self.outbox = Outbox(identity.name)
         self._assignment = Assignment(run_state.incarnation, identity.name, 0, {}, (), 0, admitted=False)
-        self._networks: dict[str, Network] = {}
-        self._time = _WorkTime()
-        self._last_cut_at = 0.0
         self._reports = 0
         self._first_fingerprint: Fingerprint | None = None
         self._last_news: object = None
@@ -70,12 +72,61 @@ class Session:
         self.outbox.acknowledge(new.received)
         if new.resends and new.resends != old.resends:
             self.outbox.resend()
-        self.source.leases.drop([slot for slot in old.tokens if slot not in new.tokens])
-        self.source.leases.open([lease for lease in new.leases if old.tokens.get(lease.slot) != lease.token])
+        self.leases.drop([slot for slot in old.tokens if slot not in new.tokens])
+        self.leases.open([lease for lease in new.leases if old.tokens.get(lease.slot) != lease.token])
 
     @property
     def evaluates(self) -> bool:
         return self._assignment.evaluates
+
+    def report(self, now: float, leaving: bool = False, urgent: bool = False) -> Report | None:
+        """One at once when there is news, and otherwise one for each heartbeat."""
+        leases, assignment = self.leases, self._assignment
+        confirms = assignment.revision if assignment.leases else 0
+        news = confirms, bool(leases.build_seconds), leases.building, tuple(leases.failures), leases.fingerprint
+        heartbeat_due = now - self._last_report_at >= self.run_state.heartbeat
+        if not (news != self._last_news or heartbeat_due or leaving or urgent):
+            return None
+        self._last_news, self._last_report_at = news, now
+        self._reports += 1
+        self._first_fingerprint = self._first_fingerprint or leases.fingerprint
+        learner_knows_code = assignment.admitted and leases.fingerprint == self._first_fingerprint
+        return Report(
+            incarnation=self.run_state.incarnation,
+            worker=self.identity,
+            serial=self._reports,
+            revision=assignment.revision,
+            sent=self.outbox.last_number,
+            acknowledged=self.outbox.acknowledged,
+            ready=dict(leases.build_seconds),
+            failures=tuple(leases.failures.values()),
+            spaces=None if assignment.admitted else leases.spaces,
+            replayable=leases.replayable,
+            leaving=leaving,
+            fingerprint=None if learner_knows_code else leases.fingerprint,
+            **self._progress(),
+        )
+
+    @abstractmethod
+    def _progress(self) -> dict[str, Any]:
+        """The fields of a report that depend on the kind of work."""
+
+    @abstractmethod
+    def drain(self) -> bool: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class OrderSession(Session):
+    """It works on the learner's orders, and posts fragments."""
+
+    def __init__(self, identity: Identity, run_state: RunState, source: FragmentSource, fetch: Fetch) -> None:
+        super().__init__(identity, run_state, source.leases)
+        self.source, self._fetch = source, fetch
+        self._networks: dict[str, Network] = {}
+        self._time = _WorkTime()
+        self._last_cut_at = 0.0
 
     @property
     def streaming(self) -> bool:
@@ -161,40 +212,56 @@ class Session:
             return 0
         return self._assignment.credit - self.outbox.steps - self.source.uncut_steps
 
-    def report(self, now: float, leaving: bool = False, urgent: bool = False) -> Report | None:
-        """One at once when there is news, and otherwise one for each heartbeat."""
-        source, leases, assignment = self.source, self.source.leases, self._assignment
-        confirms = assignment.revision if assignment.leases else 0
-        news = confirms, bool(leases.build_seconds), leases.building, tuple(leases.failures), leases.fingerprint
-        heartbeat_due = now - self._last_report_at >= self.run_state.heartbeat
-        if not (news != self._last_news or heartbeat_due or leaving or urgent):
+    def _progress(self) -> dict[str, Any]:
+        source = self.source
+        version = source.order.version if source.order else 0
+        return {"step_seconds": self._time.total / max(source.steps, 1), "version": version}
+
+    def close(self) -> None:
+        self.source.close()
+
+
+class StepSession(Session):
+    """It steps the envs as the learner's requests say."""
+
+    def __init__(self, identity: Identity, run_state: RunState, server: StepServer) -> None:
+        super().__init__(identity, run_state, server)
+        self.server = server
+        self.requests = 0
+        self._seconds = 0.0
+
+    def take(self, data: bytes) -> bytes | None:
+        """Begins a request. Returns a reply that it has made before."""
+        request = step_messages.decode_request(data)
+        if request.incarnation != self.run_state.incarnation:
             return None
-        self._last_news, self._last_report_at = news, now
-        self._reports += 1
-        self._first_fingerprint = self._first_fingerprint or leases.fingerprint
-        learner_knows_code = assignment.admitted and leases.fingerprint == self._first_fingerprint
-        return Report(
-            incarnation=self.run_state.incarnation,
-            worker=self.identity,
-            serial=self._reports,
-            revision=assignment.revision,
-            sent=self.outbox.last_number,
-            acknowledged=self.outbox.acknowledged,
-            ready=dict(leases.build_seconds),
-            failures=tuple(leases.failures.values()),
-            spaces=None if assignment.admitted else leases.spaces,
-            replayable=leases.replayable,
-            step_seconds=self._time.total / max(source.steps, 1),
-            leaving=leaving,
-            version=source.order.version if source.order else 0,
-            fingerprint=None if learner_knows_code else leases.fingerprint,
-        )
+        self.requests += 1
+        return self.server.take(request)
+
+    def work(self, wait: float, clock: Callable[[], float]) -> bytes | None:
+        """Builds or calls envs, and returns the reply once it is whole."""
+        started, counts = clock(), not self.server.building
+        reply = self.server.advance(wait)
+        self._seconds += (clock() - started) * counts
+        return reply
+
+    def drain(self) -> bool:
+        """The learner has the log of all that was answered, and asks the next holder for the rest."""
+        return True
+
+    def _progress(self) -> dict[str, Any]:
+        server = self.server
+        step_seconds = self._seconds / max(server.steps, 1)
+        return {"step_seconds": step_seconds, "answering": server.answering, "inexact_causes": server.inexact_causes}
+
+    def close(self) -> None:
+        self.server.close()
 
 
 class Worker:
     """Follows whichever learner holds the run, and starts afresh with each."""
 
-    def __init__(self, identity: Identity, make_source: Callable[[RunSpec], FragmentSource], fetch: Fetch) -> None:
+    def __init__(self, identity: Identity, make_source: MakeSource, fetch: Fetch) -> None:
         self._identity, self._make_source, self._fetch = identity, make_source, fetch
         self.session: Session | None = None
         self._past_incarnations: deque[str] = deque(maxlen=64)
@@ -206,10 +273,13 @@ class Worker:
             self.session.receive(message)
         elif isinstance(message, RunState):
             self.end()
-            self.session = Session(self._identity, message, self._make_source(message.spec), self._fetch)
+            if isinstance(source := self._make_source(message.spec), StepServer):
+                self.session = StepSession(self._identity, message, source)
+            else:
+                self.session = OrderSession(self._identity, message, source, self._fetch)
 
     def end(self) -> None:
         if session := self.session:
             self.session = None
             self._past_incarnations.append(session.run_state.incarnation)
-            session.source.close()
+            session.close()

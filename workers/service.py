@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import FleetControl
 from rollmq.brokers.data.sender import Sender
@@ -18,13 +20,15 @@ from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.policy_file import TORCH_PREFIX, Network
 from rollmq.schemas.wire.messages import HEARTBEAT_SECONDS, Identity, RunState
 from rollmq.schemas.wire.run_spec import SPEC_REVISION, RunSpec
+from rollmq.schemas.wire.step_messages import STEP_PROTOCOL
 from rollmq.workers.envs.pools import InlinePool, Pool, ThreadPool
 from rollmq.workers.envs.subprocess_pool import ProcessPool
 from rollmq.workers.fragment_source import FragmentSource
 from rollmq.workers.inference import policy_disk_cache
 from rollmq.workers.inference.loading import load_network
-from rollmq.workers.protocol import Session, Worker
+from rollmq.workers.protocol import OrderSession, Session, StepSession, Worker
 from rollmq.workers.rollout.loop import Rollout
+from rollmq.workers.stepping.server import StepServer
 from rollmq.workers.supervision.launch_spec import DONE, RELOAD, Launch
 from rollmq.workers.supervision.process_tree import new_tag
 from rollmq.workers.supervision.stop_signal import StopRequest
@@ -36,6 +40,7 @@ log = logging.getLogger("rollmq")
 
 LISTEN_SECONDS = 0.1  # while it steps
 STREAM_LISTEN_SECONDS = 0.02
+POOL_WAIT_SECONDS = 0.02  # for an env in another thread or process, whose result ends it at once
 EVALUATION_WAIT_SECONDS = 60.0  # for a silent learner, after which an evaluation's envs are given up
 
 
@@ -56,7 +61,8 @@ class Service:
         self._launch, self._parent = launch, os.getppid()
         self._watchdog = Watchdog(launch.watchdog_fd)
         self._factory = launch.env.factory() if launch.env else None
-        self._control, self._sender = FleetControl(launch.redis, launch.run), Sender(launch.keys)
+        self._control = FleetControl(launch.redis, launch.run)
+        self._sender = Sender(launch.keys, launch.learner_address)
         self._gateway, ports = None, launch.gateway_ports.addresses if launch.gateway_ports else ()
         if launch.gateway_ports:
             from rollmq.workers.gateway.source import GatewaySource  # other workers have no use for asyncio
@@ -76,11 +82,12 @@ class Service:
             spec_revision=SPEC_REVISION,
             wrappers=launch.env.wrappers if launch.env else (),
             pair=launch.pair,
+            step_protocol=STEP_PROTOCOL,
         )
         self._worker = Worker(identity, self._make_source, self._fetch)
         self._deserialise: Callable[[bytes], Network] | None = None
         self._clock = PausableClock(time.monotonic())
-        self._heard_at = self._listened_at = self._logged_at = 0.0
+        self._heard_at = self._listened_at = self._logged_at = self._redis_rests_until = 0.0
         self._revision: tuple[str, int] | None = None
         self._blocked_on_redis = self._run_closed = self._has_joined = False
         self._role, self._redis_problem = "Gateway" if launch.gateway_ports else "Worker", ""
@@ -119,7 +126,7 @@ class Service:
                     return
                 self._listen(0.05)
 
-    def _make_source(self, spec: RunSpec) -> FragmentSource:
+    def _make_source(self, spec: RunSpec) -> FragmentSource | StepServer:
         if self._factory and not (self._gateway or self._launch.parent):
             # Its modules may hold what the last run left in them, or data from files that have changed.
             if self._has_joined or self._factory.code.files.edited():
@@ -138,10 +145,11 @@ class Service:
         if spec.concurrency == "processes":
             pool = ProcessPool(self._launch.env, spec, self._watchdog, new_tag("envs"))
         else:
-            watch = StateWatch(self._factory, spec, partial(try_copies, self._factory, spec, self._watchdog))
+            trial = partial(try_copies, self._factory, replace(spec, stepped=False), self._watchdog)
+            watch = StateWatch(self._factory, spec, trial)
             kind = ThreadPool if spec.concurrency == "threads" else InlinePool
             pool = kind(self._factory, spec, self._watchdog, watch)
-        return Rollout(spec, pool)
+        return StepServer(spec, pool) if spec.stepped else Rollout(spec, pool)
 
     def _fetch(self, name: str) -> Network | None:
         if (graph := self._graph(name)) is None:
@@ -167,11 +175,19 @@ class Service:
         return self._worker.session.run_state.heartbeat if self._worker.session else HEARTBEAT_SECONDS
 
     def _work_and_listen(self) -> None:
-        session = self._worker.session
-        seconds = STREAM_LISTEN_SECONDS if session and session.streaming else LISTEN_SECONDS
-        worked = session is not None and session.work(seconds, time.monotonic)
-        if session:
+        session, seconds, worked = self._worker.session, LISTEN_SECONDS, False
+        if isinstance(session, OrderSession):
+            seconds = STREAM_LISTEN_SECONDS if session.streaming else LISTEN_SECONDS
+            worked = session.work(seconds, time.monotonic)
             self._send(session)
+        elif isinstance(session, StepSession):
+            requests = session.requests
+            worked, seconds = self._answer_requests(session), 0.0
+            if session.requests != requests:
+                self._heard_at = self._clock.now
+                if time.monotonic() < self._redis_rests_until:
+                    return
+        started = time.monotonic()
         try:
             if session and (report := session.report(time.monotonic())):
                 self._control.report(report)
@@ -182,6 +198,26 @@ class Service:
             self._redis_problem = f" (Redis does not answer: {error})"
             self._control.reread()
             time.sleep(0 if worked else 0.1)
+            # Steps need no Redis, so one that hangs may take only a small part of their time.
+            self._redis_rests_until = time.monotonic() + 10 * (time.monotonic() - started)
+
+    def _answer_requests(self, session: StepSession) -> bool:
+        """For a while, or until the learner should hear of a build or a failure. False if it holds no env."""
+        server, sender, run_state = session.server, self._sender, session.run_state
+        if own := self._launch.learner_address:
+            sender.connect(own, 0, name=self._launch.name)
+        elif relay := session.outbox.choose_broker(run_state.brokers):
+            sender.connect(relay, session.outbox.attempt, run_state.broker_keys.get(relay, ""), self._launch.name)
+        news, deadline = (server.building, len(server.failures)), time.monotonic() + LISTEN_SECONDS
+        while (holds_envs := server.building or bool(server.build_seconds)) or server.answering:
+            if (left := deadline - time.monotonic()) <= 0 or news != (server.building, len(server.failures)):
+                break
+            data = None if server.answering else sender.receive(0.0 if server.building else left)
+            if reply := (data and session.take(data)) or session.work(POOL_WAIT_SECONDS, time.monotonic):
+                sender.send([reply])
+        if holds_envs and not (server.answering or server.building):
+            server.inspect()
+        return holds_envs
 
     def _listen(self, wait: float) -> None:
         self._blocked_on_redis = True

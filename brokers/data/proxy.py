@@ -1,4 +1,4 @@
-"""The broker: a PULL to PUSH proxy that keeps nothing and tells the learner where it is."""
+"""The broker: a PULL to PUSH proxy, and a two-way relay, that keep nothing. It tells the learner where they are."""
 
 import contextlib
 import logging
@@ -30,51 +30,78 @@ def parse_bind(bind: str, flag: str = "--bind") -> tuple[str, int]:
     return "0.0.0.0" if host == "*" else host, port
 
 
-def serve(url: str, run: str, bind: str = LOOPBACK, advertise: str = "", keys: Credentials | None = None) -> None:
-    """Runs until interrupted. Workers connect to the port of `bind`, the learner to the next one."""
+def serve(
+    url: str,
+    run: str,
+    bind: str = LOOPBACK,
+    advertise: str = "",
+    keys: Credentials | None = None,
+    relay_port: int | None = None,
+) -> None:
+    """Runs until interrupted. Workers connect to the port of `bind`, the learner to the next one.
+
+    The relay has two more, in the same way. It passes requests to the worker that they name, and replies back.
+    """
     host, port = parse_bind(bind)
+    kinds = [(zmq.PULL, zmq.PUSH, port)] + ([] if relay_port is None else [(zmq.ROUTER, zmq.DEALER, relay_port)])
     with contextlib.ExitStack() as stack:
         context = zmq.Context()
         stack.callback(context.term)
+        if keys:
+            _authenticate(context, keys, stack)
         with contextlib.ExitStack() as sockets:
-            front, back = (sockets.enter_context(open_socket(context, kind)) for kind in (zmq.PULL, zmq.PUSH))
-            front.maxmsgsize, back.maxmsgsize = MAX_FRAME_BYTES, 1 << 16
-            front.backlog = 4096  # a whole fleet comes at once
-            if keys:
-                _require_keys(front, back, keys, stack)
-            bound = _bind(front, host, port), _bind(back, host, port and port + 1)
+            pairs, bound = [], []
+            for (*both, first), flag in zip(kinds, ("--bind", "--relay-port"), strict=False):
+                front, back = (sockets.enter_context(open_socket(context, kind)) for kind in both)
+                _set_up(front, back, keys)
+                pairs.append((front, back))
+                bound.append((_bind(front, host, first, flag), _bind(back, host, first and first + 1, flag)))
             sockets.pop_all()
-        (forwarding := threading.Thread(target=_forward, args=(front, back), daemon=True)).start()
+        threads = [threading.Thread(target=_forward, args=pair, daemon=True) for pair in pairs]
+        for thread in threads:
+            thread.start()
         if advertise:
             host, port = parse_bind(advertise, "--advertise")
-            bound = f"tcp://{host}:{port}", f"tcp://{host}:{port + 1}"
-        log.info("Broker for run %r: workers connect to %s, the learner to %s", run, *bound)
+            bound = [(f"tcp://{host}:{one}", f"tcp://{host}:{one + 1}") for one in (port, relay_port) if one]
+        log.info("Broker for run %r: workers connect to %s, the learner to %s", run, *bound[0])
+        if relay := bound[1] if bound[1:] else None:
+            log.info("Its relay, for a vector env, has %s for workers and %s for the learner", *relay)
         control = stack.enter_context(contextlib.closing(FleetControl(url, run)))
-        _advertise(control, Broker(*bound, keys.public if keys else ""), forwarding)
+        _advertise(control, Broker(*bound[0], keys.public if keys else "", relay), threads)
 
 
-def _require_keys(front: zmq.Socket, back: zmq.Socket, keys: Credentials, stack: contextlib.ExitStack) -> None:
+def _set_up(front: zmq.Socket, back: zmq.Socket, keys: Credentials | None) -> None:
+    relays = front.type == zmq.ROUTER
+    front.maxmsgsize, back.maxmsgsize = MAX_FRAME_BYTES, MAX_FRAME_BYTES if relays else 1 << 16
+    front.backlog = 4096  # a whole fleet comes at once
+    if relays:
+        front.router_handover = 1  # to a worker that has connected again
+    for end, domain in ((front, b"front"), (back, b"back")) if keys else ():
+        assert keys
+        end.curve_secretkey, end.curve_server, end.zap_domain = keys.secret.encode(), True, domain
+        end.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)  # so that nobody gets in once the authenticator has stopped
+
+
+def _authenticate(context: zmq.Context, keys: Credentials, stack: contextlib.ExitStack) -> None:
     """CURVE alone would admit any key. A learner's own workers use its key, but no worker may take rows."""
     from zmq.auth.thread import ThreadAuthenticator  # it loads asyncio
 
     allowed = {"front": {*keys.workers.values(), *keys.learners.values()}, "back": set(keys.learners.values())}
     allow_list = SimpleNamespace(callback=lambda domain, key: key.decode() in allowed[domain])
-    authenticator = ThreadAuthenticator(front.context)
+    authenticator = ThreadAuthenticator(context)
     authenticator.start()
     stack.callback(authenticator.stop)
-    for end, domain in ((front, "front"), (back, "back")):
+    for domain in allowed:
         authenticator.configure_curve_callback(domain, allow_list)
-        end.curve_secretkey, end.curve_server, end.zap_domain = keys.secret.encode(), True, domain.encode()
-        end.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)  # so that nobody gets in once the authenticator has stopped
 
 
-def _bind(end: zmq.Socket, host: str, port: int) -> str:
+def _bind(end: zmq.Socket, host: str, port: int, flag: str) -> str:
     try:
         address = socket.gethostbyname(host)
         end.bind(f"tcp://{address}:{port or '*'}")
     except (OSError, zmq.ZMQError) as error:
         raise Error(
-            f"Cannot listen on {host}:{port}: {error}. Choose another --bind; it takes its port and the next."
+            f"Cannot listen on {host}:{port}: {error}. Choose another {flag}; it takes its port and the next."
         ) from None
     bound = end.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
     return f"tcp://{socket.gethostname() if address == '0.0.0.0' else address}:{bound}"
@@ -87,9 +114,9 @@ def _forward(front: zmq.Socket, back: zmq.Socket) -> None:
                 zmq.proxy(front, back)
 
 
-def _advertise(control: FleetControl, notice: Broker, forwarding: threading.Thread) -> None:
+def _advertise(control: FleetControl, notice: Broker, forwarding: list[threading.Thread]) -> None:
     last = None
-    while forwarding.is_alive():
+    while all(thread.is_alive() for thread in forwarding):
         try:
             state = "A learner is connected" if control.report(notice) else "Waiting for a learner"
         except RedisDown:

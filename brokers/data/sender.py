@@ -1,6 +1,8 @@
 """A worker's end of the data plane."""
 
 import itertools
+import math
+import time
 from collections.abc import Sequence
 
 import zmq
@@ -14,15 +16,20 @@ from rollmq.schemas.errors import Error
 class Sender:
     """It is connected to one broker at a time."""
 
-    def __init__(self, keys: Credentials | None = None) -> None:
-        self._context, self._keys = zmq.Context(), keys
+    def __init__(self, keys: Credentials | None = None, own: str = "") -> None:
+        """`own` is the private address of the learner that started this worker, which needs no key."""
+        self._context, self._keys, self._own = zmq.Context(), keys, own
         self._socket: zmq.Socket | None = None
         self._refusals: zmq.Socket | None = None
-        self._route: tuple[str, int] | None = None
+        self._route: tuple[str, int, str] | None = None
         self._monitors = itertools.count()
+        self._poller, self._two_way = zmq.Poller(), False
 
-    def connect(self, address: str, attempt: int, key: str = "") -> None:
-        """A new address or attempt discards what is queued, so that resent messages never pile up."""
+    def connect(self, address: str, attempt: int, key: str = "", name: str = "") -> None:
+        """A new address or attempt discards what is queued, so that resent messages never pile up.
+
+        With its `name`, a worker connects to a relay, from which it can also receive.
+        """
         # ZeroMQ tells of a refusal only through a monitor. 400 is the broker's verdict; the rest are its failures.
         if (
             self._keys
@@ -34,11 +41,15 @@ class Sender:
                 f"The broker at {address} refused the key {self._keys.name!r}, which is not on its allow-list. "
                 "If it is new, restart the broker with the new broker.key."
             )
-        if self._route != (address, attempt):
-            if problem := validation_error(address, key, self._keys):
+        if self._route != (address, attempt, name):
+            if address != self._own and (problem := validation_error(address, key, self._keys)):
                 raise Error(f"This worker cannot join: {problem}.")
             self._disconnect()
-            self._socket, self._route = open_socket(self._context, zmq.PUSH), (address, attempt)
+            self._socket = open_socket(self._context, zmq.DEALER if name else zmq.PUSH)
+            self._route, self._two_way = (address, attempt, name), bool(name)
+            if name:
+                self._socket.routing_id = name.encode()
+                self._poller.register(self._socket, zmq.POLLIN)
             if key:
                 place = f"inproc://refusals-{next(self._monitors)}"
                 self._refusals = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH, place)
@@ -50,6 +61,7 @@ class Sender:
             self._refusals.close(0)
         if self._socket:
             self._socket.close()
+        self._poller = zmq.Poller()
         self._socket = self._refusals = None
 
     def send(self, frames: Sequence[bytes | memoryview]) -> bool:
@@ -59,6 +71,12 @@ class Sender:
         except zmq.Again:
             return False
         return True
+
+    def receive(self, wait: float) -> bytes | None:
+        if not (self._socket and self._two_way):
+            time.sleep(wait)
+            return None
+        return self._socket.recv() if self._poller.poll(math.ceil(wait * 1000)) else None
 
     def close(self) -> None:
         self._disconnect()

@@ -28,8 +28,10 @@ class Collector(Protocol):
     def collect(self, submission: Submission, timeout: float | None) -> FinishedOrder:
         """Opens those orders that are new, and waits for the first. It may be called again, to go on waiting."""
 
-    def wait(self, result: Callable[[], T | None]) -> T:
-        """Waits until `result` returns something."""
+    def wait(
+        self, result: Callable[[], T | None], *, timeout: float | None = None, pause: Callable[[], None] | None = None
+    ) -> T:
+        """Waits until `result` returns something. `pause` passes a short time, for a caller that has I/O of its own."""
 
 
 class ThreadCollector:
@@ -43,14 +45,20 @@ class ThreadCollector:
         number = submission.orders[0].number
         return self.wait(lambda: self._run.outcome.finished.get(number), number, timeout)
 
-    def wait(self, result: Callable[[], T | None], order: int = -1, timeout: float | None = None) -> T:
+    def wait(
+        self,
+        result: Callable[[], T | None],
+        order: int = -1,
+        timeout: float | None = None,
+        pause: Callable[[], None] | None = None,
+    ) -> T:
         outcome, limit, started = self._run.outcome, self.coordinator.settings.wait, time.monotonic()
         clock, stuck_since, log_at = PausableClock(started), 0.0, SLOW_WAIT_SECONDS
         while (found := result()) is None:
             self._raise_any_error(order)
             now, (what, stuck) = clock.advance(time.monotonic()), outcome.waiting
             if timeout is not None and time.monotonic() - started >= timeout:
-                raise Timeout(f"No batch after {timeout:g} s. Still waiting for {what}")
+                raise Timeout(f"No {'answer' if pause else 'batch'} after {timeout:g} s. Still waiting for {what}")
             if not stuck:
                 stuck_since = now
             if now - stuck_since >= limit:
@@ -58,8 +66,11 @@ class ThreadCollector:
             if now >= log_at:
                 log.warning("Waiting (%.0f s) for %s", now, what)
                 log_at += min(now, 60)
-            with contextlib.suppress(queue.Empty):
-                outcome.wakeups.get(timeout=min(0.1, timeout or 0.1))
+            if pause:
+                pause()
+            else:
+                with contextlib.suppress(queue.Empty):
+                    outcome.wakeups.get(timeout=min(0.1, timeout or 0.1))
         return found
 
     def _raise_any_error(self, order: int) -> None:

@@ -187,7 +187,8 @@ class CollectorThread:
             if read:
                 settled = all(run.settled for run in self._all)
                 read_at = time.monotonic() + (0.05 if settled or link.outage else 0.01)
-                self._connect_to_brokers(receiver)
+                if not self._run.coordinator.spec.stepped:  # whose caller takes the replies itself
+                    self._connect_to_brokers(receiver)
                 if self._evaluation:
                     provide_workers(self._run.coordinator, self._evaluation.coordinator, now)
             if time.monotonic() >= heartbeat_at:

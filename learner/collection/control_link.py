@@ -44,6 +44,11 @@ class LiveStatus:
     new_tasks: NewTasks | None = None  # the last request of `rollmq tasks`
 
 
+def _problem_with(broker: Broker, keys: Credentials | None) -> str:
+    backs = broker.back, *(broker.relay or ())[1:]
+    return next(filter(None, (validation_error(back, broker.key, keys) for back in backs)), "")
+
+
 class ControlLink:
     def __init__(self, coordinator: Coordinator, endpoint: Endpoint, status: LiveStatus) -> None:
         self._coordinator, self._endpoint, self._status = coordinator, endpoint, status
@@ -79,7 +84,7 @@ class ControlLink:
         keys = self._endpoint.keys
         if isinstance(message, NewTasks):
             self._status.new_tasks = message
-        elif isinstance(message, Broker) and (problem := validation_error(message.back, message.key, keys)):
+        elif isinstance(message, Broker) and (problem := _problem_with(message, keys)):
             self._coordinator.notices.append(f"Ignored a peer: {problem}")
         elif isinstance(message, Report | Busy | Death | Broker):
             self._coordinator.receive(message, now)

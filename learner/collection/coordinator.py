@@ -18,6 +18,7 @@ from rollmq.learner.collection.fleet.worker_state import WorkerState
 from rollmq.learner.collection.ingest import Ingest
 from rollmq.learner.collection.order_tracker import OrderTracker
 from rollmq.learner.collection.snapshot import SamplerProgress, Snapshot
+from rollmq.learner.stepping.step_tracker import StepTracker
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.data_messages import Frames
@@ -37,7 +38,11 @@ class Coordinator:
         self.closed = False
         self._counter = itertools.count(1)  # of revisions and tokens
         self.profiler = Profiler()
-        self.order_tracker = OrderTracker(self.spec, progress.snapshot, replay=not settings.no_replay)
+        self.order_tracker = (
+            StepTracker(self.spec, self.incarnation)
+            if self.spec.stepped
+            else OrderTracker(self.spec, progress.snapshot, replay=not settings.no_replay)
+        )
         self.leases = LeaseTable(self.spec, self.order_tracker, self._counter)
         self.exactness = Exactness(learner.fingerprint, progress, settings.allow_other_code, self.notices)
         self.membership = Membership(learner, settings, self.leases, self.exactness, self.notices)
@@ -99,11 +104,15 @@ class Coordinator:
     def tick(self, now: float) -> list[ToWorker]:
         """Assignments come before the run state, so that nobody starts an order on a lease that it has just lost."""
         self._now, membership = now, self.membership
+        if isinstance(self.order_tracker, StepTracker) and self.order_tracker.note_answers(membership, now):
+            self.failures.note_progress()
         membership.expire(now)
         for worker in membership.workers.values():
             if now >= worker.resend_at and membership.brokers:
                 worker.ask_for_resend(next(self._counter), now)
         self._assign(membership.unbalanced)
+        if isinstance(self.order_tracker, StepTracker):
+            self.order_tracker.give_routes(membership)
         if self.order_tracker.stream:
             self._give_credit(self.order_tracker.stream)
         outgoing: list[ToWorker] = [

@@ -19,6 +19,10 @@ MAX_LOG_BYTES = 16 << 20
 MAX_ALL_LOGS_BYTES = 128 << 20  # so that one assignment can carry them all
 
 
+def max_log_bytes(spec: RunSpec) -> int:
+    return min(MAX_LOG_BYTES, MAX_ALL_LOGS_BYTES // max(len(spec.instances), 1))
+
+
 class RowRange(NamedTuple):
     """Where a fragment's rows lie in its data message, for each policy."""
 
@@ -64,7 +68,7 @@ class _OpenOrder:
 class OrderTracker:
     def __init__(self, spec: RunSpec, snapshot: Snapshot, replay: bool) -> None:
         self._spec, self._replay = spec, replay
-        self._log_bytes = min(MAX_LOG_BYTES, MAX_ALL_LOGS_BYTES // max(len(spec.instances), 1))
+        self._log_bytes = max_log_bytes(spec)
         self._open: dict[int, _OpenOrder] = {}
         self.finished: list[FinishedOrder] = []
         self.stream: Order | None = None  # the last order, if it is a stream's: it stands even when its batch is full
@@ -87,6 +91,24 @@ class OrderTracker:
     def awaited(self) -> set[int]:
         """The instances that the oldest open order waits for."""
         return next(iter(self._open.values())).owing if self._open else set()
+
+    @property
+    def steps(self) -> int:
+        return self.snapshot.steps(self._spec)
+
+    def delivered(self, slot: int) -> int:
+        return self.histories[slot].position.step
+
+    def steps_to_restore(self, slot: int, replayable: bool) -> int | None:
+        """If the instance were moved now. None unless it rests, and would go on exactly."""
+        exact = replayable and not self.snapshot.drops.inexact_restarts
+        never_rests = len(self.orders) > 1 or self.stream  # orders are given ahead
+        if self.owes(slot) and not (exact and never_rests):
+            return None
+        lease = self.lease(slot, 0)
+        if lease.no_log or (lease.log and not exact):
+            return None
+        return lease.position.step - lease.position.seeded_at if lease.log else 0
 
     def owes(self, slot: int) -> bool:
         return bool(self.stream) or any(slot in open_order.owing for open_order in self._open.values())

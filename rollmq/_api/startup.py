@@ -15,6 +15,7 @@ from rollmq._config.external import open_listeners, spaces_source
 from rollmq._config.loading import check_env
 from rollmq._config.saved import code_name
 from rollmq.brokers.control.redis_connection import reach
+from rollmq.brokers.data.step_link import StepLink
 from rollmq.brokers.security import credentials
 from rollmq.brokers.security.credentials import Credentials
 from rollmq.learner.collection.batch_sampler import BatchSampler
@@ -25,6 +26,7 @@ from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import LearnerIdentity
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.export.serialiser import PolicySerialiser
+from rollmq.learner.stepping.stepper import Stepper
 from rollmq.schemas.env_arguments import left_out
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.fingerprint import Fingerprint
@@ -49,6 +51,7 @@ class StartedSampler:
 
     sampler: BatchSampler
     evaluation_sampler: BatchSampler | None = None
+    stepper: Stepper | None = None  # for a run whose caller chooses the actions
     endpoint: Endpoint
     gateway_addresses: tuple[str, ...] = ()
 
@@ -119,18 +122,27 @@ class StartedSampler:
         if beside:
             self.evaluation_sampler = sampler_of(beside, SamplerProgress(initial_snapshot(beside.coordinator.spec)))
 
+        own_address = supervisor.private_address if supervisor and spec.stepped else ""
+        if spec.stepped:
+            link = stack.enter_context(contextlib.closing(StepLink(own_address, keys)))
+            self.stepper = Stepper(self.sampler.collector, link)
+
         if supervisor:
             launch = partial(Launch, redis=endpoint.login, run=endpoint.run, parent=learner.incarnation, keys=keys)
+            low_priority = settings.samples_ahead and not spec.stepped
             supervisor.add_workers(
-                launch(env=source, policy=policy, low_priority=settings.samples_ahead), local_workers
+                launch(env=source, policy=policy, low_priority=low_priority, learner_address=own_address), local_workers
             )
             if ports:
                 supervisor.add_workers(launch(env=spaces_env, gateway_ports=ports), 1)
                 self.gateway_addresses = ports.addresses
-            supervisor.add_broker(endpoint.login, endpoint.run)
+            if not spec.stepped:
+                supervisor.add_broker(endpoint.login, endpoint.run)
 
     def close(self) -> None:
         self.sampler.closed = True
+        if self.stepper:
+            self.stepper.closed = True
         self._finalizer()
 
     def __enter__(self) -> BatchSampler:

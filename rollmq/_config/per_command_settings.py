@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.settings import (
@@ -25,6 +26,7 @@ from rollmq.schemas.settings import (
     setting,
 )
 from rollmq.schemas.wire.orders import Whole
+from rollmq.schemas.wire.run_spec import RunSpec
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,23 @@ class SamplerSettings(SamplingSettings):
             raise UsageError("`policy` is a factory for workers that have a `worker_device`. Give a module to publish.")
         if self.engine == "native" and (self.worker_device or self.external):
             raise UsageError('`engine="native"` goes with neither `worker_device` nor `external`. Leave it out.')
+
+
+@dataclass(frozen=True)
+class VectorSettings(SamplerSettings):
+    """Those of `rollmq.VectorEnv` and `rollmq.SB3VecEnv`."""
+
+    def __post_init__(self) -> None:
+        if self.external or self.spaces_from is not None:
+            raise UsageError("External simulators step by themselves, and a vector env's do not. Leave out `external`.")
+        if self.envs_per_instance > 1 or self.agent_policies:
+            raise UsageError(
+                "Each env of a vector env is one Gymnasium env. Leave out `envs_per_instance` and `agent_policies`."
+            )
+
+    def spec(self) -> RunSpec:
+        unused = {"info_keys": (), "episode_keys": (), "critic_only": (), "worker_device": ""}
+        return replace(super().spec(), stepped=True, **unused)
 
 
 @dataclass(frozen=True)
@@ -129,6 +148,9 @@ class BrokerSettings(ConnectionSettings):
         "HOST:PORT",
     )
     advertise: str | None = setting(None, "The address at which others reach --bind, as through NAT.", "HOST:PORT")
+    relay_port: Annotated[int, Meta(ge=1, le=65534)] | None = setting(
+        None, "Open this port and the next for a vector env. Default: two free ones if --bind has port 0.", "PORT"
+    )
     insecure: bool = setting(False, "Face the network without --keys.")
 
 

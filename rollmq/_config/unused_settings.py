@@ -15,6 +15,7 @@ from rollmq._config.per_command_settings import (
     EvalSettings,
     SamplerSettings,
     SampleSettings,
+    VectorSettings,
 )
 from rollmq.schemas.settings import (
     ConnectionSettings,
@@ -28,6 +29,10 @@ from rollmq.schemas.settings import (
 log = logging.getLogger("rollmq")
 
 _ONLY_WATCH = (ConnectionSettings, FleetSettings, DashboardSettings)  # those of `status`, `tasks` and `dashboard`
+_OF_SAMPLING = (
+    *("horizon", "lag", "stream", "max_lag", "batch_steps", "reseed_steps", "compress", "listen", "rllink"),
+    *("info_keys", "episode_keys", "critic_only", "policy", "engine", "worker_device"),
+)
 
 
 class Facts(NamedTuple):
@@ -64,6 +69,10 @@ def _switched_off(value: Any) -> bool:
 
 
 def _rules(s: Any, facts: Facts) -> Iterator[Rule]:
+    if isinstance(s, VectorSettings):
+        yield Rule(
+            True, _OF_SAMPLING, "a vector env makes no batches, and its caller chooses the actions and the seeds"
+        )
     if isinstance(s, SamplingSettings):
         yield from _sampling_rules(s, facts)
     if isinstance(s, DeploySettings):

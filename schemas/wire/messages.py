@@ -70,6 +70,7 @@ class Identity(Struct, frozen=True):
     spec_revision: int = 0
     wrappers: tuple[str, ...] = ()  # that its own command line names
     pair: str = ""  # it shares this with the process that evaluates beside it, also after either is replaced
+    step_protocol: int = 0  # the version in which it takes actions from the learner, or 0 if it cannot
 
 
 class Failure(Struct, frozen=True):
@@ -100,6 +101,8 @@ class Report(Struct, frozen=True, tag="report"):
     leaving: bool = False
     version: int = 0  # of the order that it last worked on
     fingerprint: Fingerprint | None = None  # until it is admitted, and after that if it has changed
+    answering: bool = False  # it is at work on a request
+    inexact_causes: tuple[str, ...] = ()  # as in a data message, for a run that has none
 
 
 class Busy(Struct, frozen=True, tag="busy"):
@@ -126,6 +129,7 @@ class Broker(Struct, frozen=True, tag="broker"):
     front: str
     back: str
     key: str = ""  # its public one, if it encrypts
+    relay: tuple[str, str] | None = None  # a further front and back, between which messages pass both ways
 
 
 class NewTasks(Struct, frozen=True, tag="tasks"):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 
+import msgspec
+
 import rollmq
 from rollmq._api.startup import fingerprint_of
 from rollmq._config.loading import check_env
@@ -18,6 +20,7 @@ from rollmq.learner.collection.fleet.membership import LearnerIdentity
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.learner.export.torch_serialisation import TorchDeserialiser
+from rollmq.learner.stepping.stepper import Stepper
 from rollmq.native import kernels_version
 from rollmq.schemas.env_arguments import left_out
 from rollmq.schemas.errors import Error
@@ -25,6 +28,7 @@ from rollmq.schemas.policy_file import TORCH_PREFIX
 from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import Broker, Death, Identity, RunState
 from rollmq.schemas.wire.run_spec import SPEC_REVISION
+from rollmq.schemas.wire.step_messages import STEP_PROTOCOL
 from rollmq.workers import protocol
 from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.handle import NO_OBSERVER
@@ -32,6 +36,7 @@ from rollmq.workers.envs.pools import InlinePool
 from rollmq.workers.inference.loading import load_network
 from rollmq.workers.rollout import fast_path, loop
 from rollmq.workers.rollout.loop import Rollout
+from rollmq.workers.stepping.server import StepServer
 from rollmq.workers.supervision.watchdog import Watchdog
 from rollmq.workers.user_code.importing import find_policy_factory
 from rollmq.workers.user_code.shared_state import StateWatch
@@ -120,7 +125,7 @@ class SlowedRollout(Rollout):
 
 
 def is_inside_fast_order(worker):
-    return bool(worker.session and getattr(worker.session.source, "inside_fast_order", False))
+    return getattr(getattr(worker.session, "source", None), "inside_fast_order", False)
 
 
 class Fleet:
@@ -138,6 +143,7 @@ class Fleet:
             itertools.count(),
             TorchDeserialiser("cpu", find_policy_factory(make_policy)),
         )
+        self.broker = Broker("front", "back", relay=("relay front", "relay back"))
         self.status, self.fast_path_events = LiveStatus(), collections.Counter()
         self.restart_learner(SamplerProgress(initial_snapshot(settings.spec())), None)
         for _ in range(workers):
@@ -153,17 +159,19 @@ class Fleet:
         factory = resolve(env, {}, local=False, wrappers=wrappers) if env else self.factory
 
         def rollout(spec):
-            watch = StateWatch(factory, spec, partial(try_copies, factory, spec, Watchdog())) if self.watch else None
+            trial = partial(try_copies, factory, msgspec.structs.replace(spec, stepped=False), Watchdog())
+            watch = StateWatch(factory, spec, trial) if self.watch else None
             pool = InlinePool(factory, spec, Watchdog(), watch or NO_OBSERVER)
+            if spec.stepped:
+                return StepServer(spec, ShuffledPool(pool, self.rng) if self.faults.shuffle else pool)
             if not self.faults.shuffle:
                 return Rollout(spec, pool)
             if self.rng.random() < self.faults.shuffle:
                 return Rollout(spec, ShuffledPool(pool, self.rng))
             return SlowedRollout(spec, pool, self.rng, self.fast_path_events)
 
-        identity = Identity(
-            name, "here", 0, **{"kernels": kernels_version(), "spec_revision": SPEC_REVISION} | identity
-        )
+        current = {"kernels": kernels_version(), "spec_revision": SPEC_REVISION, "step_protocol": STEP_PROTOCOL}
+        identity = Identity(name, "here", 0, **current | identity)
         self.workers[name] = protocol.Worker(identity, rollout, self.fetch)
         return name
 
@@ -194,7 +202,7 @@ class Fleet:
         self.now += TICK
         self.inject_faults()
         coordinator = self.coordinator
-        coordinator.receive(Broker("front", "back"), self.now)
+        coordinator.receive(self.broker, self.now)
         for data in self.take("learner"):
             if isinstance(data, bytes):
                 coordinator.receive(messages.decode(data), self.now)
@@ -217,7 +225,13 @@ class Fleet:
     def serve(self, name, worker):
         for data in self.take(name):
             worker.receive(messages.decode(data))
-        if session := worker.session:
+        if isinstance(session := worker.session, protocol.StepSession):
+            self.answer(name, session)
+            if not (session.server.answering or session.server.building):
+                session.server.inspect()
+            if report := session.report(self.now):
+                self.post("learner", messages.encode(report))
+        elif session:
             if isinstance(session.source, SlowedRollout):
                 calls, seconds = self.rng.randint(1, 2), 10
             else:
@@ -229,6 +243,16 @@ class Fleet:
                 session.outbox.send(lambda frames: self.post("learner", [bytes(frame) for frame in frames]))
             if report := session.report(self.now):
                 self.post("learner", messages.encode(report))
+
+    def answer(self, name, session):
+        replies = [session.take(data) for data in self.take(f"{name} requests")]
+        for _ in range(self.rng.randint(1, 3000) if self.faults.shuffle else 1_000_000):
+            if session.server.answering or session.server.building:
+                replies.append(session.work(0, lambda: self.now))
+            else:
+                break
+        for reply in filter(None, replies):
+            self.post("caller", (name, reply))
 
     def inject_faults(self):
         rng, faults, names = self.rng, self.faults, list(self.workers)
@@ -242,14 +266,14 @@ class Fleet:
         if len(names) < 5 and rng.random() < faults.join:
             self.join()
 
-    def wait(self, result, order=-1, timeout=None):
+    def wait(self, result, order=-1, timeout=None, pause=None):
         deadline = self.now + (timeout or 3000)
         while (found := result()) is None:
             if self.coordinator.failures.error:
                 raise self.coordinator.failures.error
             if self.now > deadline:
                 raise TimeoutError(f"no batch; notices: {self.notices[-3:]}")
-            self.tick()
+            (pause or self.tick)()
         return found
 
     def collect(self, submission, timeout):
@@ -258,6 +282,28 @@ class Fleet:
         for order in later:
             self.coordinator.issue(order)
         return self.wait(lambda: self.finished.get(first.number), timeout=timeout)
+
+
+class MemoryLink:
+    """Stands in for the sockets of a vector env. Time passes while no reply comes, and under faults also at random."""
+
+    def __init__(self, fleet):
+        self.fleet = fleet
+
+    def connect(self, brokers):
+        pass
+
+    def send(self, worker, data):
+        self.fleet.post(f"{worker} requests", data)
+
+    def receive(self, wait):
+        fleet = self.fleet
+        for name, worker in fleet.workers.items():
+            if worker.session and fleet.paused.get(name, 0) <= fleet.now:
+                fleet.answer(name, worker.session)
+        if not (replies := fleet.take("caller")) or (fleet.faults.crash and fleet.rng.random() < 0.1):
+            fleet.tick()
+        return replies
 
 
 class MemorySampler(rollmq.Sampler):
@@ -297,11 +343,16 @@ class StartedInMemory:
         progress = resumed.progress if resumed else SamplerProgress(self.fleet.coordinator.order_tracker.snapshot)
         self.fleet.restart_learner(progress, resumed and resumed.spaces, fingerprint=fingerprint_of(env, settings))
         self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings, load_network, policy_args))
+        self.stepper = None
+        if settings.spec().stepped:
+            self.stepper = Stepper(self.fleet, MemoryLink(self.fleet), lambda: self.fleet.now)
         beside = evaluation and StartedInMemory(env, evaluation, make_policy=make_policy, policy_args=policy_args)
         self.evaluation_sampler = beside and beside.sampler
 
     def close(self):
         self.sampler.closed = True
+        if self.stepper:
+            self.stepper.closed = True
         for worker in self.fleet.workers.values():
             worker.end()
 

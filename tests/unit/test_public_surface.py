@@ -3,8 +3,10 @@
 import dataclasses
 import inspect
 
+import gymnasium
 import torch
 import typer
+from stable_baselines3.common.vec_env import VecEnv
 
 import rollmq
 from rollmq._api.loaded_policy import LoadedPolicy
@@ -26,7 +28,7 @@ def parameters(name, function):
 
 def python_surface():
     returned = {"Iteration": Iteration, "LoadedPolicy": LoadedPolicy, "Result": Result}
-    offered = {name: getattr(rollmq, name) for name in rollmq.__all__}
+    offered = {name: getattr(rollmq, name) for name in (*rollmq.__all__, "SB3VecEnv")}
     yield from (f"algorithms.{name}" for name in algorithms.__all__)
     for name in algorithms.__all__:
         if inspect.isfunction(function := getattr(algorithms, name)):
@@ -36,7 +38,8 @@ def python_surface():
         if name not in (*returned, "Batch") and not name.endswith(("Error", "Timeout")):  # users make none of those
             yield from parameters(name, value)
         if inspect.isclass(value):
-            base = next((base for base in (torch.nn.Module, OSError, Exception) if issubclass(value, base)), object)
+            theirs = torch.nn.Module, gymnasium.vector.VectorEnv, VecEnv, OSError, Exception
+            base = next((base for base in theirs if issubclass(value, base)), object)
             for attribute in {*dir(value), *getattr(value, "__dataclass_fields__", ())} - set(dir(base)):
                 if not attribute.startswith("_"):
                     yield f"{name}.{attribute}"

@@ -13,9 +13,8 @@ from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.episode_values import SUCCESS
 from rollmq.schemas.wire.orders import Task
+from rollmq.schemas.wire.step_messages import TERMINATED, TRUNCATED
 from rollmq.workers.info_values import as_success, find
-
-TERMINATED, TRUNCATED = 1, 2  # the bits of an end code
 
 
 class EnvSpec(msgspec.Struct, frozen=True):

@@ -108,6 +108,11 @@ class Factory:
         return env
 
 
+def build_from_list(makers: Sequence[Callable[[], Any]], slot: int) -> Any:
+    """The factory for a list with a function for each env."""
+    return makers[slot]()
+
+
 def _overridden(keywords: dict[str, Any], given: dict[str, Any], slot: int) -> dict[str, Any]:
     """The user's arguments, under those that rollmq gives. Only the first env warns of a clash."""
     for name in sorted(keywords.keys() & given.keys()) if slot == 0 else ():

@@ -23,7 +23,7 @@ class GymnasiumAdapter:
         elif spec.max_episode_steps:
             raise SpaceError("--max-episode-steps needs an env that derives from gymnasium.Env")
         self._env, self._keys = env, (MASK, *named_keys(spec))
-        self._trim = trim_info
+        self._trim, self._stepped = trim_info, spec.stepped
         if not trim_info:
             self.step = env.step  # type: ignore[method-assign]
         observed = kept_space(env.observation_space, spec)
@@ -31,7 +31,10 @@ class GymnasiumAdapter:
         self.env_spec = EnvSpec("single", spaces, bool(find_attribute(env, "replayable", True)))
 
     def reset(self, sub_envs: Sequence[int], seeds: Sequence[int] | None, tasks: Sequence[Task | None]) -> Any:
-        return self._trimmed(reset_with(self._env, seeds[0] if seeds else None, tasks[0]))
+        seed = seeds[0] if seeds else None
+        if self._stepped and tasks[0] is not None:  # a caller's options are no task
+            return self._env.reset(seed=seed, options=tasks[0])
+        return self._trimmed(reset_with(self._env, seed, tasks[0]))
 
     def step(self, action: Any) -> Any:
         return self._trimmed(self._env.step(action))

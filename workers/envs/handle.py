@@ -19,7 +19,8 @@ from rollmq.workers.envs.gymnasium_adapter import GymnasiumAdapter
 from rollmq.workers.envs.pettingzoo_adapter import PettingZooAdapter
 from rollmq.workers.envs.vector_adapter import VectorEnvAdapter
 from rollmq.workers.envs.wrapping.observations import with_changed_observations
-from rollmq.workers.supervision.watchdog import STEP
+from rollmq.workers.stepping.env_calls import EnvCalls
+from rollmq.workers.supervision.watchdog import RESET, STEP
 from rollmq.workers.user_code import file_modules
 from rollmq.workers.user_code.lasting_state import normalisers
 
@@ -81,12 +82,12 @@ NO_OBSERVER = EnvObserver()
 
 
 class EnvHandle:
-    """`calls` is indexed by BUILD, RESET and STEP. Each takes one argument."""
+    """`calls` is indexed by BUILD, RESET, STEP and ACCESS. Each takes one argument."""
 
     def __init__(self, factory: Factory, slot: int, spec: RunSpec, observer: EnvObserver = NO_OBSERVER) -> None:
         self.slot, self._factory, self._spec, self._observer = slot, factory, spec, observer
         self._env: Any = None
-        self.calls: list[Any] = [self._build, self._reset, None]
+        self.calls: list[Any] = [self._build, self._reset, None, None]
 
     def _build(self, _: None) -> EnvSpec:
         if self._env is None:  # a lease that is only renewed keeps its env
@@ -95,13 +96,16 @@ class EnvHandle:
             seconds = time.monotonic() - started
             self._adapter = with_changed_observations(_adapt(self._env, self._spec), self._spec, self.slot)
             self.calls[STEP] = self._adapter.step
+            if self._spec.stepped:
+                calls = EnvCalls(self._env, self._adapter)
+                self.calls[RESET:] = calls.reset, calls.step, calls.access
             self._adapter.env_spec = self._with_code(self._adapter.env_spec, env_classes(self._env))
             replayable = self._adapter.env_spec.replayable and not self._spec.no_replay
             self._observer.built(self.slot, self._env, self.calls, replayable, seconds)
         return self._adapter.env_spec
 
     def _with_code(self, env_spec: EnvSpec, classes: list[type]) -> EnvSpec:
-        if not self.slot:
+        if not (self.slot or self._spec.stepped):
             _warn_of_habits(classes)
         code = self._factory.code
         fingerprint = code.fingerprint(classes, self._factory.arguments(self._spec))
@@ -140,6 +144,8 @@ def _warn_of_habits(classes: list[type]) -> None:
 def _adapt(env: Any, spec: RunSpec) -> Adapter:
     if type(getattr(env, "observation_space", None)).__module__.startswith("gym."):
         raise SpaceError("it is an env of the old `gym` package. Port it to Gymnasium, or wrap it with Shimmy")
+    if spec.stepped and not isinstance(env, gymnasium.Env):
+        raise SpaceError(f"each env of a vector env must be a gymnasium.Env, and this is a {type(env).__name__}")
     many_agents = callable(getattr(env, "action_space", None))
     if spec.agent_policies and not many_agents:
         raise SpaceError("--agent-policy needs a PettingZoo env")
@@ -152,5 +158,5 @@ def _adapt(env: Any, spec: RunSpec) -> Adapter:
     if many_agents:
         return PettingZooAdapter(env, spec)
     if all(hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step")):
-        return GymnasiumAdapter(env, spec, trim_info=spec.concurrency == "processes")
+        return GymnasiumAdapter(env, spec, trim_info=spec.concurrency == "processes" and not spec.stepped)
     raise SpaceError(f"the factory returned {env!r:.80}, which is neither a Gymnasium nor a PettingZoo env")

@@ -38,7 +38,7 @@ class InlinePool:
     ) -> None:
         self._factory, self._spec, self.watchdog, self._observer = factory, spec, watchdog, observer
         self.envs: dict[int, EnvHandle] = {}
-        self._queues: list[list[tuple[Any, Any]]] = [[], [], []]
+        self._queues: list[list[tuple[Any, Any]]] = [[], [], [], []]
 
     def submit(self, call: int, calls: Calls) -> None:
         self._queues[call] += calls

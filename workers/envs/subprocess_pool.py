@@ -18,9 +18,9 @@ import msgspec
 
 from rollmq.schemas.errors import Error
 from rollmq.schemas.pausable_clock import PausableClock
+from rollmq.schemas.wire import plain_values
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.envs import subprocess_codec
 from rollmq.workers.envs.adapter import EnvSpec
 from rollmq.workers.envs.handle import EnvFailure, EnvHandle, Verdict, failure_of
 from rollmq.workers.envs.pools import Calls
@@ -91,12 +91,12 @@ class ProcessPool:
                 self._watchdog.leave()
             child.job = call, caller, self._clock.advance(time.monotonic())
             self._selector.register(child.pipe, selectors.EVENT_READ, child)
-            child.send(subprocess_codec.encode((call, argument)))
+            child.send(plain_values.encode((call, argument)))
 
     def results(self, wait: float) -> Iterator[tuple[int, Calls]]:
         for key, _ in self._selector.select(wait):
             try:
-                failed, seconds, result, *verdict = subprocess_codec.decode(key.data.pipe.recv_bytes())
+                failed, seconds, result, *verdict = plain_values.decode(key.data.pipe.recv_bytes())
             except (EOFError, OSError):
                 yield self._crashed(key.data, "")
                 continue
@@ -165,20 +165,20 @@ def _serve(pipe: Connection, crash_report_fd: int) -> bool:
         handle = EnvHandle(factory, slot, spec, watch)
     except Error as error:
         pipe.recv_bytes()
-        pipe.send_bytes(subprocess_codec.encode((True, 0.0, failure_of(error, "build"))))
+        pipe.send_bytes(plain_values.encode((True, 0.0, failure_of(error, "build"))))
         return True
     with contextlib.suppress(EOFError, OSError, KeyboardInterrupt):
         while True:
-            call, argument = subprocess_codec.decode(pipe.recv_bytes())
+            call, argument = plain_values.decode(pipe.recv_bytes())
             try:
                 started = time.perf_counter()
                 result = handle.calls[call](argument)
                 seconds = time.perf_counter() - started
                 result = msgspec.msgpack.encode(result) if call == BUILD else result
                 verdict = watch.verdict()
-                answer = subprocess_codec.encode((False, seconds, result, *(verdict if any(verdict) else ())))
+                answer = plain_values.encode((False, seconds, result, *(verdict if any(verdict) else ())))
             except (Exception, SystemExit) as error:
-                answer = subprocess_codec.encode((True, 0.0, failure_of(error, CALLS[call])))
+                answer = plain_values.encode((True, 0.0, failure_of(error, CALLS[call])))
             pipe.send_bytes(answer)
     stop.cancel()
     return handle.close()

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollmq.schemas.errors import Error, SpaceError
-from rollmq.schemas.fingerprint import Fingerprint, differing, listed
+from rollmq.schemas.fingerprint import listed
 from rollmq.schemas.rows import policy_layouts
-from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.messages import Failure
 from rollmq.schemas.wire.orders import Lease
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import EnvSpec
 from rollmq.workers.envs.handle import EnvFailure
 from rollmq.workers.envs.pools import Pool
+from rollmq.workers.leased_envs import LeasedEnvs
 from rollmq.workers.rollout.buffer import RolloutBuffer
 from rollmq.workers.rollout.buffer_view import BufferView
 from rollmq.workers.rollout.instance import RESTING, WORKING, Instance, State
@@ -25,26 +24,14 @@ from rollmq.workers.supervision.watchdog import BUILD
 log = logging.getLogger("rollmq")
 
 
-class InstanceSet:
+class InstanceSet(LeasedEnvs):
     def __init__(self, spec: RunSpec, pool: Pool) -> None:
-        self._spec, self._pool = spec, pool
-        self.env_spec: EnvSpec | None = None  # of the first env that was built
-        self.fingerprint: Fingerprint | None = None
+        super().__init__(spec, pool)
         self.buffers: list[RolloutBuffer] = []  # one for each policy
-        self.build_seconds: dict[int, float] = {}  # by token
-        self.failures: dict[int, Failure] = {}  # by slot
         self.by_slot: dict[int, Instance] = {}
         self._by_state: list[dict[Instance, None]] = [{} for _ in State]  # each in the order of entering the state
         self._new_failures: list[tuple[Instance, EnvFailure]] = []
-        self._building_since, self._warned_of_counters = 0.0, False
-
-    @property
-    def spaces(self) -> EnvSpaces | None:
-        return self.env_spec.spaces if self.env_spec else None
-
-    @property
-    def replayable(self) -> bool:
-        return not self.env_spec or self.env_spec.replayable
+        self._warned_of_counters = False
 
     @property
     def building(self) -> bool:
@@ -84,11 +71,7 @@ class InstanceSet:
     def finish_build(self, instance: Instance, env_spec: EnvSpec) -> None:
         if self.env_spec is None:
             self.buffers = [RolloutBuffer(layouts) for layouts in policy_layouts(env_spec.spaces, self._spec)]
-            self.env_spec = env_spec
-        if (env_spec.kind, env_spec.spaces) != (self.env_spec.kind, self.env_spec.spaces):
-            raise SpaceError("its spaces differ from those of the other slots")
-        if env_spec.fingerprint != self.fingerprint:
-            self._add_fingerprint(env_spec.fingerprint)
+        self._check_built(env_spec)
         instance.attach(WRITERS[env_spec.kind](instance.slot, self._spec, env_spec, self.buffers))
         if env_spec.counters and instance.skips_steps and not self._warned_of_counters:
             self._warned_of_counters = True
@@ -98,15 +81,7 @@ class InstanceSet:
                 listed([f"self.{name}" for name in env_spec.counters]),
             )
         self.move(instance, State.BUILT)
-        now = time.monotonic()
-        self.build_seconds[instance.lease.token], self._building_since = now - self._building_since, now
-
-    def _add_fingerprint(self, new: Fingerprint) -> None:
-        """An env in a process of its own loads the code as it is when that process starts."""
-        known = self.fingerprint or new
-        if (edited := differing(known.files, new.files)) and not self._spec.allow_other_code:
-            raise Error(f"its code was edited during the run ({listed(edited)}). Continue with --resume")
-        self.fingerprint = known.merged(new)
+        self._note_ready(instance.lease.token)
 
     def drop(self, slots: list[int]) -> None:
         self._release(slots)

@@ -115,6 +115,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     keys: Credentials | None = None
     policy: PolicySource = PolicySource()
     drain: float = 2.0  # the seconds after SIGTERM in which to finish an env call and deliver
+    learner_address: str = ""  # where a local run takes replies to its requests, with no broker between
     # The supervisor fills in the rest.
     policy_cache: str = ""  # a folder that the workers of one machine share
     pair: str = ""  # as in `Identity`

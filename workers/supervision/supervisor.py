@@ -68,6 +68,11 @@ class Supervisor:
         self._children.append(Child("Redis", self.tree_tag, server.command, server.config))
         return server.url
 
+    @property
+    def private_address(self) -> str:
+        """For a ZeroMQ socket that no other user can reach."""
+        return f"ipc://{self._folder}/steps"
+
     def add_broker(self, url: str, run: str) -> None:
         arguments = json.dumps({"url": url, "run": run}).encode()
         self._children.append(Child("broker", self.tree_tag, python_command("rollmq.brokers"), arguments))

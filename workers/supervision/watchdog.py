@@ -6,8 +6,8 @@ It works where a heartbeat thread would not: while an env holds the GIL, and aft
 import mmap
 from typing import NamedTuple
 
-CALLS = ("build", "reset", "step", "close")
-BUILD, RESET, STEP, CLOSE = range(4)
+CALLS = ("build", "reset", "step", "call", "close")
+BUILD, RESET, STEP, ACCESS, CLOSE = range(5)
 SLOT, _CALL, _SERIAL, _TIMEOUT_MS, _EVALUATES = range(5)
 BYTES = 40
 

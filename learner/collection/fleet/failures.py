@@ -87,4 +87,4 @@ class FailureHandler:
         return works_elsewhere and not worker.steps and not worker.local
 
     def _delivered(self, slot: int) -> int:
-        return self._order_tracker.histories[slot].position.step
+        return self._order_tracker.delivered(slot)

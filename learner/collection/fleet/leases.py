@@ -65,18 +65,12 @@ class LeaseTable:
 
     def _movable(self, worker: WorkerState) -> list[int]:
         """The instances that are not built yet, and those that rest and can be restored exactly and soon."""
-        order_tracker = self._order_tracker
-        exact = worker.report.replayable and not order_tracker.snapshot.drops.inexact_restarts
-        never_rests = len(order_tracker.orders) > 1 or order_tracker.stream  # orders are given ahead
         seconds = {}
         for slot, token in worker.tokens.items():
             if token not in worker.build_seconds:
                 seconds[slot] = 0.0
-            elif not order_tracker.owes(slot) or (exact and never_rests):
-                lease = order_tracker.lease(slot, token)
-                if not lease.no_log and (exact or not lease.log):
-                    replayed_steps = lease.position.step - lease.position.seeded_at if lease.log else 0
-                    seconds[slot] = worker.build_seconds[token] + replayed_steps * worker.report.step_seconds
+            elif (steps := self._order_tracker.steps_to_restore(slot, worker.report.replayable)) is not None:
+                seconds[slot] = worker.build_seconds[token] + steps * worker.report.step_seconds
         cheap = [slot for slot in seconds if seconds[slot] < MOVE_SECONDS]
         return sorted(cheap, key=lambda slot: (seconds[slot] == 0, slot))
 

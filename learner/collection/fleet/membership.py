@@ -17,6 +17,7 @@ from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.messages import Broker, Busy, Report
 from rollmq.schemas.wire.run_spec import VARYING_REVISION
+from rollmq.schemas.wire.step_messages import STEP_PROTOCOL
 from rollmq.schemas.wire.wrapper_calls import same_wrappers, wrapper_flags
 
 BROKER_TIMEOUT = 2.0
@@ -49,6 +50,7 @@ class Membership:
         self._leases, self.exactness, self.notices = leases, exactness, notices
         self.workers: dict[str, WorkerState] = {}  # gateways too
         self.brokers: dict[Broker, float] = {}  # when each was last heard
+        self._refused_brokers: set[Broker] = set()
         self.spaces: EnvSpaces | None = None  # those of the first worker that is admitted
         self.layouts: list[PolicyLayouts] = []
         self.changed = False  # whether the fleet should get a new run state at once
@@ -100,11 +102,24 @@ class Membership:
         }
 
     def hear_broker(self, broker: Broker, now: float) -> None:
+        if self._spec.stepped:
+            if not broker.relay:
+                self._refuse_broker(broker)
+                return
+            broker = Broker(*broker.relay, broker.key)
         if broker not in self.brokers:
             self.changed = True
             for worker in self.workers.values():
                 worker.hasten_resend(now)
         self.brokers[broker] = now
+
+    def _refuse_broker(self, broker: Broker) -> None:
+        if broker not in self._refused_brokers:
+            self._refused_brokers.add(broker)
+            self.notices.append(
+                f"Refused the broker at {broker.front}: it has no relay, which a vector env needs. Start it with "
+                "--relay-port, and upgrade its rollmq if that lacks the flag"
+            )
 
     def hear_busy(self, busy: Busy, now: float) -> None:
         if worker := self.workers.get(busy.worker):
@@ -146,6 +161,8 @@ class Membership:
         elif worker.is_gateway:
             self._leases.grant_block(worker, self.gateways)
             self.changed = True
+        elif self._spec.stepped and identity.step_protocol != STEP_PROTOCOL:
+            self.refuse(worker, "its rollmq cannot take a vector env's actions. Install the learner's release there")
         elif ours and theirs and ours != theirs:
             self.refuse(worker, f"its env is {theirs} and the run's is {ours}, so their spaces and rows would differ")
         elif self._kernels and identity.kernels != self._kernels:

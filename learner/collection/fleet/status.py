@@ -19,7 +19,8 @@ def waiting(coordinator: Coordinator, commands: Mapping[str, str], now: float) -
     workers = [worker for worker in coordinator.membership.workers.values() if not worker.refusal]
     if coordinator.leases.free:
         return _for_a_lease_holder(coordinator, workers, commands, now)
-    if not coordinator.membership.brokers:
+    direct = coordinator.spec.stepped and all(worker.local for worker in workers)
+    if not (coordinator.membership.brokers or direct):
         return Waiting(f"a broker. Start one with: {commands['broker']}", True)
     return _for_a_worker(coordinator, workers, now) or _for_steps(coordinator, now)
 
@@ -43,7 +44,8 @@ def _for_a_worker(coordinator: Coordinator, workers: list[WorkerState], now: flo
     for worker in workers:
         if worker.missing_since is not None and now - worker.missing_since > 2:
             fronts = ", ".join(broker.front for broker in coordinator.membership.brokers)
-            what = f"fragments that worker {worker.label} has sent. Can it, and this machine, reach {fronts}?"
+            lost = "an answer from worker {}" if coordinator.spec.stepped else "fragments that worker {} has sent"
+            what = f"{lost.format(worker.label)}. Can it, and this machine, reach {fronts or 'each other'}?"
             return Waiting(what, True)
     for worker in workers:
         if worker.tokens and (silence := now - worker.heard_at) > max(coordinator.settings.worker_timeout / 3, 1):
@@ -77,7 +79,7 @@ def fleet_status(coordinator: Coordinator) -> dict[str, Any]:
     return {
         "slots": len(spec.instances) * spec.instance_size,
         "slots_without_worker": len(coordinator.leases.free) * spec.instance_size,
-        "steps": coordinator.order_tracker.snapshot.steps(spec),
+        "steps": coordinator.order_tracker.steps,
         "brokers": sorted(broker.front for broker in membership.brokers),
         "workers": [_figures(one) | {"slots": len(one.tokens) * spec.instance_size} for one in workers],
         "gateways": [_figures(one) | {"ports": one.identity.ports} for one in membership.gateways],

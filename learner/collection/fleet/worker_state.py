@@ -39,6 +39,7 @@ class WorkerState:
     # Its data messages.
     received: int = 0
     unacknowledged_bytes: int = 0
+    unanswered: bool = False  # a request is, although the worker is not at work
     missing_since: float | None = None
     resends: int = 0
     resend_at: float = math.inf
@@ -83,9 +84,14 @@ class WorkerState:
         self.received, self.missing_since, self.resend_delay = number, None, RESEND_SECONDS
         self._note_gap(now)
 
+    def note_unanswered(self, unanswered: bool, now: float) -> None:
+        if unanswered != self.unanswered:
+            self.unanswered = unanswered
+            self.note_arrival(self.received, now)
+
     def _note_gap(self, now: float) -> None:
         """The learner asks for resends, and no timer in the worker does, so a stalled learner is never flooded."""
-        if self.report.sent <= self.received:
+        if self.report.sent <= self.received and not self.unanswered:
             self.missing_since, self.resend_at = None, math.inf
         elif self.missing_since is None:
             self.missing_since, self.resend_at = now, now + self.resend_delay

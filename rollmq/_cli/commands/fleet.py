@@ -71,4 +71,5 @@ def run_broker(keywords: dict[str, Any]) -> None:
     if settings.advertise and not (port and proxy.parse_bind(settings.advertise, "--advertise")[1]):
         raise UsageError("--advertise needs fixed ports. Give it and --bind a port other than 0.")
     reach(url, settings.connect_timeout)
-    proxy.serve(url, settings.run, settings.bind, settings.advertise or "", keys)
+    relay_port = settings.relay_port or (None if port else 0)  # fixed ports are planned, so none is added unasked
+    proxy.serve(url, settings.run, settings.bind, settings.advertise or "", keys, relay_port)

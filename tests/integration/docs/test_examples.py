@@ -38,6 +38,7 @@ PRINTS = {
     "navigation.py": r"1: -[12]\.\d before, -[12]\.\d after",
     "own_ppo.py": r"Return: ([89]|[1-9]\d+)\.\d+",
     "reinforce.py": r"[1-9]\d\.\d+",
+    "single_file_ppo.py": r"2048 steps: mean return [2-9]\d\.\d, KL 0\.\d+",
     "spread.py": r"Each agent earns -[1-5]\d\.\d in an episode\.",
     "tictactoe.py": r"It won [1-9]\d of 100 games against a random player\.",
     "twisted_service.py": (

@@ -81,7 +81,7 @@ ALWAYS_HEEDED = """
     procs prometheus ranks record redis resume rllink run seed self_play set spaces_from steps stochastic stream tasks
     engine tensorboard threads video wait worker_timeout
     critic_only drop_obs episode_keys eval_every frame_stack init_from keep_every mlflow policy_args stop_at wandb
-    max_items wrappers direction metric parallel prune seeds space trials
+    max_items relay_port wrappers direction metric parallel prune seeds space trials
 """
 
 

@@ -126,7 +126,12 @@ class _ChangedAdapter:
 
 
 class _SingleAgent(_ChangedAdapter):
-    _stacks: Arrays | None = None
+    def __init__(self, inner: Adapter, spec: RunSpec) -> None:
+        super().__init__(inner, spec)
+        self._stacks: Arrays | None = None
+        # The caller of a vector env takes texts and sequences as an env gives them, without padding.
+        space = self._frames[0].space
+        self._unpadded = layout(space, "obs") if spec.stepped and space.varies else None
 
     def reset(self, sub_envs: Sequence[int], seeds: Sequence[int] | None, tasks: Sequence[Task | None]) -> Any:
         self._stacks = None
@@ -137,6 +142,8 @@ class _SingleAgent(_ChangedAdapter):
 
     def _changed(self, obs: Any, *rest: Any) -> tuple:
         self._stacks = self._frames[0].pushed(self._stacks, obs)
+        if self._unpadded:
+            return self._unpadded.each_value([array[None] for array in self._stacks])[0], *rest
         return self._frames[0].layout.nest(self._stacks), *rest
 
 

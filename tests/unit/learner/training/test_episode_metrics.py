@@ -12,9 +12,8 @@ import pytest
 import rollmq
 from rollmq.learner.training.episode_statistics import EpisodeStatistics, episode_metrics, update_statistics
 from rollmq.learner.training.evaluation import evaluate_policy
-from rollmq.schemas.wire import messages
+from rollmq.schemas.wire import messages, plain_values
 from rollmq.schemas.wire.episode_values import parse_episode_keys
-from rollmq.workers.envs import subprocess_codec
 from rollmq.workers.envs.gymnasium_adapter import GymnasiumAdapter
 from rollmq.workers.rollout.fast_path import FastPath
 from support.envs.batched import MODES, Counter, Homemade, vector
@@ -165,7 +164,7 @@ def test_only_data_leaves_an_env_in_a_process_of_its_own():
 
     adapter = GymnasiumAdapter(Odd(), MemorySampler(Odd, episode_keys=KEYS)._sampler.spec, trim_info=True)
     adapter.reset([0], [0], [None])
-    info = subprocess_codec.decode(subprocess_codec.encode(adapter.step(0)))[-1]
+    info = plain_values.decode(plain_values.encode(adapter.step(0)))[-1]
     assert info == {"cost": 3, "parts.speed": 1, "parts.deep.t": 1, "a.b": -1, "is_success": -1}
 
 

@@ -7,8 +7,8 @@ from gymnasium import spaces
 
 import rollmq
 from rollmq._serve.policies import Question, Served
+from rollmq.schemas.wire import plain_values
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.envs import subprocess_codec
 from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.handle import EnvHandle
 from rollmq.workers.supervision.watchdog import BUILD, RESET
@@ -102,7 +102,7 @@ def test_a_dropped_value_does_not_leave_the_envs_process():
     env = counter(lambda self: {"seen": np.zeros(4), "mission": object()}, observation_space=Mission.observation_space)
     handle = EnvHandle(resolve(env, {}), 0, RunSpec(slots=1, drop_obs=("mission",), concurrency="processes"))
     handle.calls[BUILD](None)
-    obs, _ = subprocess_codec.decode(subprocess_codec.encode(handle.calls[RESET](([0], [1], [None]))))
+    obs, _ = plain_values.decode(plain_values.encode(handle.calls[RESET](([0], [1], [None]))))
     assert list(obs) == ["seen"]
 
 

@@ -15,10 +15,10 @@ from rollmq.schemas.rows import PolicyLayouts, no_rows
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import describe_both
 from rollmq.schemas.spaces.json_values import write_value
+from rollmq.schemas.wire import plain_values
 from rollmq.schemas.wire.client_protocol import Act, End, Start
 from rollmq.schemas.wire.orders import Order
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.envs import subprocess_codec
 from rollmq.workers.envs.factory import resolve
 from rollmq.workers.envs.handle import EnvHandle
 from rollmq.workers.gateway.episode_tracker import EpisodeTracker
@@ -78,9 +78,9 @@ def test_replay_notices_a_text_that_differs():
 def test_values_leave_an_envs_own_process():
     handle = EnvHandle(resolve(Traffic, {}), 0, RunSpec(slots=1, concurrency="processes"))
     handle.calls[BUILD](None)
-    obs, _ = subprocess_codec.decode(subprocess_codec.encode(handle.calls[RESET](([0], [1], [None]))))
+    obs, _ = plain_values.decode(plain_values.encode(handle.calls[RESET](([0], [1], [None]))))
     assert obs["cars"] and data_equivalence(obs, scene(obs["draw"]), exact=True)
-    assert subprocess_codec.decode(subprocess_codec.encode(np.array(WORDS))).tolist() == list(WORDS)
+    assert plain_values.decode(plain_values.encode(np.array(WORDS))).tolist() == list(WORDS)
 
 
 @pytest.mark.parametrize("kind", ["plain", "agents", "same"])

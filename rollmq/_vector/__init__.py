@@ -1,0 +1,1 @@
+"""Vector envs whose sub-envs run on workers."""

@@ -1,0 +1,95 @@
+"""An env's arguments and results as bytes, without pickle: MessagePack that also keeps NumPy's types and tuples."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from gymnasium import spaces as gym
+from msgspec import msgpack
+
+from rollmq.schemas.errors import ProtocolError, SpaceError
+from rollmq.schemas.spaces.description import Space
+from rollmq.schemas.spaces.gymnasium_spaces import describe, to_gym
+
+_ARRAY, _TUPLE, _SCALAR, _SET, _LARGE_INT, _OBJECTS, _GENERATOR, _SPACE = range(1, 9)
+_AS_THEY_ARE = {type(None), bool, float, str, bytes}
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_ARRAY_KINDS = "biufcSU"
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return msgpack.encode(_packed(value))
+    except (RecursionError, TypeError, UnicodeError, ValueError):
+        raise _not_data(value) from None
+
+
+def decode(data: bytes | memoryview) -> Any:
+    try:
+        return _decoder.decode(data)
+    except (msgspec.DecodeError, AssertionError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise ProtocolError(f"malformed value: {error}") from None
+
+
+def _not_data(value: Any) -> SpaceError:
+    return SpaceError(f"{value!r:.80} is not plain data, such as numbers, text, arrays, or lists and dicts of them")
+
+
+def _packed(value: Any) -> Any:
+    if type(value) in _AS_THEY_ARE:
+        return value
+    if isinstance(value, np.ndarray):
+        return _packed_array(value)
+    if isinstance(value, np.number | np.bool_):  # a Python number would make an env's arithmetic round otherwise
+        return msgpack.Ext(_SCALAR, msgpack.encode((value.dtype.str, (), value.tobytes())))
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        return msgpack.Ext(_LARGE_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
+    if isinstance(value, int | float | str | bytes):
+        return value
+    if isinstance(value, tuple | set | frozenset):
+        return msgpack.Ext(_TUPLE if isinstance(value, tuple) else _SET, encode(list(value)))
+    if isinstance(value, list):
+        return [_packed(item) for item in value]
+    if isinstance(value, gym.Space):
+        return msgpack.Ext(_SPACE, msgpack.encode(describe(value, "the space")))
+    if isinstance(value, Mapping):
+        return {_packed(key): _packed(item) for key, item in value.items()}
+    if isinstance(value, np.random.Generator) and type(value.bit_generator).__name__ in _BIT_GENERATORS:
+        return msgpack.Ext(_GENERATOR, encode(value.bit_generator.state))
+    if (array := np.asarray(value)).dtype == object:
+        raise _not_data(value)
+    return _packed_array(array)
+
+
+def _packed_array(array: np.ndarray) -> msgpack.Ext:
+    if array.dtype.kind in _ARRAY_KINDS:
+        return msgpack.Ext(_ARRAY, msgpack.encode((array.dtype.str, array.shape, array.tobytes())))
+    if array.dtype != object:
+        raise _not_data(array)
+    return msgpack.Ext(_OBJECTS, encode([array.shape, list(array.flat)]))
+
+
+def _unpacked(code: int, data: memoryview) -> Any:
+    if code in (_ARRAY, _SCALAR):
+        dtype, shape, raw = msgpack.decode(data)
+        array = np.frombuffer(raw, dtype)
+        return array[0] if code == _SCALAR else array.reshape(shape).copy()
+    if code == _LARGE_INT:
+        return int.from_bytes(data, signed=True)
+    if code == _SPACE:
+        return to_gym(msgpack.decode(data, type=Space))
+    content = _decoder.decode(data)
+    if code == _OBJECTS:
+        shape, items = content
+        return np.fromiter(items, object, len(items)).reshape(shape)
+    if code == _GENERATOR and content["bit_generator"] in _BIT_GENERATORS:
+        bits = getattr(np.random, content["bit_generator"])(0)
+        bits.state = content
+        return np.random.Generator(bits)
+    return {_TUPLE: tuple, _SET: set}[code](content)
+
+
+_decoder = msgpack.Decoder(ext_hook=_unpacked)

@@ -1,0 +1,47 @@
+"""What a worker tells the learner about the envs that it holds on lease."""
+
+import time
+
+from rollmq.schemas.errors import Error, SpaceError
+from rollmq.schemas.fingerprint import Fingerprint, differing, listed
+from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.wire.messages import Failure
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.adapter import EnvSpec
+from rollmq.workers.envs.pools import Pool
+
+
+class LeasedEnvs:
+    def __init__(self, spec: RunSpec, pool: Pool) -> None:
+        self._spec, self._pool = spec, pool
+        self.env_spec: EnvSpec | None = None  # of the first env that was built
+        self.fingerprint: Fingerprint | None = None
+        self.build_seconds: dict[int, float] = {}  # by token
+        self.failures: dict[int, Failure] = {}  # by slot
+        self._building_since = 0.0
+
+    @property
+    def spaces(self) -> EnvSpaces | None:
+        return self.env_spec.spaces if self.env_spec else None
+
+    @property
+    def replayable(self) -> bool:
+        return not self.env_spec or self.env_spec.replayable
+
+    def _check_built(self, env_spec: EnvSpec) -> None:
+        self.env_spec = self.env_spec or env_spec
+        if (env_spec.kind, env_spec.spaces) != (self.env_spec.kind, self.env_spec.spaces):
+            raise SpaceError("its spaces differ from those of the other slots")
+        if env_spec.fingerprint != self.fingerprint:
+            self._add_fingerprint(env_spec.fingerprint)
+
+    def _add_fingerprint(self, new: Fingerprint) -> None:
+        """An env in a process of its own loads the code as it is when that process starts."""
+        known = self.fingerprint or new
+        if (edited := differing(known.files, new.files)) and not self._spec.allow_other_code:
+            raise Error(f"its code was edited during the run ({listed(edited)}). Continue with --resume")
+        self.fingerprint = known.merged(new)
+
+    def _note_ready(self, token: int) -> None:
+        now = time.monotonic()
+        self.build_seconds[token], self._building_since = now - self._building_since, now

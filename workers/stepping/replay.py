@@ -1,0 +1,40 @@
+"""Repeats a lost env's logged calls on a fresh one, and checks each episode against its checksum."""
+
+from collections.abc import Generator
+from typing import Any
+
+from rollmq.schemas.fingerprint import listed
+from rollmq.schemas.wire import plain_values
+from rollmq.schemas.wire.step_messages import Answer, Episode, Outcome, Replay
+from rollmq.workers.envs.adapter import EnvSpec
+from rollmq.workers.envs.handle import EnvFailure
+from rollmq.workers.supervision.watchdog import ACCESS, BUILD, RESET, STEP
+
+POOL_CALLS = {"reset": RESET, "step": STEP, "autostep": STEP, "access": ACCESS}
+
+
+def repeat(replay: Replay, answer: Answer, env_spec: EnvSpec) -> Generator[tuple[int, Any], Any, Answer | EnvFailure]:
+    """Yields calls for the pool, and is sent their results.
+
+    The answer's `remark` says how the replay differed, if it did. Its `value` lists the env's attributes that count
+    across episodes, if the replay has skipped steps and so has set them back.
+    """
+    if isinstance(built := (yield BUILD, None), EnvFailure):
+        return built
+    for number, episode in enumerate([Episode(replay.prelude, 0), *replay.episodes]):
+        checksum = 0
+        for entry in episode.entries:
+            result = yield POOL_CALLS[entry.kind], (entry.kind, entry.argument, entry.generator)
+            if isinstance(result, EnvFailure):
+                if result.kind == "crashed" or not replay.episodes:
+                    return result
+                answer.remark = f"it {result.summary}"
+                return answer
+            for outcome in result[0]:
+                checksum = Outcome(*outcome).checksum
+        if number and checksum != episode.checksum:
+            answer.remark = "its observations or rewards differed"
+            return answer
+    if replay.skips_steps and env_spec.counters:
+        answer.value = plain_values.encode(listed([f"self.{name}" for name in env_spec.counters]))
+    return answer
