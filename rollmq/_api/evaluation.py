@@ -81,9 +81,8 @@ def summary_of(policy: Any, env: Any, keywords: dict[str, Any]) -> dict[str, Any
     episodes = episodes_for(given.get("episodes"), tasks)
     _check(settings, tasks, episodes, folder)
     warn_of_unused(dataclasses.replace(settings, episodes=episodes), asked)
-    if not same_env:
-        warn_of_other_env_settings(origin.settings, settings)
-    elif folder and (edited := changes_since(folder, env, settings.wrappers)):
+    warn_of_other_env_settings(origin.settings, settings)
+    if same_env and folder and (edited := changes_since(folder, env, settings.wrappers)):
         log.warning("The env has changed since the run was trained, in %s", listed(edited))
     if folder:
         save_if_resting(folder)

@@ -76,8 +76,10 @@ def check_evaluation(config: TrainerConfig, schedule: TaskSchedule) -> None:
     settings, steps = config.settings, float(config.settings.steps)
     if settings.iterations:
         steps = math.inf if config.whole_episodes else settings.iterations * settings.steps_per_batch
-    if settings.stop_at is not None and not (settings.eval_every and math.isfinite(settings.stop_at)):
-        raise UsageError("--stop-at takes a number, and compares it with an evaluation's return. Add --eval-every.")
+    if settings.stop_at is not None and not math.isfinite(settings.stop_at):
+        raise UsageError(f"--stop-at takes a number, not {settings.stop_at}. To train on, give one beyond reach.")
+    if settings.stop_at is not None and not settings.eval_every:
+        raise UsageError("--stop-at is compared with an evaluation's return. Add --eval-every.")
     for name in ("eval_every", "keep_every"):
         if (every := getattr(settings, name) or 0) > steps:
             log.warning("--%s is %d, and the run ends before that, at %d steps", name.replace("_", "-"), every, steps)

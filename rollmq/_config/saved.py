@@ -19,7 +19,7 @@ from rollmq.schemas.json_checks import as_json
 from rollmq.schemas.run_file_names import FINGERPRINT, SETTINGS, SETTINGS_FORMAT, policy_file
 from rollmq.schemas.settings import EnvSettings, TrainSettings, flag
 from rollmq.schemas.spaces.description import DEFAULT_MAX_ITEMS
-from rollmq.schemas.wire.wrapper_calls import same_wrappers, with_absolute_paths, wrapper_flags
+from rollmq.schemas.wire.wrapper_calls import parse_wrapper, same_wrappers, with_absolute_paths, wrapper_flags
 from rollmq.workers.envs.fmu.naming import PREFIX, fmu_path
 
 log = logging.getLogger("rollmq")
@@ -92,7 +92,7 @@ def changes_since(folder: Path, env: Any, wrappers: Sequence[str] = ()) -> list[
 
 
 def warn_of_other_env_settings(stored: Mapping[str, Any], settings: EnvSettings) -> None:
-    """For a policy that acts in an env which the command names, and which so gets no settings from the run."""
+    """An env that the command names gets no settings from the run, and a --wrapper replaces all of the run's."""
     left_out = [
         f"--env-arg {key}={json.dumps(value, default=repr):.40}"
         for key, value in stored["env_args"].items()
@@ -100,8 +100,9 @@ def warn_of_other_env_settings(stored: Mapping[str, Any], settings: EnvSettings)
     ]
     if stored["max_episode_steps"] and not settings.max_episode_steps:
         left_out.append(f"--max-episode-steps {stored['max_episode_steps']}")
-    if stored["wrappers"] and not settings.wrappers:
-        left_out.append(wrapper_flags(stored["wrappers"]))
+    given = {parse_wrapper(text).name for text in settings.wrappers}
+    if missing := [text for text in stored["wrappers"] if parse_wrapper(text).name not in given]:
+        left_out.append(wrapper_flags(missing))
     if left_out:
         log.warning("The policy was trained with %s, which this env gets only if you pass it", " ".join(left_out))
 

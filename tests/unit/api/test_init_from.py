@@ -126,3 +126,13 @@ def test_extending_a_run_announces_that_its_rate_goes_back_up(anneal, warnings, 
     rollmq.train(Counter, out="run", resume=True, iterations=4)
     assert caplog.text.count("lr from 0 to 0.005") == warnings == len(caplog.messages)
     assert metrics("run")[2]["lr"] == (0.005 if anneal else 0.01)
+
+
+def test_a_wrapper_that_replaces_the_runs_own_is_announced(caplog):
+    small = {"envs": 1, "horizon": 8, "iterations": 1}
+    rollmq.train("CartPole-v1", wrappers=["TimeLimit(max_episode_steps=5)"], out="source", **small)
+    for wrapper, warns in (("TimeLimit(max_episode_steps=6)", False), ("RecordEpisodeStatistics", True)):
+        caplog.clear()
+        rollmq.evaluate("source", episodes=1, wrappers=[wrapper])
+        rollmq.train(init_from="source", wrappers=[wrapper], **small)
+        assert caplog.text.count("trained with --wrapper 'TimeLimit(max_episode_steps=5)'") == 2 * warns
