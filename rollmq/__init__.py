@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rollmq._client.client import Client
     from rollmq._vector.gymnasium_env import VectorEnv
     from rollmq._vector.sb3_env import SB3VecEnv as SB3VecEnv
+    from rollmq.learner.export.imported.weight_arrays import Weights
     from rollmq.learner.policies.distribution import Distribution
     from rollmq.learner.policies.networks import Policy
     from rollmq.schemas.batch import Batch
@@ -37,6 +38,7 @@ __all__ = [
     "Timeout",
     "UsageError",
     "VectorEnv",
+    "Weights",
     "evaluate",
     "iterate",
     "load",
@@ -52,9 +54,10 @@ _LAZY = {
     "Client": "_client.client",
     "Distribution": "learner.policies.distribution",
     "Policy": "learner.policies.networks",
-    "Sampler": "_api.torch_dataset",
+    "Sampler": "_api.sampler",
     "SB3VecEnv": "_vector.sb3_env",  # not in `__all__`, so that `import *` works without Stable-Baselines3
     "VectorEnv": "_vector.gymnasium_env",
+    "Weights": "learner.export.imported.weight_arrays",
     "evaluate": "_api.evaluation",
     "iterate": "_api.training",
     "load": "_api.loading",

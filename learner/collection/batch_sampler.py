@@ -14,6 +14,7 @@ from rollmq.learner.collection.collector import Collector
 from rollmq.learner.collection.collector_thread import Submission
 from rollmq.learner.collection.snapshot import DropCounters, SamplerProgress
 from rollmq.learner.device_exactness import inexact_cause
+from rollmq.learner.export.imported.weight_arrays import is_array_list
 from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
@@ -112,9 +113,8 @@ class BatchSampler:
             return key
 
         for name, given in self._by_name(policy).items():
-            policies[name] = tuple(
-                add_graph(name, one) for one in (given if isinstance(given, list | tuple) else [given])
-            )
+            for_each_task = isinstance(given, list | tuple) and not is_array_list(given)
+            policies[name] = tuple(add_graph(name, one) for one in (given if for_each_task else [given]))
             if not policies[name]:
                 raise UsageError("The list of policies is empty. Give one policy, or one for each task.")
         if opponents is not None:
@@ -126,11 +126,12 @@ class BatchSampler:
         return progress.version
 
     def serialise(self, name: str, policy: Any) -> bytes:
-        cause = inexact_cause(self.spec.worker_device, "--worker-device")
-        if cause and not isinstance(policy, PolicyGraph):  # a loaded policy is ONNX, which runs on the CPU
-            self.note_inexact(cause)
         if not isinstance(policy, PolicyGraph):  # a saved policy may act in an env that lacks its critic's keys
             check_keys([pair.observation for pair in self.spaces.policies.values()], self.spec.critic_only)
+        policy = self.serialiser.imported(name, self.spaces.policies[name], policy)
+        cause = inexact_cause(self.spec.worker_device, "--worker-device")
+        if cause and not isinstance(policy, PolicyGraph):  # which is ONNX, and runs on the CPU
+            self.note_inexact(cause)
         return self.serialiser.for_workers(name, self.spaces.policies[name], policy)
 
     def flush(self) -> None:
@@ -144,7 +145,10 @@ class BatchSampler:
                 raise UsageError(f"Agents are mapped to policies, so publish a dict with keys from {names}.")
             return {} if policy is None else {names[0]: policy}
         if any(hasattr(value, "shape") for value in policy.values()):
-            raise UsageError("That is a state_dict. Publish the module itself, whose structure workers need too.")
+            raise UsageError(
+                "That is a state_dict. Publish the module itself, whose structure workers need too, or an MLP's "
+                "arrays as a list."
+            )
         for name in policy.keys() - set(names):
             raise UsageError(f"No agent is mapped to a policy {name!r}. {suggest(str(name), names)}")
         return policy

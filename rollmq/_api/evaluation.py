@@ -13,7 +13,7 @@ from typing import Any
 
 from rollmq._api import startup
 from rollmq._api.live_runs import resting_run, save_if_resting
-from rollmq._api.loading import Origin, load, origin_of
+from rollmq._api.loading import Origin, load, origin_of, policy_in_file
 from rollmq._api.saved_policies import past_versions, restore_run, sampler_for_saved_run
 from rollmq._config.evaluation import with_inherited
 from rollmq._config.loading import gather_asked
@@ -59,9 +59,16 @@ def evaluate(policy_or_path: Any, env: Any = None, episodes: int | None = None, 
     that run's env, unless you give another.
     """
     if isinstance(policy := policy_or_path, str | os.PathLike):
-        path = Path(policy).expanduser()
-        policy = load(path) if path.is_file() else path
+        policy = policy_at(policy)
     return Evaluation(summary_of(policy, env, settings | {"episodes": episodes}))
+
+
+def policy_at(path: str | os.PathLike) -> Any:
+    """As `summary_of` takes it."""
+    found = Path(path).expanduser()
+    if found.suffix == ".onnx" and not found.exists():
+        raise UsageError(f"There is no file {found}.")
+    return policy_in_file(found) if found.is_file() else found
 
 
 def summary_of(policy: Any, env: Any, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -57,6 +57,16 @@ def load(path: str | os.PathLike, policy: str | None = None, *, seed: int | None
     return read_policy(path, policy, seed)
 
 
+def policy_in_file(path: Path) -> LoadedPolicy | str:
+    """An ONNX file as `publish` takes it. One that rollmq did not write has no spaces, and so stays a path."""
+    try:
+        return load(path)
+    except Error:
+        if (path.parent / SETTINGS).is_file() and path.match("policy*.onnx"):  # a run's own, which is damaged
+            raise
+        return str(path)
+
+
 def read_policy(path: str | os.PathLike, policy: str | None = None, seed: int | None = None) -> LoadedPolicy:
     file = Path(path).expanduser()
     if file.is_dir():

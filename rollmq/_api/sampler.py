@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
@@ -71,9 +72,10 @@ class Sampler:
     def publish(self, policy: Any = None, tasks: Any = None, *, opponents: Any = None) -> int:
         """Sets what later batches are sampled with, and returns the new version. What is left out stays as it was.
 
-        `policy` is a torch module or a loaded policy. A list gives one to each task, and a dict one to each policy
-        name. Publishing tasks ends all running episodes. `opponents` is a list of frozen policies that act for all of
-        an episode's agents but one, in which None stands for random play.
+        `policy` is a torch module, a loaded policy, an ONNX file or its bytes, or an MLP as a list of arrays or as
+        `rollmq.Weights`. A list of policies gives one to each task, and a dict one to each policy name. Publishing
+        tasks ends all running episodes. `opponents` is a list of frozen policies that act for all of an episode's
+        agents but one, in which None stands for random play.
         """
         return self._sampler.publish(policy, tasks, opponents=opponents)
 
@@ -125,6 +127,12 @@ class Sampler:
             else:
                 yield batches.to_torch()
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` reads this, so a Sampler is an IterableDataset however late torch is imported."""
+        _register_as_dataset()
+        return type(self)
+
     def __reduce__(self) -> NoReturn:
         raise UsageError(_ONE_PROCESS)
 
@@ -139,3 +147,12 @@ class Sampler:
 
     def _per_policy(self, values: list[Any]) -> Any:
         return self._sampler.spec.policies.per_policy(values)
+
+
+def _register_as_dataset() -> None:
+    """Only if torch is in use, because a learner in another framework must not pay for importing it."""
+    if dataset := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
+        dataset.register(Sampler)
+
+
+_register_as_dataset()

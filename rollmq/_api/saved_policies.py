@@ -8,7 +8,7 @@ from typing import Any
 
 from rollmq._api import startup
 from rollmq._api.live_runs import bring_up_to_date
-from rollmq._api.loading import policy_names, read_policy
+from rollmq._api.loading import policy_in_file, policy_names, read_policy
 from rollmq._config.saved import lacks_onnx, read_settings
 from rollmq._imports import import_late
 from rollmq.learner.collection.batch_sampler import BatchSampler
@@ -22,6 +22,11 @@ def sampler_for_saved_run(
     folder: Path, env: Any, settings: SamplingSettings, video: str = ""
 ) -> Iterator[tuple[BatchSampler, Any]]:
     """Yields a sampler whose workers can run the policies, and the policies as `publish` takes them."""
+    if folder.is_file():
+        policy = policy_in_file(folder)
+        with startup.StartedSampler(env, settings, video=video) as sampler:
+            yield sampler, policy
+        return
     bring_up_to_date(folder)
     if lacks_onnx(folder):
         settings = dataclasses.replace(settings, worker_device=settings.worker_device or "cpu")

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from rollmq._api.evaluation import summary_of
+from rollmq._api.evaluation import policy_at, summary_of
 
 
 def evaluate(folder: Path, env: str | None, keywords: dict[str, Any]) -> dict[str, Any]:
-    return summary_of(folder.expanduser(), env, keywords)
+    return summary_of(policy_at(folder), env, keywords)

@@ -21,6 +21,7 @@ from rollmq._cli.commands.export import export
 from support.paths import ROOT
 from support.policies import save_policy
 
+JAX_LEARNER = ROOT / "examples/jax_learner.py"
 # What each prints with --quick. A figure is given where the seed alone decides it; one that depends on learning or on
 # timing has a pattern for its range.
 PRINTS = {
@@ -51,10 +52,20 @@ PRINTS = {
 }
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "example", sorted({*(ROOT / "examples").glob("*.py")} - {JAX_LEARNER}), ids=lambda path: path.name
+)
 def test_an_example_runs(example, shell):
     printed = shell(sys.executable, f"examples/{example.name}", "--quick")
     assert re.search(f"^{PRINTS[example.name]}$", printed, re.M) and "Traceback" not in printed, printed
+
+
+@pytest.mark.fresh_interpreter
+def test_the_jax_learner_learns_where_torch_cannot_be_imported(monkeypatch):
+    Path("torch.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", os.getcwd(), prepend=os.pathsep)
+    printed = subprocess.check_output([sys.executable, JAX_LEARNER, "--quick"], text=True)
+    assert float(re.search(r"^Return: (.*)", printed, re.M)[1]) > 50, printed  # random actions give 22
 
 
 def test_each_row_of_the_twisted_service_is_one_day_of_its_ledger():

@@ -22,7 +22,7 @@ SLIM = (
     "rollmq.workers.service",
 )
 FULL = (
-    "rollmq._api.torch_dataset",
+    "rollmq._api.sampler",
     "rollmq._cli.commands.evaluate",
     "rollmq._cli.commands.fleet",
     "rollmq._cli.commands.sample",

@@ -1,6 +1,7 @@
 """The methods of `rollmq.Sampler`."""
 
 import pytest
+import torch
 
 import rollmq
 from support.envs.single_agent import Counter
@@ -24,6 +25,15 @@ def test_versions_flush_and_the_table():
     )
     with pytest.raises(KeyError, match="Did you mean 'reward'"):
         batch["rewards"]
+
+
+def test_it_is_a_dataset_even_if_torch_is_imported_after_it_was_made(monkeypatch):
+    class ImportedLate(torch.utils.data.IterableDataset):
+        pass
+
+    sampler = MemorySampler(Counter, envs=1)
+    monkeypatch.setattr(torch.utils.data, "IterableDataset", ImportedLate)
+    assert isinstance(sampler, ImportedLate)
 
 
 @pytest.mark.parametrize("arguments", [{}, {"steps": 3}, {"steps": 0}, {"steps": 2.0}, {"steps": 2, "episodes": 2}])
