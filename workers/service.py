@@ -152,9 +152,12 @@ class Service:
         return StepServer(spec, pool) if spec.stepped else Rollout(spec, pool)
 
     def _fetch(self, name: str) -> Network | None:
-        if (graph := self._graph(name)) is None:
-            return None
-        return self._deserialise(graph) if self._deserialise and graph.startswith(TORCH_PREFIX) else load_network(graph)
+        with self._watchdog.loading_policy():
+            if (graph := self._graph(name)) is None:
+                return None
+            if self._deserialise and graph.startswith(TORCH_PREFIX):
+                return self._deserialise(graph)
+            return load_network(graph)
 
     def _graph(self, name: str) -> bytes | None:
         with contextlib.suppress(RedisDown):

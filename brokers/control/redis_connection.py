@@ -1,86 +1,84 @@
-"""Connecting to Redis, and turning its errors into ours."""
+"""A connection to Redis that is made anew after any failure, and whose errors are ours."""
 
-import hashlib
 import logging
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import redis
+from redis.exceptions import AuthenticationError, MovedError, NoPermissionError, ReadOnlyError, RedisClusterException
 
+from rollmq.brokers.control.redis_url import SENTINEL_PASSWORD, client, redact
 from rollmq.brokers.security.credentials import PASSWORD
 from rollmq.schemas.errors import Error, Timeout, UsageError
 
 log = logging.getLogger("rollmq")
 
-_PIN = re.compile(r"#([0-9a-f]{64})$")
+_FAILURES = redis.RedisError, RedisClusterException
 
 
 class RedisDown(Error):
-    """Redis did not answer this time; the caller may try again."""
+    """Redis did not serve this time; the caller may try again."""
 
 
-def redact(url: str) -> str:
-    return re.sub(r"(?<=password=)[^&]*", "***", re.sub(r"^(\w+://)?.*@", r"\1***@", _PIN.sub("", url)))
+class Connection:
+    def __init__(self, url: str, timeout: float = 5.0) -> None:
+        self._url, self._timeout = url, timeout
+        self._client: Any = None
+
+    @contextmanager
+    def use(self) -> Iterator[Any]:
+        """After a failover, only a new connection follows the name, the Sentinels or the cluster to the primary."""
+        try:
+            self._client = self._client or client(self._url, self._timeout)
+            yield self._client
+        except _FAILURES as error:
+            self.close()
+            raise _translated(error) from None
+
+    def close(self) -> None:
+        """It can be used again."""
+        if (old := self._client) is not None:
+            self._client = None
+            with suppress(*_FAILURES):
+                old.close()
 
 
-def client(url: str, timeout: float = 5.0) -> redis.Redis:
-    """A client that never retries by itself. It connects at its first command."""
-    options: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": min(timeout, 2.0)}
-    if pin := _PIN.search(url):
-        options |= {
-            "ssl_cert_reqs": "none",
-            "ssl_check_hostname": False,
-            "redis_connect_func": partial(_check_certificate, pin[1]),
-        }
-    try:
-        result = redis.Redis.from_url(url, **options)
-    except ValueError:
-        raise UsageError(
-            f"{redact(url)!r} is not a Redis URL. Write it as redis://HOST:PORT, or with --keys rediss://HOST:PORT."
-        ) from None
-    if "protocol" in result.connection_pool.connection_kwargs:
-        raise UsageError("Leave `protocol` out of the Redis URL: it changes the shape of Redis's replies.")
-    return result
-
-
-def _check_certificate(pin: str, connection: Any) -> None:
-    """Sends the password only to the server that holds the pinned certificate.
-
-    redis-py has no public way to the socket, so pyproject.toml caps its version and a test covers this.
-    """
-    certificate = connection._sock.getpeercert(True)  # noqa: SLF001
-    if hashlib.sha256(certificate).hexdigest() != pin:
-        connection.disconnect()
-        raise Error(
-            "That Redis has another certificate than --keys expects, so the key file is from another `rollmq keygen`. "
-            f"Use this fleet's file; or, for a Redis of your own, set {PASSWORD}."
-        )
-    connection.on_connect()
-
-
-@contextmanager
-def translated_errors() -> Iterator[None]:
-    try:
-        yield
-    except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+def _translated(error: BaseException) -> Error:
+    if isinstance(error, RedisClusterException) and error.__cause__:
+        error = error.__cause__
+    text = str(error).rstrip(".")
+    if isinstance(error, AuthenticationError | NoPermissionError):
         advice = f"Give --keys a key file that has not been revoked, or put the password in {PASSWORD}."
-        raise Error(f"Redis refused access: {str(error).rstrip('.')}. {advice}") from None
-    except redis.RedisError as error:
-        raise RedisDown(str(error).rstrip(".")) from None
+        return Error(f"Redis refused access: {text}. {advice}")
+    if "No master found" in text and "Authentication" in text:
+        return Error(f"The Sentinels refused access. Put their password in {SENTINEL_PASSWORD}, if they have one.")
+    if isinstance(error, MovedError) or text.startswith("MOVED "):
+        return UsageError("That Redis is in cluster mode. Begin its URL with redis+cluster:// or rediss+cluster://.")
+    if "Cluster mode is not enabled" in text:
+        return UsageError("That Redis is not in cluster mode. Leave +cluster out of its URL.")
+    if unknown := re.match(r"unknown command ['`](\w+)", text):
+        return Error(
+            f"That Redis lacks the command {unknown[1].upper()}, which rollmq needs. Enable it, or use another Redis. "
+            "If the address is a Sentinel's, write redis+sentinel://HOST:PORT/NAME."
+        )
+    if "maxmemory" in text:
+        return RedisDown("Redis is out of memory, and refuses to write. Free some, or raise its maxmemory")
+    if isinstance(error, ReadOnlyError) or "READONLY" in text:
+        return RedisDown("Redis is a read-only replica there. Unless it is failing over, name the primary in --redis")
+    return RedisDown(text)
 
 
 def reach(url: str, seconds: float, quiet: float = 1.0) -> None:
     """Returns once Redis answers, so that a run's parts can start in any order."""
     started, told = time.monotonic(), False
-    with client(url, timeout=2.0) as connection:
+    with closing(Connection(url, timeout=2.0)) as connection:
         while True:
             try:
-                with translated_errors():
-                    connection.ping()
+                with connection.use() as server:
+                    server.ping()
                 return
             except RedisDown as error:
                 waited = time.monotonic() - started
@@ -90,7 +88,7 @@ def reach(url: str, seconds: float, quiet: float = 1.0) -> None:
                         f"add --keys; for a Redis of your own, add ?ssl_ca_certs=FILE to the URL. {error}"
                     ) from None
                 # One that speaks TLS hangs up on a client that does not.
-                hung_up = url.startswith("redis:") and re.search("reset by peer|closed by server", str(error))
+                hung_up = not url.startswith("rediss") and re.search("reset by peer|closed by server", str(error))
                 advice = "If it has TLS, write rediss:// and add --keys" if hung_up else "Start redis-server there"
                 if waited >= seconds:
                     raise Timeout(

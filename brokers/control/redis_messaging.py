@@ -5,14 +5,16 @@ stays small whoever stalls, and an emptied Redis is whole again as soon as every
 """
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
-from rollmq.brokers.control.redis_connection import client, translated_errors
+from rollmq.brokers.control.redis_connection import Connection
 from rollmq.brokers.control.redis_keys import ALL_STATUS, Keys, run_of
+from rollmq.brokers.control.redis_policies import StoredPolicies, Write, read_policy
 from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import (
@@ -31,27 +33,33 @@ from rollmq.schemas.wire.sweep_messages import Offer, Shares
 
 LOCK_MS = 3000
 KEEP_MS = 60_000
+UPLOAD_SECONDS = 0.25  # of chunks in one exchange, so that the fleet is heard in between
+RECONNECT_SECONDS = 15.0  # without a learner, which may have gone to a new primary that the old one does not follow
 
 # One script, so that a learner that has lost the lock writes nothing. KEYS: lock, reports, then one per write.
 # ARGV: incarnation, whether to take the reports, then a verb and a value per write.
+# It returns nothing without the lock, and otherwise the keys that are gone, and the reports.
 _EXCHANGE = f"""
 local owner = redis.call('GET', KEYS[1])
-if owner and owner ~= ARGV[1] then return {{'taken'}} end
+if owner and owner ~= ARGV[1] then return false end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', {LOCK_MS})
+local gone, reports = {{}}, {{}}
 for i = 3, #KEYS do
     local verb, value = ARGV[2 * i - 3], ARGV[2 * i - 2]
     if verb == 'post' then redis.call('XADD', KEYS[i], 'MAXLEN', 1, '*', 'message', value) end
     if verb == 'set' then redis.call('SET', KEYS[i], value) end
+    if verb == '1' then redis.call('DEL', KEYS[i]) end
+    if verb == '1' or (tonumber(verb) and redis.call('EXISTS', KEYS[i]) == 1) then
+        redis.call('XADD', KEYS[i], '0-' .. verb, 'chunk', value)
+    end
     local found = redis.call('PEXPIRE', KEYS[i], verb == 'drop' and 0 or {KEEP_MS})
-    if verb == 'keep' and found == 0 then owner = false end
+    if found == 0 and verb ~= 'drop' then table.insert(gone, KEYS[i]) end
 end
-local reply = {{}}
 if ARGV[2] == '1' then
-    reply = redis.call('HVALS', KEYS[2])
+    reports = redis.call('HVALS', KEYS[2])
     redis.call('DEL', KEYS[2])
 end
-table.insert(reply, 1, owner and 'held' or 'new')
-return reply
+return {{gone, reports}}
 """
 
 # Writes only while a learner lives, so that a waiting fleet leaves no key. The lock is not among the KEYS, for which
@@ -65,60 +73,72 @@ return redis.call('PEXPIRE', KEYS[1], {KEEP_MS})
 
 class LearnerControl:
     def __init__(self, url: str, run: str, incarnation: str) -> None:
-        self._redis: Any = client(url)
-        self._keys = Keys(run)
-        self._incarnation = incarnation
-        self._stored: set[str] = set()
+        self._connection, self._keys, self._incarnation = Connection(url), Keys(run), incarnation
+        self.policies = StoredPolicies(self._keys)
 
     def claim(self) -> None:
         """Takes the run's name. A holder that renews its lock is alive; a dead one's lock runs out."""
         lock, left = self._keys.key("learner"), LOCK_MS + 1
-        with translated_errors():
-            while not self._redis.set(lock, self._incarnation, nx=True, px=LOCK_MS):
-                left, before = self._redis.pttl(lock), left
+        with self._connection.use() as redis:
+            while not redis.set(lock, self._incarnation, nx=True, px=LOCK_MS):
+                left, before = redis.pttl(lock), left
                 if left > before or left == -1:
                     raise self._taken()
                 time.sleep(0.05)
-            self._delete(but=lock)
+            self._delete(redis, but=lock)
 
     def exchange(
-        self, outgoing: Iterable[ToWorker], policies: Mapping[str, bytes], status: Any = None, *, read: bool
+        self,
+        outgoing: Iterable[ToWorker],
+        policies: Mapping[str, bytes],
+        status: Any = None,
+        *,
+        read: bool,
+        whole: bool = False,
     ) -> list[bytes]:
-        """Makes Redis hold exactly these policies, posts the messages, and returns the reports since the last read."""
-        key = self._keys.key
-        writes = [(key("policy", name), "drop", b"") for name in self._stored - policies.keys()]
-        for name, graph in policies.items():
-            writes.append((key("policy", name), *(("keep", b"") if name in self._stored else ("set", graph))))
+        """Stores these policies and no others, posts the messages, and returns the reports since the last read.
+
+        A large policy may take several exchanges, unless it is to be stored `whole`.
+        """
+        key, deadline = self._keys.key, time.monotonic() + UPLOAD_SECONDS
+        for chunk in () if whole else self.policies.next_chunks(policies):
+            self._write([chunk], read=False)
+            if time.monotonic() > deadline:
+                break
+        writes = self.policies.writes(policies, whole)
         for message in outgoing:
             target = key("plan", message.worker) if isinstance(message, Assignment) else key("board")
-            writes.append((target, "post", messages.encode(message)))
+            writes.append(Write(target, "post", messages.encode(message)))
         if status is not None:
-            writes.append((key("status"), "set", msgspec.json.encode(status)))
-        held, reports = self._write(writes, read)
-        # The lock or a policy was gone, so Redis was emptied or evicts keys: the next exchange stores them again.
-        self._stored = set(policies) if held else set()
+            writes.append(Write(key("status"), "set", msgspec.json.encode(status)))
+        return self._write(writes, read)
+
+    def _write(self, writes: list[Write], read: bool) -> list[bytes]:
+        names = [self._keys.key("learner"), self._keys.key("reports"), *(write.key for write in writes)]
+        values = [part for write in writes for part in write[1:]]
+        try:
+            with self._connection.use() as redis:
+                reply = redis.eval(_EXCHANGE, len(names), *names, self._incarnation, int(read), *values)
+        except Error:
+            self.policies.failed()
+            raise
+        if not reply:
+            raise self._taken()
+        gone, reports = reply
+        self.policies.lost(gone)
         return reports
 
-    def _write(self, writes: list[tuple[str, str, bytes]], read: bool) -> tuple[bool, list[bytes]]:
-        names = [self._keys.key("learner"), self._keys.key("reports"), *(write[0] for write in writes)]
-        values = [part for write in writes for part in write[1:]]
-        with translated_errors():
-            state, *reports = self._redis.eval(_EXCHANGE, len(names), *names, self._incarnation, int(read), *values)
-        if state == b"taken":
-            raise self._taken()
-        return state == b"held", reports
-
     def close(self) -> None:
-        with self._redis, translated_errors():
+        with contextlib.closing(self._connection), self._connection.use() as redis:
             lock = self._keys.key("learner")
-            if self._redis.get(lock) in (None, self._incarnation.encode()):
-                self._redis.delete(lock)  # first, so that nobody reports once the keys are deleted
-                self._delete(but=lock)
+            if redis.get(lock) in (None, self._incarnation.encode()):
+                redis.delete(lock)  # first, so that nobody reports once the keys are deleted
+                self._delete(redis, but=lock)
 
-    def _delete(self, but: str) -> None:
-        for name in self._redis.scan_iter(self._keys.pattern, count=1000):
+    def _delete(self, redis: Any, but: str) -> None:
+        for name in redis.scan_iter(self._keys.pattern, count=1000):
             if name != but.encode():
-                self._redis.delete(name)
+                redis.delete(name)
 
     def _taken(self) -> Error:
         return Error(
@@ -131,7 +151,7 @@ class SweepControl(LearnerControl):
 
     def share(self, shares: Shares) -> list[Broker | Offer]:
         """Publishes the shares, and returns what has been reported since the last call."""
-        _, reports = self._write([(self._keys.key("shares"), "set", msgspec.json.encode(shares))], read=True)
+        reports = self._write([Write(self._keys.key("shares"), "set", msgspec.json.encode(shares))], read=True)
         heard: list[Broker | Offer] = []
         for data in reports:
             with contextlib.suppress(msgspec.DecodeError, UnicodeError):
@@ -147,9 +167,9 @@ class FleetControl:
     """For workers, supervisors and brokers."""
 
     def __init__(self, url: str, run: str, timeout: float = 5.0) -> None:
-        self._redis: Any = client(url, timeout)
-        self._keys = Keys(run)
+        self._connection, self._keys = Connection(url, timeout), Keys(run)
         self._seen: dict[bytes, bytes] = {}
+        self._reconnect_at = time.monotonic() + RECONNECT_SECONDS
 
     def report(self, message: ToLearner) -> bool:
         """Whether a learner was there to take it."""
@@ -165,19 +185,29 @@ class FleetControl:
 
     def _report(self, field: str, data: bytes) -> bool:
         keys = self._keys.key("reports"), self._keys.key("learner")
-        with translated_errors():
-            return bool(self._redis.eval(_REPORT, 1, *keys, field, data))
+        with self._connection.use() as redis:
+            taken = bool(redis.eval(_REPORT, 1, *keys, field, data))
+        self._note_learner(taken)
+        return taken
+
+    def _note_learner(self, is_there: bool) -> None:
+        now = time.monotonic()
+        if not is_there and now >= self._reconnect_at:
+            self._connection.close()
+        if is_there or now >= self._reconnect_at:
+            self._reconnect_at = now + RECONNECT_SECONDS
 
     def holder(self) -> str | None:
         """The incarnation of the learner, or of the sweep, that has the run's name."""
-        with translated_errors():
-            found = self._redis.get(self._keys.key("learner"))
+        with self._connection.use() as redis:
+            found = redis.get(self._keys.key("learner"))
+        self._note_learner(bool(found))
         return found and found.decode(errors="replace")
 
     def shares(self) -> Shares | None:
         """None unless a sweep has the run's name, or had it until it was killed."""
-        with translated_errors():
-            data = self._redis.get(self._keys.key("shares"))
+        with self._connection.use() as redis:
+            data = redis.get(self._keys.key("shares"))
         try:
             return data and msgspec.json.decode(data, type=Shares)
         except (msgspec.DecodeError, UnicodeError) as error:
@@ -187,8 +217,9 @@ class FleetControl:
         """The run state and then the worker's assignment, where they have changed."""
         names = [self._keys.key("board"), *([self._keys.key("plan", worker)] if worker else [])]
         cursors = {name: self._seen.get(name.encode(), b"0") for name in names}
-        with translated_errors():
-            streams = self._redis.xread(cursors, block=int(wait * 1000) or None)
+        with self._connection.use() as redis:
+            streams = redis.xread(cursors, block=int(wait * 1000) or None)
+        self._note_learner(bool(streams))
         result = []
         for name, entries in streams or ():
             self._seen[name], fields = entries[-1]
@@ -203,17 +234,21 @@ class FleetControl:
         self._seen.clear()
 
     def policy(self, name: str) -> bytes | None:
-        with translated_errors():
-            return self._redis.get(self._keys.key("policy", name))
+        def chunks_after(count: int) -> list[Any]:
+            streams = redis.xread({self._keys.key("chunks", name): f"0-{count}"}, count=4)
+            found = {number: fields.get(b"chunk") for _, entries in streams or () for number, fields in entries}
+            return list(itertools.takewhile(bool, (found.get(b"0-%d" % n) for n in itertools.count(count + 1))))
+
+        with self._connection.use() as redis:
+            return read_policy(redis.get(self._keys.key("policy", name)), chunks_after)
 
     def close(self) -> None:
-        self._redis.close()
+        self._connection.close()
 
 
 def statuses(url: str, run: str | None) -> dict[str, Any]:
     """What each live run's learner last said of itself."""
-    connection: Any = client(url)
-    with connection, translated_errors():
-        runs = [run] if run else sorted(run_of(key.decode()) for key in connection.scan_iter(ALL_STATUS, count=1000))
-        found = {name: connection.mget(Keys(name).key("learner"), Keys(name).key("status")) for name in runs}
+    with contextlib.closing(Connection(url)) as connection, connection.use() as redis:
+        runs = [run] if run else sorted(run_of(key.decode()) for key in redis.scan_iter(ALL_STATUS, count=1000))
+        found = {name: redis.mget(Keys(name).key("learner"), Keys(name).key("status")) for name in runs}
     return {name: msgspec.json.decode(status) for name, (alive, status) in found.items() if alive and status}

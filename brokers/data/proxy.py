@@ -13,7 +13,7 @@ from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import FleetControl
 from rollmq.brokers.data.sockets import open_socket
 from rollmq.brokers.security.credentials import Credentials
-from rollmq.brokers.security.listeners import parse_address
+from rollmq.brokers.security.listeners import format_address, parse_address
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.settings import LOOPBACK
 from rollmq.schemas.wire.messages import Broker
@@ -62,7 +62,7 @@ def serve(
             thread.start()
         if advertise:
             host, port = parse_bind(advertise, "--advertise")
-            bound = [(f"tcp://{host}:{one}", f"tcp://{host}:{one + 1}") for one in (port, relay_port) if one]
+            bound = [(_endpoint(host, one), _endpoint(host, one + 1)) for one in (port, relay_port) if one]
         log.info("Broker for run %r: workers connect to %s, the learner to %s", run, *bound[0])
         if relay := bound[1] if bound[1:] else None:
             log.info("Its relay, for a vector env, has %s for workers and %s for the learner", *relay)
@@ -97,14 +97,19 @@ def _authenticate(context: zmq.Context, keys: Credentials, stack: contextlib.Exi
 
 def _bind(end: zmq.Socket, host: str, port: int, flag: str) -> str:
     try:
-        address = socket.gethostbyname(host)
-        end.bind(f"tcp://{address}:{port or '*'}")
-    except (OSError, zmq.ZMQError) as error:
-        raise Error(
-            f"Cannot listen on {host}:{port}: {error}. Choose another {flag}; it takes its port and the next."
-        ) from None
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        address = str(min(found, key=lambda one: one[0] != socket.AF_INET)[4][0])  # of a name that has both, IPv4
+        end.ipv6 = ":" in address
+        end.bind(_endpoint(address, port))
+    except (OSError, UnicodeError, zmq.ZMQError) as error:
+        advice = f"Choose another {flag}; it takes its port and the next."
+        raise Error(f"Cannot listen on {format_address(host, port)}: {error}. {advice}") from None
     bound = end.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
-    return f"tcp://{socket.gethostname() if address == '0.0.0.0' else address}:{bound}"
+    return _endpoint(socket.gethostname() if address in ("0.0.0.0", "::") else address, int(bound))
+
+
+def _endpoint(host: str, port: int) -> str:
+    return f"tcp://{format_address(host, port)}"
 
 
 def _forward(front: zmq.Socket, back: zmq.Socket) -> None:

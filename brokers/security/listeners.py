@@ -40,5 +40,8 @@ def is_loopback(host: str, flag: str) -> bool:
 
 
 def address_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
+    return format_address(*listener.getsockname()[:2])
+
+
+def format_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -93,8 +93,8 @@ class ServedRun:
             self._status_at = time.monotonic() + STATUS_SECONDS
         self.link.exchange(outgoing, self._last.graphs, status, read, now)
         if read:
-            outage = self.link.outage
-            what, stuck = Waiting(outage, True) if outage else waiting(self.coordinator, self._commands, now)
+            obstacle = self.link.obstacle
+            what, stuck = Waiting(obstacle, True) if obstacle else waiting(self.coordinator, self._commands, now)
             self.outcome.waiting = Waiting(f"{self._purpose}, which waits for {what}" if self._purpose else what, stuck)
 
     def hand_over(self) -> None:

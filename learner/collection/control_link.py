@@ -8,16 +8,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollmq.brokers.control.redis_connection import RedisDown, redact
+from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import LearnerControl
+from rollmq.brokers.control.redis_policies import CHUNK_BYTES
+from rollmq.brokers.control.redis_url import redact
 from rollmq.brokers.data.sockets import validation_error
 from rollmq.brokers.security.credentials import Credentials
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import Assignment, Broker, Busy, Death, Message, NewTasks, Report, ToWorker
+from rollmq.schemas.wire.run_spec import CHUNKS_REVISION
 
 log = logging.getLogger("rollmq")
+
+MAX_LOSSES, LOSS_SECONDS = 3, 10.0  # of policies. A restart or a failover accounts for one loss, and no more
+_EVICTS = "keeps losing this run's policies, so it probably evicts keys. Raise its maxmemory"
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class ControlLink:
         self._coordinator, self._endpoint, self._status = coordinator, endpoint, status
         self._control = LearnerControl(endpoint.login, endpoint.run, coordinator.incarnation)
         self.outage = ""  # what is wrong with Redis, while it does not answer
+        self.evicts, self._earlier_losses, self._counted_since = False, 0, 0.0
         self._control.claim()
 
     def exchange(
@@ -66,11 +73,12 @@ class ControlLink:
     ) -> None:
         """Writes the messages and any status. With `read`, it also takes the fleet's reports."""
         try:
-            reports = self._control.exchange(outgoing, graphs, status, read=read)
+            reports = self._control.exchange(outgoing, graphs, status, read=read, whole=self._needs_whole(graphs))
         except RedisDown as error:
             self._note_outage(error, outgoing)
             return
         self.outage, heard = "", []
+        self._watch_losses(now)
         for data in reports:
             try:
                 heard.append(messages.decode(data))
@@ -79,6 +87,25 @@ class ControlLink:
         # A worker's last report comes before the news of its death.
         for message in sorted(heard, key=lambda message: not isinstance(message, Report)):
             self._dispatch(message, now)
+
+    def _needs_whole(self, graphs: Mapping[str, bytes]) -> bool:
+        """Whether a policy would go in chunks, which some worker is too old to read."""
+        workers = self._coordinator.membership.workers.values()
+        return any(len(graph) > CHUNK_BYTES for graph in graphs.values()) and any(
+            worker.identity.spec_revision < CHUNKS_REVISION and not worker.refusal for worker in workers
+        )
+
+    def _watch_losses(self, now: float) -> None:
+        losses = self._control.policies.losses
+        if (evicts := losses - self._earlier_losses >= MAX_LOSSES) or now - self._counted_since >= LOSS_SECONDS:
+            self.evicts, self._earlier_losses, self._counted_since = evicts, losses, now
+        if evicts:
+            self._coordinator.notices.append(f"Redis {_EVICTS}")
+
+    @property
+    def obstacle(self) -> str:
+        """What a caller waits for, if that is Redis."""
+        return self.outage or (f"Redis, which {_EVICTS}" if self.evicts else "")
 
     def _dispatch(self, message: Message, now: float) -> None:
         keys = self._endpoint.keys

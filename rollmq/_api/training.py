@@ -18,7 +18,7 @@ from rollmq._config.training import resolve_training
 from rollmq._monitor.metric_exporters import prometheus, tensorboard
 from rollmq._monitor.trackers.destinations import check_trackers, stored_uri
 from rollmq._monitor.trackers.tracking import trackers
-from rollmq.brokers.control.redis_connection import redact
+from rollmq.brokers.control.redis_url import redact
 from rollmq.learner.storage.checkpoint import TrainingState
 from rollmq.learner.storage.kept_policies import KeptPolicy
 from rollmq.learner.training.evaluation import Evaluator

@@ -11,8 +11,9 @@ from typing import Any
 from rollmq._config.loading import gather_asked
 from rollmq._config.redis_access import redis_access
 from rollmq._config.unused_settings import warn_of_unused
-from rollmq.brokers.control.redis_connection import RedisDown, reach, redact
+from rollmq.brokers.control.redis_connection import RedisDown, reach
 from rollmq.brokers.control.redis_messaging import FleetControl, statuses
+from rollmq.brokers.control.redis_url import redact
 from rollmq.schemas.errors import Error, Timeout, UsageError
 from rollmq.schemas.run_file_names import LOCK
 from rollmq.schemas.settings import ConnectionSettings, FleetSettings

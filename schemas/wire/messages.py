@@ -105,8 +105,11 @@ class Report(Struct, frozen=True, tag="report"):
     inexact_causes: tuple[str, ...] = ()  # as in a data message, for a run that has none
 
 
+LOADING = -1  # in place of a slot, for a worker that is busy with a policy
+
+
 class Busy(Struct, frozen=True, tag="busy"):
-    """From a supervisor to the learner: the worker is silent because it is inside an env, and it lives."""
+    """From a supervisor to the learner: the worker is silent because it is inside an env or loads, and it lives."""
 
     worker: str
     slot: int

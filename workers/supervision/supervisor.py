@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import secrets
 import shutil
@@ -22,7 +23,7 @@ from rollmq.brokers.control.redis_messaging import FleetControl
 from rollmq.brokers.control.redis_server import private_server
 from rollmq.schemas.errors import EnvError, Error
 from rollmq.schemas.pausable_clock import PausableClock
-from rollmq.schemas.wire.messages import Busy, Death
+from rollmq.schemas.wire.messages import LOADING, Busy, Death
 from rollmq.schemas.wire.run_spec import evaluation_run
 from rollmq.workers.envs.pools import crashed_slot
 from rollmq.workers.supervision.child_process import Child, WorkerChild
@@ -130,7 +131,10 @@ class Supervisor:
             self._died(child, now, status, describe_exit(status))
         elif isinstance(child, WorkerChild):
             seconds, (slot, call, _) = child.unchanged_for(now), child.call
-            if slot < 0 or now - child.reported_at < 0.3:
+            loads = 0.3 < (loading := child.watchdog.loading_seconds) < (child.watchdog.timeout or math.inf)
+            if loads:  # past the deadline nobody speaks for it, and it loses its leases
+                seconds, slot, call = loading, LOADING, "load"
+            if (slot < 0 and not loads) or now - child.reported_at < 0.3:
                 return
             child.reported_at = now
             if _stopped(child.process.pid):

@@ -3,13 +3,16 @@
 It works where a heartbeat thread would not: while an env holds the GIL, and after it has crashed.
 """
 
+import contextlib
 import mmap
+import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 CALLS = ("build", "reset", "step", "call", "close")
 BUILD, RESET, STEP, ACCESS, CLOSE = range(5)
-SLOT, _CALL, _SERIAL, _TIMEOUT_MS, _EVALUATES = range(5)
-BYTES = 40
+SLOT, _CALL, _SERIAL, _TIMEOUT_MS, _EVALUATES, _LOADING_SINCE_MS = range(6)
+BYTES = 48
 
 
 class CurrentCall(NamedTuple):
@@ -33,6 +36,18 @@ class Watchdog:
 
     def read(self) -> CurrentCall:
         return CurrentCall(self.cells[SLOT], CALLS[self.cells[_CALL]], self.cells[_SERIAL])
+
+    @contextlib.contextmanager
+    def loading_policy(self) -> Iterator[None]:
+        self.cells[_LOADING_SINCE_MS] = int(time.monotonic() * 1000)
+        try:
+            yield
+        finally:
+            self.cells[_LOADING_SINCE_MS] = 0
+
+    @property
+    def loading_seconds(self) -> float:
+        return (since := self.cells[_LOADING_SINCE_MS]) and time.monotonic() - since / 1000
 
     @property
     def timeout(self) -> float:

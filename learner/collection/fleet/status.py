@@ -7,6 +7,7 @@ from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import ONE_COPY_ADVICE
 from rollmq.learner.collection.fleet.profiler import bottleneck
 from rollmq.learner.collection.fleet.worker_state import WorkerState
+from rollmq.schemas.wire.messages import LOADING
 
 
 class Waiting(NamedTuple):
@@ -52,6 +53,8 @@ def _for_a_worker(coordinator: Coordinator, workers: list[WorkerState], now: flo
             return Waiting(f"worker {worker.label}, which has been silent for {silence:.0f} s")
     if calls := [(worker.busy, worker) for worker in workers if worker.busy]:
         busy, worker = max(calls, key=lambda call: call[0].seconds)
+        if busy.slot == LOADING:
+            return Waiting(f"worker {worker.label}, which is loading the policy ({busy.seconds:.0f} s so far)")
         what = f"the env of slot {busy.slot} on {worker.identity.host}, which is in {busy.call}"
         what += f" ({busy.seconds:.0f} s so far)"
         if busy.seconds >= 3 and not worker.steps and coordinator.membership.shares_process(worker, busy.slot):

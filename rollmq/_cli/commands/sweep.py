@@ -20,7 +20,7 @@ from rollmq._sweep.folder import BEST, SweepFolder, read_sweep
 from rollmq._sweep.planning import make_plan, refuse_changes, settings_of_this_start
 from rollmq._sweep.records import Plan, Trial, ranked
 from rollmq._sweep.space import show
-from rollmq.brokers.control.redis_connection import redact
+from rollmq.brokers.control.redis_url import redact
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.settings import flag
 from rollmq.workers.supervision.process_tree import allowed_cpus

@@ -13,7 +13,7 @@ from rollmq._cli import display
 from rollmq._cli.interrupts import ignore_interrupts
 from rollmq._config.saved import NOT_STORED
 from rollmq._monitor.trackers.destinations import stored_uri
-from rollmq.brokers.control.redis_connection import redact
+from rollmq.brokers.control.redis_url import redact
 from rollmq.schemas.settings import TrainSettings, flag
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rollmq._imports import check_installed
-from rollmq.brokers.control.redis_connection import redact
+from rollmq.brokers.control.redis_url import redact
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.settings import TrainSettings
 

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 
 from rollmq._config.redis_access import redis_access
 from rollmq._sweep.fleet.shares import Dealer
-from rollmq.brokers.control.redis_connection import RedisDown, reach, redact
+from rollmq.brokers.control.redis_connection import RedisDown, reach
 from rollmq.brokers.control.redis_messaging import FleetControl, SweepControl
+from rollmq.brokers.control.redis_url import redact
 from rollmq.brokers.data.receiver import Receiver
 from rollmq.brokers.data.sockets import open_socket, validation_error
 from rollmq.learner.collection.control_link import Endpoint

@@ -13,7 +13,8 @@ import zmq
 
 import rollmq
 from rollmq._cli.commands.keygen import keygen
-from rollmq.brokers.control.redis_connection import client, reach
+from rollmq.brokers.control.redis_connection import reach
+from rollmq.brokers.control.redis_url import client
 from rollmq.brokers.security import credentials
 from support.keys import secrets_in
 from support.memory_fleet import MemorySampler, fingerprint
