@@ -1,6 +1,7 @@
 """best/, snapshots/STEP/ and the folders of `iteration.save`: each is like a run's, with only one iteration in it."""
 
 import json
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from rollmq.learner.storage.run_folder import fingerprint_text, settings_text
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.run_file_names import BEST, FINGERPRINT, METRICS, SETTINGS, SNAPSHOTS, TASKS, WEIGHTS, policy_file
 from rollmq.schemas.settings import TrainSettings
+
+log = logging.getLogger("rollmq")
 
 SCORE = "eval/mean_return"
 _SHAPE_THE_SCORE = ("eval_episodes", "eval_envs", "eval_tasks", "eval_opponent")
@@ -101,6 +104,13 @@ class Keeper:
         write(folder, kept)
         if folder == self._best:
             self._best_score = kept.metrics[SCORE]
+            warn_of_exports(folder)
+
+
+def warn_of_exports(folder: Path) -> None:
+    """For a folder whose policy changes. An export is the user's file, so it is neither replaced nor removed."""
+    for path in sorted(folder.glob("export*.onnx")):
+        log.warning("%s keeps its earlier weights. For the new ones, run `rollmq export` again", path)
 
 
 def crosses(every: int | None, steps_before: int, steps: int) -> bool:

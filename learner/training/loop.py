@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rollmq.learner.algorithms import scheduled_values
+from rollmq.learner.algorithms.defaults import DQN
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.snapshot import MAX_REASONS, DropCounters
 from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState, weights_sha256
 from rollmq.learner.storage.initial_weights import InitialWeights
-from rollmq.learner.storage.kept_policies import SCORE, Keeper, KeptPolicy, changed_evaluation, crosses
+from rollmq.learner.storage.kept_policies import SCORE, Keeper, KeptPolicy, changed_evaluation, crosses, warn_of_exports
 from rollmq.learner.storage.run_folder import RunFolder
 from rollmq.learner.storage.tasks_file import Tasks, read_task_changes
 from rollmq.learner.training.episode_statistics import episode_metrics, mean_return
@@ -214,16 +215,22 @@ class TrainingRun:
             log.warning("This run has already ended. Raise --steps or --iterations to train it further")
         else:
             self._announce_schedules(self._share_of(earlier["iterations"], earlier["steps"]))
+            warn_of_exports(self.folder.path)
 
     def _announce_schedules(self, earlier_share: float) -> None:
-        old, new = (scheduled_values(self._config.hyperparameters, at) for at in (earlier_share, self.share_done))
+        chosen = self._config.hyperparameters
+        old, new = (
+            scheduled_values(chosen, at) | ({"epsilon": chosen.epsilon(at)} if isinstance(chosen, DQN) else {})
+            for at in (earlier_share, self.share_done)
+        )
         jumps = [f"{name} from {old[name]:.3g} to {new[name]:.3g}" for name in new if new[name] != old[name]]
         if jumps and earlier_share > self.share_done:
             log.warning(
                 "The run is now longer, so its schedules go back: %s. To go on gently, start a new run with "
-                "--init-from %s and a small --set lr",
+                "--init-from %s and a small --set %s",
                 ", ".join(jumps),
                 self.folder.path,
+                "explore_share" if isinstance(chosen, DQN) else "lr",
             )
 
     def _loop(self) -> Generator[Iteration, None, None]:

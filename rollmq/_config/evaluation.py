@@ -27,6 +27,7 @@ OF_THE_ENV = (
     *("envs_per_instance", "env_concurrency", "no_replay", "step_timeout"),
 )
 _OF_THE_FLEET = ("wait", "worker_timeout", "allow_other_code", "compress", "worker_device")
+_SAMPLE_STEPS = ("ppo", "a2c", "impala", "dqn", "sac")  # another algorithm may ask for whole episodes
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,16 @@ def resolve_evaluation(given: dict[str, Any]) -> dict[str, Any]:
     return resolved
 
 
+def planned_steps(settings: TrainSettings) -> float:
+    """Those that the run will have made at its end, as far as that is known: whole episodes have any length."""
+    if settings.episodes_per_iteration or settings.algo not in _SAMPLE_STEPS or settings.streams:
+        return math.inf if settings.iterations else settings.steps
+    batch = settings.steps_per_batch
+    return (settings.iterations or math.ceil(settings.steps / batch)) * batch
+
+
 def check_evaluation(config: TrainerConfig, schedule: TaskSchedule) -> None:
-    settings, steps = config.settings, float(config.settings.steps)
-    if settings.iterations:
-        steps = math.inf if config.whole_episodes else settings.iterations * settings.steps_per_batch
+    settings, steps = config.settings, planned_steps(config.settings)
     if settings.stop_at is not None and not math.isfinite(settings.stop_at):
         raise UsageError(f"--stop-at takes a number, not {settings.stop_at}. To train on, give one beyond reach.")
     if settings.stop_at is not None and not settings.eval_every:

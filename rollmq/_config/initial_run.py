@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from rollmq.learner.storage.run_folder import read_weights
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.settings import TrainSettings
 from rollmq.workers.inference.loading import load_network
+
+log = logging.getLogger("rollmq")
 
 NETWORK_SETTINGS = ("hidden", "activation", "recurrent", "normalise_obs", "scale_actions")
 _OFF_POLICY = ("dqn", "sac")
@@ -56,6 +59,14 @@ def refuse_other_network(source: dict[str, Any], hyperparameters: Any, where: st
                 f"The network comes from {where}, which has {key}={stored} and not {chosen.get(key)}. "
                 f"Leave out --set {key}."
             )
+
+
+def warn_of_other_training(source: dict[str, Any], settings: TrainSettings) -> None:
+    """A fine-tuning often changes these on purpose, so they are not inherited."""
+    for name in ("self_play", "tasks"):
+        if source[name] and not getattr(settings, name):
+            flag = f"--{name.replace('_', '-')}"
+            log.warning("%s was trained with %s, which this run gets only if you pass it", settings.init_from, flag)
 
 
 def initial_weights(folder: str | None) -> InitialWeights | None:

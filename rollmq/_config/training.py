@@ -9,7 +9,13 @@ from typing import Any
 
 from rollmq._config.algorithm_lookup import own_hyperparameters, preset_notice, trainer_config, with_preset
 from rollmq._config.evaluation import check_evaluation, resolve_evaluation
-from rollmq._config.initial_run import NETWORK_SETTINGS, initial_weights, refuse_other_network, with_source
+from rollmq._config.initial_run import (
+    NETWORK_SETTINGS,
+    initial_weights,
+    refuse_other_network,
+    warn_of_other_training,
+    with_source,
+)
 from rollmq._config.loading import check_env, gather, with_mode
 from rollmq._config.saved import read_settings, refuse_changes, to_store, warn_of_other_env_settings, with_stored
 from rollmq._config.tasks import resolve_tasks, task_schedule
@@ -73,6 +79,7 @@ def _tell_what_is_in_force(
     if source:
         log.info("Starting from the weights and normalisers of %s", settings.init_from)
         warn_of_other_env_settings(source, settings)
+        warn_of_other_training(source, settings)
     if is_new:
         replaced = {*asked, *unused_names(settings, facts), *["steps"] * bool(settings.iterations)}
         replaced |= set(NETWORK_SETTINGS if source else ())

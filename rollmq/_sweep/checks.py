@@ -1,6 +1,7 @@
 """Tries a plan's settings as `rollmq train` would, so that a mistake shows before any training."""
 
 import contextlib
+import difflib
 import inspect
 import itertools
 import logging
@@ -15,6 +16,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from msgspec.structs import replace
 
 from rollmq._api.training import training_run
+from rollmq._config.algorithm_lookup import BUILT_IN_ALGORITHMS
+from rollmq._config.evaluation import planned_steps, sampling_beside
 from rollmq._sweep.config_file import to_toml
 from rollmq._sweep.records import Plan
 from rollmq._sweep.space import Range, Values, canonical, describe, with_values
@@ -28,6 +31,7 @@ COMBINATIONS = 32  # the most that are tried for one value
 _NAMED_BY_WORKERS = {"wrappers", "policy"}  # the second only with --worker-device
 _SWITCHES_OF_METRICS = {"eval": ("eval_every", "--eval-every"), "info": ("info_keys", "--info-key")}
 _SWITCHES_OF_METRICS |= {"episode": ("episode_keys", "--episode-key")}
+_USUAL_METRICS = [prefix + name for prefix in ("", "eval/") for name in ("mean_return", "mean_length", "success_rate")]
 
 
 class Checked(NamedTuple):
@@ -60,7 +64,8 @@ def check_plan(plan: Plan, of_this_start: Mapping[str, Any]) -> Checked:
     warnings += [
         f"Ignoring the base setting {name}: the space has it" for name in plan.space if _is_in_base(name, plan)
     ]
-    _check_metric(plan)
+    _check_metric(plan, usable)
+    plan = _with_same_evaluation(plan, usable)
     for name in sorted(plan.space.keys() & _NAMED_BY_WORKERS) if of_this_start.get("redis") else ():
         if name == "wrappers" or any(settings.worker_device for settings in usable):
             raise UsageError(
@@ -131,8 +136,23 @@ def _is_in_base(name: str, plan: Plan) -> bool:
     return key in plan.base.get(setting, {}) if dot else setting in plan.base
 
 
-def _check_metric(plan: Plan) -> None:
+def _with_same_evaluation(plan: Plan, usable: list[TrainSettings]) -> Plan:
+    """The number of its envs decides which episodes an evaluation plays, and by default follows --envs."""
+    counts = {sampling_beside(settings).envs for settings in usable if settings.eval_every}
+    if len(counts) < 2:
+        return plan
+    step = math.lcm(*(settings.envs_per_instance for settings in usable))
+    return replace(plan, base=plan.base | {"eval_envs": max(min(counts) // step, 1) * step})
+
+
+def _check_metric(plan: Plan, usable: list[TrainSettings]) -> None:
     group, slash, _ = plan.metric.partition("/")
+    own_algorithm = any(settings.algo not in BUILT_IN_ALGORITHMS for settings in usable)
+    close = difflib.get_close_matches(plan.metric, _USUAL_METRICS, 1, 0.9)
+    if close and plan.metric not in _USUAL_METRICS and (group == "eval" or not (own_algorithm or slash)):
+        raise UsageError(f"No run would report --metric {plan.metric}. Did you mean {close[0]!r}?")
+    if group == "eval" and all(one.eval_every and one.eval_every > planned_steps(one) for one in usable):
+        raise UsageError("Every run would end before its first evaluation, and so have no score. Lower --eval-every.")
     if slash and group in _SWITCHES_OF_METRICS:
         setting, flag = _SWITCHES_OF_METRICS[group]
         if not (plan.base.get(setting) or setting in plan.space):

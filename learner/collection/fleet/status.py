@@ -51,7 +51,7 @@ def _for_a_worker(coordinator: Coordinator, workers: list[WorkerState], now: flo
     for worker in workers:
         if worker.tokens and (silence := now - worker.heard_at) > max(coordinator.settings.worker_timeout / 3, 1):
             return Waiting(f"worker {worker.label}, which has been silent for {silence:.0f} s")
-    if calls := [(worker.busy, worker) for worker in workers if worker.busy]:
+    if calls := [(worker.busy, worker) for worker in workers if worker.busy and worker.busy.seconds > 0.5]:
         busy, worker = max(calls, key=lambda call: call[0].seconds)
         if busy.slot == LOADING:
             return Waiting(f"worker {worker.label}, which is loading the policy ({busy.seconds:.0f} s so far)")
@@ -73,6 +73,8 @@ def _for_steps(coordinator: Coordinator, now: float) -> Waiting:
     if not (awaited := sorted(coordinator.order_tracker.awaited)):
         return Waiting("the envs to be built")
     listed = ", ".join(map(str, awaited[:8])) + (f" and {len(awaited) - 8} more" if len(awaited) > 8 else "")
+    if any(order.episodes for order in coordinator.order_tracker.orders) and not coordinator.spec.max_episode_steps:
+        return Waiting(f"the episodes of slot {listed} to end. If they can go on for ever, give --max-episode-steps")
     return Waiting(f"the steps of slot {listed}")
 
 

@@ -114,7 +114,8 @@ def _report(plan: Plan, trials: list[Trial], folder: SweepFolder, as_json: bool)
     else:
         _print_table(plan, trials)
         if best_file:
-            command = ["rollmq", "train", plan.env or "ENV", "--config", str(best_file)]
+            env = [plan.env] if plan.env else [] if plan.base.get("init_from") else ["ENV"]
+            command = ["rollmq", "train", *env, "--config", str(best_file)]
             print(f"\nTrial {trials[0].number} is the best. Train with its settings: {shlex.join(command)}")
     if not best_file:
         raise Error(f"All {len(trials)} trials failed, so there are no best settings. Trial 0: {trials[0].reason}")

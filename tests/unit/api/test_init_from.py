@@ -62,7 +62,7 @@ def test_a_new_run_starts_with_the_sources_weights_and_score(source, new, start,
 @pytest.mark.parametrize(("name", "env"), [("run-1", None), ("run-1-box", Thermostat)])
 def test_runs_of_the_first_release_are_sources(name, env, start, caplog):
     start(env, init_from=FIXTURES / name)
-    assert same_weights(FIXTURES / name, "new") and not caplog.messages
+    assert same_weights(FIXTURES / name, "new") and all("trained with --tasks" in text for text in caplog.messages)
     scores = [rollmq.evaluate(folder, env, 2, envs=2).mean_return for folder in (FIXTURES / name, "new")]
     assert scores[0] == pytest.approx(scores[1], rel=1e-5)
 
@@ -136,3 +136,12 @@ def test_a_wrapper_that_replaces_the_runs_own_is_announced(caplog):
         rollmq.evaluate("source", episodes=1, wrappers=[wrapper])
         rollmq.train(init_from="source", wrappers=[wrapper], **small)
         assert caplog.text.count("trained with --wrapper 'TimeLimit(max_episode_steps=5)'") == 2 * warns
+
+
+def test_self_play_that_is_left_out_is_announced(caplog):
+    small = {"envs": 1, "horizon": 8, "iterations": 1}
+    rollmq.train("support.envs.multi_agent:Turns", self_play=1, out="source", **small)
+    rollmq.train(init_from="source", self_play=2, **small)
+    assert "--self-play" not in caplog.text
+    rollmq.train(init_from="source", **small)
+    assert "was trained with --self-play, which this run gets only if you pass it" in caplog.text

@@ -139,3 +139,22 @@ def test_a_kept_policy_of_the_first_format_serves_every_command(run_cli):
     run_cli("train", "--init-from", "kept", "--iterations", 1, "--envs", 1)
     for flags in (["--resume"], []):
         assert "--init-from" in run_cli("train", "CartPole-v1", "--out", "kept", *flags, status=2).err
+
+
+def test_an_export_that_goes_stale_is_named_and_kept(caplog):
+    options = SMALL | {"eval_every": 128, "eval_episodes": 1, "out": "run"}
+    rollmq.train(Counter, iterations=1, **options)
+    best = Path("run/best/metrics.jsonl")
+    best.write_text(json.dumps(json.loads(best.read_text()) | {"eval/mean_return": -1}) + "\n")
+    for path in ("run/export.onnx", "run/best/export.onnx"):
+        Path(path).write_text("mine")
+    rollmq.train(Counter, iterations=2, resume=True, **options)
+    for path in ("run/export.onnx", "run/best/export.onnx"):
+        assert f"{path} keeps its earlier weights" in caplog.text and Path(path).read_text() == "mine"
+
+
+def test_a_longer_run_of_dqn_says_that_it_explores_again(caplog):
+    options = {"algo": "dqn", "envs": 1, "horizon": 8, "out": "run"}
+    rollmq.train(Counter, iterations=1, **options)
+    rollmq.train(Counter, iterations=10, resume=True, **options)
+    assert "epsilon from 0.05 to 0.525" in caplog.text

@@ -208,3 +208,25 @@ def test_a_folder_of_format_1_is_resumed(sweep):
     assert "reads up to 1. Upgrade it" in sweep(None, "--resume", status=1).err
     Path("out/sweep.json").write_text("{")
     assert "sweep.json is damaged" in sweep(None, "--resume", status=1).err
+
+
+def test_all_trials_are_evaluated_on_the_same_episodes(sweep):
+    def script(settings, at):
+        return {"eval/mean_return": at}
+
+    result = sweep("envs = { choices = [4, 32] }", "--eval-every", 50, script=script)
+    assert [settings["eval_envs"] for settings in result.started] == [4, 4]
+    assert sweep(None, "--resume", env=None).started == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--metric", "mean_retrun"), "Did you mean 'mean_return'"),
+        (("--metric", "eval/succes_rate", "--eval-every", 9), "Did you mean 'eval/success_rate'"),
+        (("--eval-every", 2049, "--steps", 2000), "Lower --eval-every"),
+    ],
+)
+def test_a_score_that_no_run_would_have_is_refused_before_any_training(flags, message, sweep):
+    result = sweep("set.epochs = { choices = [1, 2] }", *flags, status=2)
+    assert message in result.err and not result.started

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -56,6 +57,11 @@ class Wrapper:
 
 def find_wrapper(call: WrapperCall) -> Wrapper:
     """Imports it, and checks its arguments."""
+    if call.in_file and not (path := Path(call.source).expanduser()).is_file():
+        raise UsageError(
+            f"There is no file {path.absolute()} for --wrapper {call.name}. Correct the path. If a run names it and "
+            "it has moved, give that run's --wrapper flags again."
+        )
     code = find_callable(f"{call.source}:{call.name}") if call.source else _find_in_gymnasium(call.name)
     if names := normalisers(getattr(code, "__mro__", ())):
         setting = "normalise_obs" if names[0] == "NormalizeObservation" else "normalise_reward"

@@ -11,6 +11,7 @@ from rollmq.learner.collection.fleet.status import waiting
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.wire import data_messages, messages
+from rollmq.schemas.wire.orders import Order
 from rollmq.workers import outbox
 from support.envs.single_agent import Counter, counter
 from support.memory_fleet import MemorySampler, fingerprint, settle
@@ -90,3 +91,17 @@ def test_a_wait_names_the_worker_that_has_gone_silent_before_its_leases_end():
     coordinator.settings, (worker,) = SamplingSettings(worker_timeout=10), coordinator.membership.workers.values()
     assert "silent" not in waiting(coordinator, {}, worker.heard_at + 1).what
     assert f"{worker.label}, which has been silent for 5 s" in waiting(coordinator, {}, worker.heard_at + 5).what
+
+
+def test_a_wait_for_episodes_blames_no_step_that_has_just_begun():
+    (sampler := MemorySampler(Counter, envs=2)).collect(2)
+    coordinator = sampler.fleet.coordinator
+    (worker,) = coordinator.membership.workers.values()
+    coordinator.issue(Order(9, 1, episodes=2))
+    for slot, seconds, words in (
+        (0, 0.01, "episodes of slot 0, 1 to end. If they can go on for ever, give --max-episode-steps"),
+        (0, 2, "which is in step (2 s so far)"),
+        (messages.LOADING, 2, "which is loading the policy (2 s so far)"),
+    ):
+        worker.busy = messages.Busy(worker.identity.name, slot, "step", seconds)
+        assert words in waiting(coordinator, {}, worker.heard_at).what

@@ -186,3 +186,8 @@ def test_a_run_keeps_its_wrappers(scaled, run_cli):
     refused = run_cli(*train, "--iterations=3", "--resume", "--wrapper=scaled.py:Scaled", status=2)
     assert "cannot change these settings: --wrapper" in refused.err
     assert json.loads(run_cli("eval", "run", "--episodes=2", "--json").out)["mean_return"] == 0
+
+
+def test_a_wrappers_file_that_has_moved_is_named_as_the_wrappers():
+    with pytest.raises(rollmq.Error, match=r"no file /.*gone\.py for --wrapper Scale.*--wrapper flags again"):
+        rollmq.Sampler("CartPole-v1", wrappers=["gone.py:Scale"])
