@@ -48,14 +48,14 @@ class StepLink:
             with contextlib.suppress(zmq.Again):
                 socket.send_multipart((worker.encode(), data), zmq.NOBLOCK)
 
-    def receive(self, wait: float) -> list[tuple[str, bytes]]:
+    def receive(self, wait: float) -> list[tuple[str, memoryview]]:
         messages = []
         for socket, _ in self._poller.poll(int(wait * 1000)):
-            frames = socket.recv_multipart()
+            frames = socket.recv_multipart(copy=False)
             if len(frames) == 2:
-                worker = frames[0].decode(errors="replace")
+                worker = frames[0].bytes.decode(errors="replace")
                 self._heard_on[worker] = socket
-                messages.append((worker, frames[1]))
+                messages.append((worker, frames[1].buffer))
         return messages
 
     def close(self) -> None:

@@ -149,7 +149,7 @@ class Dispatcher:
 
     # Receiving.
 
-    def receive(self, worker: str, data: bytes) -> None:
+    def receive(self, worker: str, data: bytes | memoryview) -> None:
         try:
             reply = step_messages.decode_reply(data)
         except ProtocolError as error:

@@ -75,8 +75,11 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             raise usage_error(ValueError, f"{name} must have shape `({self.num_envs},)`, got {mask.shape}")
         if mask.dtype != np.bool_:
             raise usage_error(TypeError, f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
-        if not mask.any() or not (self._last or mask.all()):
-            raise usage_error(ValueError, f"{name} must choose some env, and at the first reset all, got {mask}")
+        if not mask.any():
+            message = f"{name} must contain a boolean array with at least one True value, got reset_mask={mask}"
+            raise usage_error(ValueError, message)
+        if not (self._last or mask.all()):
+            raise usage_error(ValueError, f"{name} must choose all envs at the first reset, got {mask}")
         return np.flatnonzero(mask).tolist()
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:

@@ -49,8 +49,9 @@ class SubEnvs:
         self._stepper = self._started.stepper
         try:
             (spaces,) = self._started.sampler.spaces.policies.values()
-            self.observation_space, self.action_space = to_gym(spaces.observation), to_gym(spaces.action)
+            self.observation_space = to_gym(spaces.observation)
             self.render_mode = self.access("get", "render_mode", range(self.count))[0]  # all are built by then
+            self.action_space = self.access("get", "action_space", [0])[0]  # with any seed that the env gave it
             self.metadata = self._metadata()
         except BaseException:
             self.close()

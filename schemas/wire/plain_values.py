@@ -1,6 +1,7 @@
 """An env's arguments and results as bytes, without pickle: MessagePack that also keeps NumPy's types and tuples."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ _ARRAY, _TUPLE, _SCALAR, _SET, _LARGE_INT, _OBJECTS, _GENERATOR, _SPACE = range(
 _AS_THEY_ARE = {type(None), bool, float, str, bytes}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _ARRAY_KINDS = "biufcSU"
+_MALFORMED = msgspec.DecodeError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
 def encode(value: Any) -> bytes:
@@ -28,7 +30,7 @@ def encode(value: Any) -> bytes:
 def decode(data: bytes | memoryview) -> Any:
     try:
         return _decoder.decode(data)
-    except (msgspec.DecodeError, AssertionError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except _MALFORMED as error:
         raise ProtocolError(f"malformed value: {error}") from None
 
 
@@ -54,7 +56,9 @@ def _packed(value: Any) -> Any:
     if isinstance(value, list):
         return [_packed(item) for item in value]
     if isinstance(value, gym.Space):
-        return msgpack.Ext(_SPACE, msgpack.encode(describe(value, "the space")))
+        described = msgpack.encode(describe(value, "the space"))
+        generators = [part.np_random for part in _parts(copy.deepcopy(value))]  # reading one may seed it
+        return msgpack.Ext(_SPACE, encode([described, generators]))
     if isinstance(value, Mapping):
         return {_packed(key): _packed(item) for key, item in value.items()}
     if isinstance(value, np.random.Generator) and type(value.bit_generator).__name__ in _BIT_GENERATORS:
@@ -79,9 +83,9 @@ def _unpacked(code: int, data: memoryview) -> Any:
         return array[0] if code == _SCALAR else array.reshape(shape).copy()
     if code == _LARGE_INT:
         return int.from_bytes(data, signed=True)
-    if code == _SPACE:
-        return to_gym(msgpack.decode(data, type=Space))
     content = _decoder.decode(data)
+    if code == _SPACE:
+        return _unpacked_space(*content)
     if code == _OBJECTS:
         shape, items = content
         return np.fromiter(items, object, len(items)).reshape(shape)
@@ -90,6 +94,25 @@ def _unpacked(code: int, data: memoryview) -> Any:
         bits.state = content
         return np.random.Generator(bits)
     return {_TUPLE: tuple, _SET: set}[code](content)
+
+
+def _unpacked_space(described: bytes, generators: list[np.random.Generator]) -> gym.Space:
+    space = to_gym(msgpack.decode(described, type=Space))
+    for part, generator in zip(_parts(space), generators, strict=True):
+        state = generator.bit_generator.state
+        if isinstance(generator.bit_generator, type(part.np_random.bit_generator)):
+            part.np_random.bit_generator.state = state
+    return space
+
+
+def _parts(space: gym.Space) -> Iterator[gym.Space]:
+    """The space and all those within it, each of which has a generator for its samples."""
+    yield space
+    if isinstance(space, gym.Dict | gym.Tuple):
+        for part in space.values() if isinstance(space, gym.Dict) else space.spaces:
+            yield from _parts(part)
+    elif isinstance(space, gym.Sequence):
+        yield from _parts(space.feature_space)
 
 
 _decoder = msgpack.Decoder(ext_hook=_unpacked)

@@ -41,7 +41,7 @@ class Request(Struct, array_like=True):
 class Outcome(Struct, array_like=True, gc=False):
     """Of one step or reset."""
 
-    obs: bytes
+    obs: memoryview  # of the reply, so that an image is copied only into its batch
     bare: bool  # `obs` has only the entries of an array that has the space's shape and dtype
     reward: float
     end: int
@@ -101,7 +101,7 @@ def decode_request(data: bytes) -> Request:
     return _decode(Request, data)
 
 
-def decode_reply(data: bytes) -> Reply:
+def decode_reply(data: bytes | memoryview) -> Reply:
     return _decode(Reply, data)
 
 
@@ -109,7 +109,7 @@ def decode_replay(data: bytes) -> Replay:
     return _decode(Replay, data)
 
 
-def _decode(kind: type, data: bytes) -> Any:
+def _decode(kind: type, data: bytes | memoryview) -> Any:
     try:
         return _decoders[kind].decode(data)
     except (msgspec.DecodeError, UnicodeError) as error:

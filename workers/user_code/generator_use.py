@@ -21,6 +21,7 @@ GLOBAL_GENERATORS: dict[str, Any] = {
 }
 
 _TORCH = Place("torch", "torch.random")
+_RESEED = ". If the env makes a new generator at each reset, from the seed if it gets one, pass --reseed-steps 0"
 _numpys_default_rng = np.random.default_rng
 _watching = threading.local()
 
@@ -90,13 +91,12 @@ class GeneratorUse:
             elif place in now.unseeded:
                 self._unseeded.add(attribute_name(place.path))
 
-    def inexact_causes(self, shared_process: bool, flags: str) -> tuple[str, ...]:
+    def inexact_causes(self, shared_process: bool, flags: str, can_reseed: bool) -> tuple[str, ...]:
         """`flags` are those that would give each env a process of its own."""
         if self._unseeded:
             return (
                 f"the env draws from {listed(sorted(self._unseeded))}, which `reset` does not seed. Draw only from "
-                "`self.np_random`, which `super().reset(seed=seed)` seeds. If the env makes a new generator at each "
-                "reset, from the seed if it gets one, pass --reseed-steps 0",
+                f"`self.np_random`, which `super().reset(seed=seed)` seeds{_RESEED * can_reseed}",
             )
         if shared_process and self._used_outside:
             return (

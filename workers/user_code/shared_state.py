@@ -16,6 +16,7 @@ from gymnasium.vector import SyncVectorEnv
 
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.fingerprint import listed
+from rollmq.schemas.wire import plain_values
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import env_classes, layers
@@ -59,6 +60,7 @@ class StateWatch(EnvObserver):
         self._envs: dict[int, tuple[Any, list[Any]]] = {}  # by slot, each with its calls
         self._watched_slot: int | None = None  # whose steps get snapshots
         self._shared = self._in_one_object = self._may_try = self._built_since_look = False
+        self._unseeded_by_caller = False  # that of a vector env, who then expects no particular random numbers
         self._resets = itertools.count(1)
         self._modules: set[str] = set()  # the user's own
         self._module_count = 0  # of the whole process, when those were listed
@@ -105,7 +107,10 @@ class StateWatch(EnvObserver):
         own_resets, early = itertools.count(), len(self._envs) <= 2
 
         def call(argument: Any) -> Any:
-            due = next(self._resets) in _DUE if next(own_resets) else early
+            first = not next(own_resets)
+            if first and self._spec.stepped:
+                self._unseeded_by_caller |= plain_values.decode(argument[1])[0] is None
+            due = early if first else next(self._resets) in _DUE
             return self._between_snapshots("reset", reset, argument) if due else reset(argument)
 
         return call
@@ -191,7 +196,8 @@ class StateWatch(EnvObserver):
     def verdict(self) -> Verdict:
         with self._lock:
             sharing = self._sharing() if self._shared and self._suspects and not self.trial_due else Verdict()
-            of_generators = self._generators.inexact_causes(self._shared, self._flags)
+            of_generators = self._generators.inexact_causes(self._shared, self._flags, not self._spec.stepped)
+            of_generators = () if self._unseeded_by_caller else of_generators
             return Verdict(of_generators + sharing.inexact_causes, sharing.refusal)
 
     @property

@@ -57,6 +57,11 @@ class OwnGenerator(Drift):
         return super().reset(seed=seed)
 
 
+class IgnoresSeed(Drift):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
 class Unrepeatable(Drift):
     def step(self, action):
         self.wind = os.urandom(1)[0] / 999

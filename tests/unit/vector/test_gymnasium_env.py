@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import FilterObservation
 
@@ -55,6 +56,20 @@ def test_it_has_the_spaces_and_steps_of_a_registered_env():
         for action in np.linspace(-1, 1, 20).reshape(10, 2, 1):
             assert exactly(envs.step(action)) == exactly(theirs.step(action))
         assert exactly(envs.reset()) == exactly(theirs.reset())
+
+
+@pytest.mark.parametrize("space", [Discrete(99), Dict(b=Box(0, 1), a=Tuple([Discrete(99)]))])
+def test_an_action_space_that_the_env_has_seeded_gives_the_same_samples(space):
+    def seeded():
+        env = Drift()
+        env.action_space = copy.deepcopy(space)
+        env.action_space.seed(7)
+        return env
+
+    with rollmq.VectorEnv(seeded, envs=2) as envs:
+        theirs = SyncVectorEnv([seeded] * 2)
+        for name in ("action_space", "single_action_space"):
+            assert exactly(getattr(envs, name).sample()) == exactly(getattr(theirs, name).sample())
 
 
 def test_a_list_has_a_function_for_each_env():

@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 import rollmq
 from rollmq.learner.stepping import call_log
 from rollmq.schemas.wire.messages import Broker
-from support.envs.stepped import Curriculum, Drift, OwnGenerator, Unrepeatable, raising_once
+from support.envs.stepped import Curriculum, Drift, IgnoresSeed, OwnGenerator, Unrepeatable, raising_once
 from support.vector import exactly, fleet_of, replace_workers
 
 ACTION = np.array([1])
@@ -57,6 +57,18 @@ def test_an_env_that_was_never_seeded_is_restored():
         before = envs.np_random[0].bit_generator.state
         replace_workers(envs)
         assert envs.np_random[0].bit_generator.state == before and not envs.inexact_reasons
+
+
+@pytest.mark.parametrize(("env", "seed", "doubted"), [(Drift, None, False), (Drift, 0, False), (IgnoresSeed, 0, True)])
+def test_a_generator_without_a_seed_is_reported_only_if_the_caller_gave_one(env, seed, doubted):
+    with rollmq.VectorEnv(env, envs=1) as envs:
+        fleet_of(envs).watch = True
+        replace_workers(envs)
+        envs.reset(seed=seed)
+        steps(envs, 9)
+        for _ in range(9):
+            fleet_of(envs).tick()
+        assert ["which `reset` does not seed" in reason for reason in envs.inexact_reasons] == [True] * doubted
 
 
 @pytest.mark.parametrize("env", [OwnGenerator, Curriculum])
