@@ -12,7 +12,7 @@ from rollmq.schemas.errors import EnvError, Error, Timeout, UsageError
 
 if TYPE_CHECKING:
     from rollmq._api.evaluation import evaluate
-    from rollmq._api.loading import load, read
+    from rollmq._api.loading import episodes, load, read
     from rollmq._api.restored_run import load_module
     from rollmq._api.sampler import Sampler
     from rollmq._api.training import iterate, train
@@ -39,6 +39,7 @@ __all__ = [
     "UsageError",
     "VectorEnv",
     "Weights",
+    "episodes",
     "evaluate",
     "iterate",
     "load",
@@ -58,6 +59,7 @@ _LAZY = {
     "SB3VecEnv": "_vector.sb3_env",  # not in `__all__`, so that `import *` works without Stable-Baselines3
     "VectorEnv": "_vector.gymnasium_env",
     "Weights": "learner.export.imported.weight_arrays",
+    "episodes": "_api.loading",
     "evaluate": "_api.evaluation",
     "iterate": "_api.training",
     "load": "_api.loading",

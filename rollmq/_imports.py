@@ -10,6 +10,7 @@ _NOT_SLIM = ("cryptography", "fastapi", "onnx", "pydantic", "safetensors", "star
 _EXTRAS = dict.fromkeys(("imageio_ffmpeg", "matplotlib", "prometheus_client", "tensorboard"), "watch")
 _EXTRAS |= dict.fromkeys(("alembic", "mlflow", "sqlalchemy"), "mlflow") | {"optuna": "sweep", "wandb": "wandb"}
 _EXTRAS |= {"stable_baselines3": "sb3"}
+_EXTRAS |= dict.fromkeys(("h5py", "minari", "PIL"), "minari")
 
 
 def _lacks_extra(module: str) -> Error:

@@ -1,7 +1,8 @@
 """Batches as Parquet files. A file appears whole or not at all, and holds whole batches."""
 
+import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,7 @@ FORMAT = 1
 VARYING_FORMAT = 2  # of a file whose observations have a text or a sequence
 METADATA_KEY = b"rollmq"
 FILE_BYTES = 64 << 20  # in memory
+_PIECE_BYTES = 1 << 20  # decoded at a time, because Parquet needs over ten bytes for each pixel while it does so
 _NAME = re.compile(r"(\d{9,})-\d{9,}\.parquet")
 
 
@@ -101,9 +103,14 @@ def _state_widths(batches: Mapping[str, Batch]) -> list[int]:
     return [batch["state"].shape[1] if "state" in batch else 0 for batch in batches.values()]
 
 
-def read(path: Path, policy: str | None) -> Iterator[Batch]:
+def read(paths: list[Path]) -> Iterator[Batch]:
+    return (batch for file in paths for batch in _batches_in(file))
+
+
+def files_of(path: Path, policy: str | None) -> list[Path]:
+    """One policy's files, in order."""
     if path.is_file():
-        return _read_file(path)
+        return [path]
     if names := sorted({file.parent.name for file in files(path, "*/*.parquet")}):
         if policy not in names:
             raise UsageError(f"{path} has rows for each policy, so name one. {suggest(policy or '', names)}")
@@ -112,25 +119,44 @@ def read(path: Path, policy: str | None) -> Iterator[Batch]:
         raise UsageError(f"{path} has one policy, without a name. Leave out policy={policy!r}.")
     if not (found := files(path)):
         raise UsageError(f"{path} holds no recording. Make one with `rollmq sample --out` or `rollmq train --record`.")
-    return (batch for file in found for batch in _read_file(file))
+    return found
 
 
-def _read_file(path: Path) -> Iterator[Batch]:
+def _batches_in(path: Path) -> Iterator[Batch]:
+    rows, numbers, layouts = read_rows(path)
+    for indices in np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers)) + 1) if len(numbers) else ():
+        yield Batch(rows.take(indices), layouts)
+
+
+def read_rows(path: Path) -> tuple[Rows, np.ndarray, PolicyLayouts]:
+    """All of a file's rows, and the iteration of each."""
+    with _opened(path) as (file, about):
+        layout = PolicyLayouts(about.spaces).obs
+        pieces = file.iter_batches(max(1, _PIECE_BYTES // layout.nbytes), use_threads=False)
+        table = pa.Table.from_batches(pieces, file.schema_arrow)
+        arrays = {name: table[name].combine_chunks() for name in table.column_names}
+        obs, next_obs = (nested_from_arrow(layout, arrays.pop(name)) for name in ("obs", "next_obs"))
+        leaves = {name: from_arrow(array) for name, array in arrays.items()}
+        (numbers,), action = map(leaves.pop, ("iteration", "action"))
+    columns = {name: column for name, (column,) in leaves.items()}
+    rows = Rows(columns, obs, action, np.arange(len(numbers)), next_obs)
+    return rows, numbers, PolicyLayouts(about.spaces, "agent" in columns, about.info_keys)
+
+
+def read_columns(path: Path, names: Collection[str]) -> tuple[Description, dict[str, np.ndarray]]:
+    """Those of these columns that the file has. It leaves the others on the disk."""
+    with _opened(path) as (file, about):
+        table = file.read([name for name in file.schema_arrow.names if name in names])
+        return about, {name: from_arrow(table[name].combine_chunks())[0] for name in table.column_names}
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[parquet.ParquetFile, Description]]:
     try:
         with parquet.ParquetFile(path) as file:
             fields = msgspec.json.decode(file.metadata.metadata[METADATA_KEY], type=dict)
             if (found := fields["format"]) > VARYING_FORMAT:
                 raise Error(f"{path} has format {found}, and this rollmq reads up to {VARYING_FORMAT}. Upgrade it.")
-            about, table = msgspec.convert(fields, Description, str_keys=True), file.read()
-        arrays = {name: table[name].combine_chunks() for name in table.column_names}
-        layout = PolicyLayouts(about.spaces).obs
-        obs, next_obs = (nested_from_arrow(layout, arrays.pop(name)) for name in ("obs", "next_obs"))
-        leaves = {name: from_arrow(array) for name, array in arrays.items()}
-        (numbers,), action = map(leaves.pop, ("iteration", "action"))
+            yield file, msgspec.convert(fields, Description, str_keys=True)
     except (pa.ArrowException, OSError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise Error(f"{path} is damaged, or is not a recording of rollmq's: {error!r}") from None
-    columns = {name: column for name, (column,) in leaves.items()}
-    rows = Rows(columns, obs, action, np.arange(len(numbers)), next_obs)
-    layouts = PolicyLayouts(about.spaces, "agent" in columns, about.info_keys)
-    for indices in np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers)) + 1) if len(numbers) else ():
-        yield Batch(rows.take(indices), layouts)

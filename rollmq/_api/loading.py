@@ -102,7 +102,20 @@ def read(path: str | os.PathLike, policy: str | None = None) -> Iterator[Batch]:
     """The batches of a recording: its folder, one of its files, or a run's folder. `policy` names one of several."""
     from rollmq.learner.storage import recording
 
+    return recording.read(recording_files(path, policy))
+
+
+def episodes(path: str | os.PathLike, policy: str | None = None) -> Iterator[Batch]:
+    """The whole episodes of a recording, each as a batch of one agent's rows. It takes what `read` takes."""
+    from rollmq.learner.storage.episodes import survey, whole_episodes
+
+    return whole_episodes(survey(recording_files(path, policy)))
+
+
+def recording_files(path: str | os.PathLike, policy: str | None) -> list[Path]:
+    from rollmq.learner.storage import recording
+
     folder = Path(path).expanduser()
     if policy and folder.is_file() and policy != folder.absolute().parent.name:
         log.warning("Ignoring policy=%r: %s is one file, which is read whole", policy, path)
-    return recording.read(folder / RECORDING if (folder / SETTINGS).exists() else folder, policy)
+    return recording.files_of(folder / RECORDING if (folder / SETTINGS).exists() else folder, policy)

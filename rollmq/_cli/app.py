@@ -167,18 +167,31 @@ def serve(given: dict[str, Any], folder: Folder) -> None:
 
 @command()
 def export(
-    folder: Folder,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The run's folder, or with --minari a recording.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE.onnx", help="The file to write.")] = None,
     policy: Annotated[
         str | None, typer.Option(metavar="NAME", help="The policy to write, in a run that has several.")
     ] = None,
     masks: Annotated[bool, typer.Option("--masks", help="Give the file an input for an action mask.")] = False,
+    minari: Annotated[
+        str | None, typer.Option(metavar="DATASET_ID", help="Write the recorded episodes as a Minari dataset.")
+    ] = None,
+    env: Annotated[
+        str | None, typer.Option(metavar="ID", help="With --minari, the Gymnasium id that the dataset names.")
+    ] = None,
 ) -> None:
-    """Write a policy as one ONNX file.
+    """Write a policy as ONNX, or a recording for Minari.
 
-    The file maps raw observations to actions, and needs nothing of rollmq.
+    The ONNX file maps raw observations to actions, and needs nothing of rollmq.
     """
-    print(_implementation("export").export(folder, out, policy, masks))
+    if minari is None:
+        if env is not None:
+            raise UsageError("--env names the env of a Minari dataset. Add --minari, or leave it out.")
+        print(_implementation("export").export(folder, out, policy, masks))
+    elif out or masks:
+        raise UsageError("--out and --masks are for ONNX files. MINARI_DATASETS_PATH says where a dataset goes.")
+    else:
+        print(_implementation("export_minari").export_minari(folder, minari, policy, env))
 
 
 @command()

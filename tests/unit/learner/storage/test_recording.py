@@ -18,13 +18,7 @@ from support.envs.single_agent import Echo
 from support.memory_fleet import MemorySampler, fingerprint
 from support.paths import FIXTURES
 from support.policies import sensitive_policy
-
-
-def record(batches, folder="rows"):
-    recorder = recording.Recorder(Path(folder))
-    for number, batch in enumerate(batches, 1):
-        recorder.add(number, batch if isinstance(batch, dict) else {"": batch}, ({"goal": number // 3},))
-    recorder.flush(len(batches))
+from support.recordings import record
 
 
 @pytest.mark.parametrize(
