@@ -36,6 +36,7 @@ MAX_TRIALS = 3
 _DUE = {int(1.5**power) for power in range(60)}  # the calls that get snapshots, at gaps that fit no episode's length
 MAX_BUILD_SECONDS = 2.0  # of an env that is built four more times for a trial
 _FACTORY = "the factory"
+_UNSEEN = "outside the env object"  # the suspect of a trial that no variable has called for
 _WELL_BEHAVED = {"gymnasium", "pettingzoo", "rollmq", *sys.stdlib_module_names} - {"__main__"}
 
 
@@ -68,7 +69,7 @@ class StateWatch(EnvObserver):
         self._in_common: dict[str, Any] = {}  # the objects that two of the envs hold
         self._last: StateSnapshot | None = None
         self._phases: defaultdict[str, set[tuple[str, bool]]] = defaultdict(set)  # in which each variable has changed
-        self._hidden = {"outside the env object"} if always_try else set()  # state that no snapshot shows
+        self._hidden = {_UNSEEN} if always_try else set()  # state that no snapshot shows
         self._generators = GeneratorUse()
         self._tried: list[set[str]] = []  # the suspects at each trial
         self._trial = Trial(None)
@@ -218,8 +219,10 @@ class StateWatch(EnvObserver):
         if interfered or (interfered is None and of_episodes):
             names = listed(sorted(of_episodes or self._phases or self._hidden))
             return Verdict(refusal=f"shares state with the other envs of its process ({names}). {self._advice}")
+        if interfered is None and changing == [_UNSEEN]:
+            return Verdict(("one copy alone did not repeat itself, so two could not be compared",))
         if interfered is None:
-            return self._doubt(changing)
+            return self._doubt([name for name in changing if name != _UNSEEN])
         return self._doubt([] if episodes_ended else of_episodes)  # a trial may be too short to reach a time limit
 
     def _doubt(self, variables: list[str]) -> Verdict:

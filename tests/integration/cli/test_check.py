@@ -47,3 +47,10 @@ def test_check_runs_two_copies_side_by_side(cli, write, parts, words):
     found = json.loads(cli("check", "env.py:make", "--step-timeout", 3, "--json").wait(1).out)
     assert found["replay"]["passed"] and not found["copies"]["passed"]
     assert words in found["copies"]["detail"] and "--env-concurrency processes" in found["copies"]["detail"]
+
+
+def test_check_does_not_blame_sharing_for_an_env_that_differs_from_itself(cli, write):
+    write("env.py", env_file(top="import os", reward="os.urandom(1)[0]"))
+    found = json.loads(cli("check", "env.py:make", "--json").wait(1).out)
+    assert not found["replay"]["passed"]
+    assert found["copies"]["detail"] == "one copy alone did not repeat itself, so two could not be compared"
