@@ -119,7 +119,8 @@ _CHECKED = ("env_args", "seed", "max_episode_steps", "envs_per_instance", "agent
 
 @command()
 @with_settings(
-    RunSettings, only=(*_CHECKED, "env_concurrency", "tasks", "wrappers", "frame_stack", "drop_obs", "max_items")
+    RunSettings,
+    only=(*_CHECKED, "env_concurrency", "tasks", "wrappers", "frame_stack", "drop_obs", "max_items", "reseed_steps"),
 )
 def check(given: dict[str, Any], env: Env, as_json: AsJson = False) -> None:
     """Test an env before you train on it.

@@ -52,7 +52,8 @@ def within(seconds: float) -> Iterator[int]:
 
 def play(pool: InlinePool, spec: RunSpec, tasks: Sequence[Task], copies: int, orders: Iterable[int]) -> list[tuple]:
     """With random actions. Returns the first copy's episode numbers and checksums after each order."""
-    spec = replace(spec, slots=2 * spec.instance_size, reseed_steps=2 * sum(STEPS), rank=0, ranks=1)
+    reseed_steps = 2 * sum(STEPS) if spec.reseed_steps else 0  # some envs repeat only if every reset has a seed
+    spec = replace(spec, slots=2 * spec.instance_size, reseed_steps=reseed_steps, rank=0, ranks=1)
     trace = []
     with contextlib.closing(Rollout(spec, pool)) as rollout:
         leases = rollout.leases

@@ -72,7 +72,8 @@ def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
     given: dict[str, Any] = {"step_timeout": STEP_TIMEOUT} | gather(RunSettings, keywords)
     settings = RunSettings(**given)
     size = settings.envs_per_instance
-    spec = dataclasses.replace(settings, envs=size, env_concurrency="processes", reseed_steps=10 * MAX_STEPS).spec()
+    reseed_steps = 10 * MAX_STEPS if settings.reseed_steps else 0  # a long replay, unless every reset has a seed
+    spec = dataclasses.replace(settings, envs=size, env_concurrency="processes", reseed_steps=reseed_steps).spec()
     tasks = task_schedule(resolve_tasks(settings.tasks), settings.seed).tasks_for(1) or ()
     resolve(env, {}, wrappers=settings.wrappers)
     source = env_source(env, settings.env_args, settings.wrappers)

@@ -54,3 +54,9 @@ def test_check_does_not_blame_sharing_for_an_env_that_differs_from_itself(cli, w
     found = json.loads(cli("check", "env.py:make", "--json").wait(1).out)
     assert not found["replay"]["passed"]
     assert found["copies"]["detail"] == "one copy alone did not repeat itself, so two could not be compared"
+
+
+def test_check_can_seed_every_episode_as_a_run_does(cli, write):
+    write("env.py", env_file(reset="self.dice = np.random.default_rng(seed)", reward="self.dice.random()"))
+    found = json.loads(cli("check", "env.py:make", "--reseed-steps", 0, "--json").wait(0).out)
+    assert found["replay"]["passed"] and found["copies"]["passed"]
