@@ -53,6 +53,7 @@ class Lab:
     def __init__(self, folder: Path, workers: int, engine: str) -> None:
         self._folder, self._workers, self._engine = folder, workers, engine
         self.commands: list[dict[str, Any]] = []
+        self.training_logs: list[str] = []
         self.curves: dict[str, list[list[list[float]]]] = {}  # by label: for each seed, pairs of steps and return
 
     def train(self, arguments: str, curve: str = "") -> Path:
@@ -73,6 +74,8 @@ class Lab:
         done = subprocess.run([*command, "--json"], cwd=ROOT, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"rollmq {shown} failed:\n{done.stderr}")
+        if start[0] == "train":
+            self.training_logs.append(done.stderr)
         summary = json.loads(done.stdout.splitlines()[-1])
         facts = {key: summary[key] for key in ("steps", "weights_sha256") if key in summary}
         self.commands.append({"command": f"rollmq {shown}", "seconds": round(time.monotonic() - began), **facts})
@@ -94,7 +97,9 @@ def pendulum(lab: Lab) -> Iterator[Figure]:
 
 
 def minigrid(lab: Lab) -> Iterator[Figure]:
-    return _defaults(lab, "minigrid:MiniGrid-Empty-5x5-v0", 0.9)
+    yield from _defaults(lab, "minigrid:MiniGrid-Empty-5x5-v0", 0.9)
+    said = sum("does not read obs['mission']" in log for log in lab.training_logs)
+    yield Figure("runs that name the key which they do not read", said, at_least=len(SEEDS))
 
 
 def unaided(lab: Lab) -> Iterator[Figure]:
