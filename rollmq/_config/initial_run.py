@@ -28,7 +28,7 @@ def with_source(env: Any, given: dict[str, Any], source: dict[str, Any]) -> tupl
     if same_code(source["policy"], given.get("policy", source["policy"])):
         names += ["policy", "policy_args"]
     if env is None and source["env"] and not (given.get("redis") or given.get("spaces_from")):
-        env, names = source["env"], [*names, *OF_THE_ENV]
+        env, names = source["env"], [*names, *OF_THE_ENV, "envs", "eval_envs"]  # those two decide what `eval` plays
     inherited = convert(TrainSettings, {name: source[name] for name in names})
     merged = inherited | given
     for name in {"env_args", "policy_args"}.intersection(names):

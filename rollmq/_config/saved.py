@@ -16,7 +16,7 @@ from rollmq.schemas.env_arguments import encode_arguments
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.fingerprint import Fingerprint, differing
 from rollmq.schemas.json_checks import as_json
-from rollmq.schemas.run_file_names import FINGERPRINT, SETTINGS, SETTINGS_FORMAT, policy_file
+from rollmq.schemas.run_file_names import BEST, FINGERPRINT, SETTINGS, SETTINGS_FORMAT, SNAPSHOTS, policy_file
 from rollmq.schemas.settings import EnvSettings, TrainSettings, flag
 from rollmq.schemas.spaces.description import DEFAULT_MAX_ITEMS
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper, same_wrappers, with_absolute_paths, wrapper_flags
@@ -27,6 +27,10 @@ log = logging.getLogger("rollmq")
 # They belong to one start on one machine, and the URL may hold a password.
 NOT_STORED = ("redis", "keys", "heartbeat", "prometheus", "workers", "out", "resume", "insecure", "allow_other_code")
 NAMES_CODE = ("algo", "policy", "tasks", "spaces_from")
+_MADE_BY = {
+    BEST: "A run makes it at its first evaluation, with --eval-every.",
+    SNAPSHOTS: "A run makes snapshots with --keep-every, and names each for the exact number of its steps.",
+}
 CALLABLE = "<callable>"  # stands for code that has no name
 # What runs had before these settings were stored.
 _LATER_SETTINGS = {"engine": "torch", "frame_stack": 1, "policy_args": {}, "eval_envs": None, "eval_opponent": None}
@@ -59,7 +63,9 @@ def _names_a_file(code: Any) -> bool:
 
 def read_settings(folder: Path) -> dict[str, Any]:
     if not (folder / SETTINGS).is_file():
-        raise UsageError(f"{folder} holds no run: it has no {SETTINGS}. Give the folder that was --out in training.")
+        problem = f"it has no {SETTINGS}" if folder.exists() else "it does not exist"
+        advice = _MADE_BY.get(folder.parent.name) or _MADE_BY.get(folder.name)
+        raise UsageError(f"{folder} holds no run: {problem}. {advice or 'Give the folder that was --out in training.'}")
     try:
         stored = json.loads(read_bytes(folder / SETTINGS, 64 << 20))
         if (found := stored.pop("format")) > SETTINGS_FORMAT:

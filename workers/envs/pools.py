@@ -68,9 +68,10 @@ class InlinePool:
         self.watchdog.leave()
 
     def close(self, slots: Iterable[int]) -> None:
-        for slot in slots:
-            for waiting in self._queues:
-                waiting[:] = [item for item in waiting if item[0].slot != slot]
+        closing = dict.fromkeys(slots)
+        for waiting in self._queues if closing else ():
+            waiting[:] = [item for item in waiting if item[0].slot not in closing]
+        for slot in reversed(closing):  # the observer watches the first env, and would turn to each next one
             if handle := self.envs.pop(slot, None):
                 self.watchdog.enter(CLOSE, slot)
                 handle.close()

@@ -62,7 +62,8 @@ class Rollout:
             self._selectors = [ActionSelector(buffer, name, order, networks) for buffer, name in policies]
         if order.stream:
             self._switch_in_flight(order)
-        joining = [instance for instance in self.leases.by_slot.values() if _may_join(instance, order, earlier)]
+        resting = sorted(self.leases.having(*RESTING), key=attrgetter("slot"))
+        joining = [instance for instance in resting if _may_join(instance, order, earlier)]
         flushed = {instance for instance in joining if instance.history.position.flush_epoch != order.flush_epoch}
         self.leases.discard_timesteps(list(flushed))
         for instance in flushed:
@@ -90,9 +91,10 @@ class Rollout:
     # Stepping.
 
     def run(self, seconds: float, credit: int = sys.maxsize) -> None:
-        """Works until the order is done here, a cut is due, an env has been built, or time or credit is spent."""
+        """Works until the order is done here, a cut is due, envs have been built, or time or credit is spent."""
         leases, buffers, deadline = self.leases, self.leases.buffers, time.monotonic() + seconds
         capacity = CUT_BYTES // max((buffer.timestep_bytes for buffer in buffers), default=1)
+        is_first = leases.env_spec is None  # the learner waits for that env's spaces
         while (building := leases.building) or self.working:
             if credit > 0 and (ready := leases.having(State.READY)):
                 credit -= self._step(ready, deadline, credit, room=capacity - buffers[0].size)
@@ -100,7 +102,9 @@ class Rollout:
             if self._take_results(wait):  # a reset that is done at once lets its instance keep up with the others
                 self._take_results(0.0)
             full = sum([buffer.size for buffer in buffers]) >= capacity
-            if not wait or building or full or leases.count(State.AWAITING_CUT):
+            # Each return costs a look at every instance, so thousands of quick builds must not each cause one.
+            has_built = building and (is_first or not leases.building)
+            if not wait or has_built or full or leases.count(State.AWAITING_CUT):
                 break
         self._record_logp()
         if self.order and not leases.building:
@@ -301,8 +305,7 @@ class Rollout:
 
 def _may_join(instance: Instance, order: Order, earlier: Sequence[Order]) -> bool:
     return (
-        instance.state in RESTING
-        and not (instance.order and instance.order.number == order.number)
+        not (instance.order and instance.order.number == order.number)
         and instance.owes(order)
         and not any(map(instance.owes, earlier))
         and not instance.uncut_steps

@@ -77,7 +77,7 @@ def _check_uri(uri: str) -> None:
         _check_sqlite(uri)
     elif scheme == "file":
         if os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() not in ("true", "1"):
-            raise UsageError(f"--mlflow names a folder, which MLflow no longer takes as a store. {_ADVICE}")
+            raise UsageError(f"--mlflow has no scheme, so it names a folder, which MLflow no longer takes. {_ADVICE}")
     elif scheme in ("http", "https", *_DATABASES):
         if not _is_url(uri, needs_host=scheme not in _DATABASES):
             raise UsageError(f"--mlflow is not a valid URL. {_ADVICE} Percent-encode a password's special characters.")

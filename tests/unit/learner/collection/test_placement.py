@@ -6,6 +6,7 @@ import pytest
 
 from rollmq.learner.collection.fleet import placement
 from rollmq.learner.collection.fleet.status import waiting
+from rollmq.workers.rollout.loop import Rollout
 from support.envs.single_agent import Counter
 from support.memory_fleet import MemorySampler, settle
 
@@ -52,3 +53,9 @@ def test_slots_without_a_worker_are_counted_for_the_user():
     assert stuck and "3 of 5 slots have none, and all workers are at their --max-slots. Add one with: HINT" in what
     sampler.fleet.join()
     assert sampler.collect(5)["t"].tolist() == [0] * 5
+
+
+def test_many_envs_are_built_without_a_look_at_all_of_them_for_each(monkeypatch):
+    runs, run = [], Rollout.run
+    monkeypatch.setattr(Rollout, "run", lambda *arguments: runs.append(run(*arguments)))
+    assert len(MemorySampler(Counter, envs=200).collect(200)) == 200 and len(runs) < 10
