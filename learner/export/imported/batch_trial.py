@@ -61,7 +61,7 @@ def with_other_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     copy, rng = onnx.ModelProto(), np.random.default_rng(0)
     copy.CopyFrom(model)
     for tensor in tensors(copy.graph):
-        if tensor.data_type in FLOATS[:3] and len(tensor.dims) > 1 and math.prod(tensor.dims):
+        if tensor.data_type in FLOATS[:3] and len(tensor.dims) > 1 and all(tensor.dims):
             old = numpy_helper.to_array(tensor)
             is_table = old.any() and (len(old) == 1 or (old == old.round()).all())  # as of a normaliser, or a mask
             if not is_table:

@@ -123,7 +123,7 @@ def _as_declared(shape: tuple[int, ...], declared: list[int]) -> tuple[int, ...]
 def _holds(elem_type: int, leaf: Leaf) -> bool:
     if elem_type in FLOATS:
         return True
-    dtype = helper.tensor_dtype_to_np_dtype(elem_type) if elem_type else np.dtype(object)
+    dtype: np.dtype = helper.tensor_dtype_to_np_dtype(elem_type) if elem_type else np.dtype(object)
     if leaf.dtype.kind not in "biu" or dtype.kind not in "biu":
         return False
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

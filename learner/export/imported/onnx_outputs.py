@@ -31,7 +31,7 @@ def select_outputs(
 
     `results` has what each output gave for so many rows. Those in `with_exp` may have passed through a softmax.
     """
-    shapes = [(rows, action.params_width)]
+    shapes: list[tuple[int, ...]] = [(rows, action.params_width)]
     head, *more = action.heads
     if isinstance(head, CategoricalHead) and not more and len(set(head.leaf.counts)) == 1:
         shapes.append((rows, head.leaf.size, head.leaf.counts[0]))

@@ -134,7 +134,10 @@ def test_a_text_needs_no_input_and_a_sequence_comes_padded(caplog):
     flat = model("(float[N,8] x) => (float[N,2] y)", "y = MatMul(x, w)", w=np.vstack([W, -W]))
     params, (goal, _, seen), _ = imported(flat, spaces.Dict(goal=BOX, mission=spaces.Text(9), seen=BOX))
     assert np.allclose(params, (goal - seen) @ W, atol=1e-5)
-    assert caplog.messages == ["The ONNX graph does not read obs['mission']"] * 2
+    two = model("(float[N,4] p, float[N,2] q) => (float[N,2] y)", "z = MatMul(p, w) y = Add(z, q)", w=W)
+    params, (arm, _, seen), _ = imported(two, spaces.Dict(arm=ARM, mission=spaces.Text(9), seen=BOX))
+    assert np.allclose(params, seen @ W + arm, atol=1e-5)
+    assert caplog.messages == ["The ONNX graph does not read obs['mission']"] * 3
 
     body = "m = Unsqueeze(a, two) z = Mul(b, m) s = ReduceSum<keepdims=0>(z, one) y = MatMul(s, w)"
     pooled = model("(float[N,64] a, float[N,64,4] b) => (float[N,2] y)", body, w=W, one=shape(1), two=shape(2))
