@@ -69,7 +69,9 @@ class PolicySerialiser:
             graph, its_spaces = graph_of(policy)
             if not can_act_in(policy, spaces, self._spec.critic_only):
                 theirs, ours = (format_spaces(EnvSpaces({name: pair})) for pair in (its_spaces, spaces))
-                raise UsageError(f"The policy was made for other spaces. It has {theirs}; the env has {ours}.")
+                varies = EnvSpaces({name: spaces}).varies
+                advice = " For another --max-items, start a run from it with --init-from." if varies else ""
+                raise UsageError(f"The policy was made for other spaces. It has {theirs}; the env has {ours}.{advice}")
             return graph
         if name not in self._for_workers:
             self._for_workers[name] = self._torch(spaces) if self._spec.worker_device else self._onnx(spaces)

@@ -62,11 +62,12 @@ class _Episode:
     count: int = 0
     size: int = _EPISODE_BYTES
     checksum: int = 0
+    numbers: bytes = b""
     lasting: list[Lasting] = field(default_factory=list)
 
     def decoded(self) -> Episode:
         array_header = b"\xdd" + self.count.to_bytes(4)
-        return Episode(_entries.decode(array_header + self.data), self.checksum)
+        return Episode(_entries.decode(array_header + self.data), self.checksum, self.numbers)
 
 
 class Plan(NamedTuple):
@@ -94,8 +95,9 @@ class CallLog:
     def add_reset(self, argument: bytes, outcome: Outcome) -> None:
         seed, options = plain_values.decode(argument)
         entry, first = Entry("reset", argument, outcome.generator), self.last is None
-        self._episodes.append(_Episode(self.steps, anchored=seed is not None, checksum=outcome.checksum))
-        self._size, self.last, self.lost = self._size + _EPISODE_BYTES, outcome, ""
+        size, checksum, numbers = _EPISODE_BYTES + len(outcome.numbers), outcome.checksum, outcome.numbers
+        self._episodes.append(_Episode(self.steps, seed is not None, size=size, checksum=checksum, numbers=numbers))
+        self._size, self.last, self.lost = self._size + size, outcome, ""
         if first:
             self._origin = zlib.crc32(argument + outcome.generator)
         lasts = first or options

@@ -100,7 +100,7 @@ def changes_since(folder: Path, env: Any, wrappers: Sequence[str] = ()) -> list[
 def warn_of_other_env_settings(stored: Mapping[str, Any], settings: EnvSettings) -> None:
     """An env that the command names gets no settings from the run, and a --wrapper replaces all of the run's."""
     left_out = [
-        f"--env-arg {key}={json.dumps(value, default=repr):.40}"
+        f"--env-arg {key}={json.dumps(value, default=repr):.200}"
         for key, value in stored["env_args"].items()
         if key not in settings.env_args
     ]

@@ -31,15 +31,24 @@ _KEPT_TYPES = (
     *("TypeError", "ValueError"),
 )
 _ONLY_READ = ("get_wrapper_attr", "has_wrapper_attr", "render")  # so their calls are not logged
+_OF_OTHER_LIBRARIES = {
+    **dict.fromkeys(("start_method", "context", "daemon"), "Leave it out: rollmq starts its own workers."),
+    **dict.fromkeys(("shared_memory", "copy"), "Leave it out: each step returns new arrays."),
+    "render_mode": 'Pass it to the envs, as in env_args={"render_mode": "rgb_array"}.',
+    **dict.fromkeys(("n_envs", "num_envs"), "Write `envs`."),
+}
 _ONE_PROCESS = "A vector env stays in the process that made it. Make another one in the other process."
 
 
 class SubEnvs:
     def __init__(self, env: Any, keywords: dict[str, Any]) -> None:
-        if isinstance(env, list | tuple):
-            env, keywords = _from_list(env, keywords)
-        given, asked = gather_asked(VectorSettings, keywords)
+        for name in sorted(keywords.keys() & _OF_OTHER_LIBRARIES.keys()):
+            raise UsageError(f"rollmq's vector envs take no `{name}`. {_OF_OTHER_LIBRARIES[name]}")
+        makers = env if isinstance(env, list | tuple) else None
+        given, asked = gather_asked(VectorSettings, keywords if makers is None else _with_count(makers, keywords))
         settings = VectorSettings(**given)
+        if makers:
+            env = _one_factory(makers) if settings.redis else partial(build_from_list, tuple(makers))
         warn_of_unused(settings, asked & given.keys(), Facts(has_env=env is not None))
         self.count, self._pid = settings.envs, os.getpid()
         self._first_seed = given.get("seed")
@@ -174,9 +183,18 @@ def _encoded(value: Any, what: str) -> bytes:
         raise UsageError(f"{what} cannot be sent to a worker: {error}.") from None
 
 
-def _from_list(makers: Sequence[Callable[[], Any]], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _with_count(makers: Sequence[Callable[[], Any]], keywords: dict[str, Any]) -> dict[str, Any]:
     if not makers or not all(map(callable, makers)):
         raise UsageError("A list of envs has a function for each env, which builds it, such as `lambda: MyEnv()`.")
     if keywords.get("envs") not in (None, len(makers)):
         raise UsageError(f"The list has {len(makers)} envs, and `envs` is {keywords['envs']}. Leave out `envs`.")
-    return partial(build_from_list, tuple(makers)), keywords | {"envs": len(makers)}
+    return keywords | {"envs": len(makers)}
+
+
+def _one_factory(makers: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+    if any(maker is not makers[0] for maker in makers):
+        raise UsageError(
+            "A fleet's workers build the env that their own command line names, so they cannot use a list of different "
+            "functions. Write one factory that takes `slot`, name it to the workers, and pass `envs=N` here."
+        )
+    return makers[0]

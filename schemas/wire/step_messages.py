@@ -48,6 +48,7 @@ class Outcome(Struct, array_like=True, gc=False):
     info: bytes  # empty for an empty dict
     checksum: int  # of the episode so far, apart from its infos
     generator: bytes  # the state of `np_random` before a reset that had no seed
+    numbers: bytes = b""  # after a reset, the env's numeric attributes that have changed since it was built
 
 
 class Answer(Struct, array_like=True, gc=False):
@@ -79,6 +80,7 @@ class Entry(Struct, array_like=True, gc=False):
 class Episode(Struct, array_like=True):
     entries: list[Entry]
     checksum: int
+    numbers: bytes = b""  # of its reset's outcome
 
 
 class Replay(Struct, array_like=True):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rollmq.schemas.errors import Error, SpaceError
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.envs.adapter import Adapter, EnvSpec, env_classes
+from rollmq.workers.envs.adapter import Adapter, EnvSpec, env_classes, layers
 from rollmq.workers.envs.batched_adapter import BatchedAdapter
 from rollmq.workers.envs.factory import Factory
 from rollmq.workers.envs.gymnasium_adapter import GymnasiumAdapter
@@ -105,6 +105,8 @@ class EnvHandle:
         return self._adapter.env_spec
 
     def _with_code(self, env_spec: EnvSpec, classes: list[type]) -> EnvSpec:
+        if not self.slot:
+            _warn_of_monitor(self._env)
         if not (self.slot or self._spec.stepped):
             _warn_of_habits(classes)
         code = self._factory.code
@@ -124,6 +126,14 @@ class EnvHandle:
             log.warning("The env of slot %d raised %r in close", self.slot, error)
             return False
         return True
+
+
+def _warn_of_monitor(env: Any) -> None:
+    if any(getattr(layer, "__dict__", {}).get("results_writer") for layer in layers(env)):
+        log.warning(
+            "The env has a Monitor that writes a file. An env that is restored or moved starts that file anew, so "
+            "episodes would be lost from it. Leave out `monitor_dir`, and use VecMonitor(envs, filename)"
+        )
 
 
 def _warn_of_habits(classes: list[type]) -> None:

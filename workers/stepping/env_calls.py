@@ -13,6 +13,7 @@ from rollmq.schemas.errors import Error, SpaceError
 from rollmq.schemas.wire import plain_values
 from rollmq.schemas.wire.step_messages import reached_attribute
 from rollmq.workers.envs.adapter import NUMBERS, Adapter, end_code, layers, unpack_reset, unpack_step
+from rollmq.workers.user_code.lasting_state import numeric_attributes
 
 _REWARD_AND_END = struct.Struct("<dB")
 _PLAIN_RESET = plain_values.encode((None, None))
@@ -26,6 +27,7 @@ class EnvCalls:
         (spaces,) = adapter.env_spec.spaces.policies.values()
         space = spaces.observation
         self._bare_form = (space.shape, np.dtype(space.dtype)) if space.kind == "box" else None
+        self._numbers_as_built = numeric_attributes(layers(env))
         self._lost_keys: set[str] = set()
         self._remark = ""
 
@@ -52,7 +54,13 @@ class EnvCalls:
             generator = plain_values.encode(own.bit_generator.state)
         obs, info = unpack_reset(self._adapter.reset([0], [seed], [options]))
         self._checksum = 0
-        return self._outcome(obs, 0.0, 0, info, generator)
+        return [*self._outcome(obs, 0.0, 0, info, generator), self._changed_numbers()]
+
+    def _changed_numbers(self) -> bytes:
+        """A replay that skips episodes must come to the same ones, or it has set a counter back."""
+        as_built, now = self._numbers_as_built, numeric_attributes(layers(self._env))
+        changed = {name: str(value) for name, value in now.items() if value != as_built.get(name)}
+        return plain_values.encode(changed) if changed else b""
 
     def _outcome(self, obs: Any, reward: float, end: int, info: Any, generator: bytes) -> list:
         bare = type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._bare_form

@@ -21,6 +21,7 @@ def repeat(replay: Replay, answer: Answer, env_spec: EnvSpec) -> Generator[tuple
     """
     if isinstance(built := (yield BUILD, None), EnvFailure):
         return built
+    numbers = b""
     for number, episode in enumerate([Episode(replay.prelude, 0), *replay.episodes]):
         checksum = 0
         for entry in episode.entries:
@@ -32,9 +33,15 @@ def repeat(replay: Replay, answer: Answer, env_spec: EnvSpec) -> Generator[tuple
                 return answer
             for outcome in result[0]:
                 checksum = Outcome(*outcome).checksum
+                numbers = Outcome(*outcome).numbers if entry.kind == "reset" else numbers
         if number and checksum != episode.checksum:
             answer.remark = "its observations or rewards differed"
             return answer
-    if replay.skips_steps and env_spec.counters:
-        answer.value = plain_values.encode(listed([f"self.{name}" for name in env_spec.counters]))
+    if replay.skips_steps and (names := {*env_spec.counters, *_differing(numbers, replay.episodes[-1].numbers)}):
+        answer.value = plain_values.encode(listed([f"self.{name}" for name in sorted(names)]))
     return answer
+
+
+def _differing(*encoded: bytes) -> set[str]:
+    ours, theirs = (plain_values.decode(data) if data else {} for data in encoded)
+    return {name for name, _ in ours.items() ^ theirs.items()}

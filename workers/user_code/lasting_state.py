@@ -2,15 +2,31 @@
 
 import ast
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from rollmq.workers.user_code.source_files import SourceFiles, read
+
+_NUMBERS = int, float, np.integer, np.floating
 
 
 def normalisers(classes: Sequence[type]) -> tuple[str, ...]:
     """The names of Gymnasium's wrappers that keep running statistics."""
     names = (kind.__name__ for kind in classes if kind.__module__.startswith("gymnasium."))
     return tuple(name for name in names if name in ("NormalizeObservation", "NormalizeReward"))
+
+
+def numeric_attributes(layers: Iterable[Any]) -> dict[str, Any]:
+    """Those of an env and of its wrappers, apart from the usual wrappers, which count only for their statistics."""
+    return {
+        name: value
+        for layer in layers
+        if not type(layer).__module__.startswith(("gymnasium.wrappers.", "stable_baselines3.common.monitor"))
+        for name, value in getattr(layer, "__dict__", {}).items()
+        if isinstance(value, _NUMBERS) and value == value and name != "_np_random_seed"
+    }
 
 
 def lasting_counters(classes: Sequence[type], files: SourceFiles) -> tuple[str, ...]:

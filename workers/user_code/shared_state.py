@@ -59,6 +59,7 @@ class StateWatch(EnvObserver):
         self._factory, self._spec, self._try_copies, self._always_try = factory, spec, try_copies, always_try
         self._lock = threading.RLock()
         self._envs: dict[int, tuple[Any, list[Any]]] = {}  # by slot, each with its calls
+        self._slot_of: dict[int, int] = {}  # by `_identity`
         self._watched_slot: int | None = None  # whose steps get snapshots
         self._shared = self._in_one_object = self._may_try = self._built_since_look = False
         self._unseeded_by_caller = False  # that of a vector env, who then expects no particular random numbers
@@ -84,6 +85,11 @@ class StateWatch(EnvObserver):
             self._may_try = replayable and (seconds <= MAX_BUILD_SECONDS or self._always_try)
             for module in filter(sys.modules.__contains__, ONE_COPY_MODULES if self._shared else ()):
                 raise UsageError(f"it uses {module}, which allows one simulation in a process. {self._advice}")
+            if self._slot_of.setdefault(_identity(env), slot) != slot:
+                raise UsageError(
+                    "it is the very object that another slot has. Build the env inside the function, as in "
+                    "`lambda: gymnasium.make(...)`, so that each call gives a new one"
+                )
             self._envs[slot] = env, calls
             calls[RESET] = self._watched_reset(calls[RESET])
             if len(self._envs) <= 2:
@@ -100,7 +106,8 @@ class StateWatch(EnvObserver):
 
     def closed(self, slot: int) -> None:
         with self._lock:
-            self._envs.pop(slot, None)
+            if held := self._envs.pop(slot, None):
+                self._slot_of.pop(_identity(held[0]), None)
             self._watched_slot = None if slot == self._watched_slot else self._watched_slot
             self._watch_steps()
 
@@ -236,6 +243,10 @@ class StateWatch(EnvObserver):
     @property
     def _advice(self) -> str:
         return f"Give each env a process of its own, with {self._flags}"
+
+
+def _identity(env: Any) -> int:
+    return id(getattr(env, "unwrapped", env))
 
 
 def _env_snapshot(env: Any) -> StateSnapshot:

@@ -40,3 +40,9 @@ def test_a_fleet_with_keys_outlives_its_broker_and_its_redis(cli, keys, redis):
         assert play(ours, 50) == play(theirs, 50)
         redis.kill()
         assert play(ours, 50) == play(theirs, 50)
+
+
+def test_one_env_object_for_two_slots_is_refused():
+    env = gymnasium.make("CartPole-v1")
+    with pytest.raises(rollmq.EnvError, match="the very object that another slot has"):
+        rollmq.VectorEnv([lambda: gymnasium.Wrapper(env)] * 2, workers=1)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import RecordEpisodeStatistics
 
 import rollmq
 from rollmq.learner.stepping import call_log
@@ -186,3 +187,21 @@ def test_an_older_worker_and_an_older_broker_are_refused():
             fleet.tick()
         assert "cannot take a vector env's actions" in str(fleet.exits[0])
         assert sum("Refused the broker at old front: it has no relay" in one for one in fleet.notices) == 1
+
+
+class Tally(Drift):
+    """Its source shows no counter, and its steps do not yet depend on one."""
+
+    def step(self, action):
+        self.total = getattr(self, "total", 0) + 1
+        return super().step(action)
+
+
+@pytest.mark.parametrize(("count", "restored"), [(150, True), (300, False)])
+def test_any_counter_is_restored_by_a_longer_replay_or_is_named(count, restored):
+    ours, theirs = side_by_side(lambda: RecordEpisodeStatistics(Tally()))
+    for envs in (ours, theirs):
+        steps(envs, count)
+    replace_workers(ours)
+    assert (ours.get_attr("total") == theirs.get_attr("total")) == restored
+    assert ["counts self.total across" in reason for reason in ours.inexact_reasons] == [True] * (not restored)

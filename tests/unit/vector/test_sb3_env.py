@@ -115,3 +115,18 @@ def test_other_algorithms_end_on_the_same_weights_too(algorithm, policy, env, ke
 
     with rollmq.SB3VecEnv(env, envs=2, workers=2) as envs:
         assert train(envs) == train(DummyVecEnv([env] * 2)) and fleet_of(envs).crashes and not envs.inexact_reasons
+
+
+def test_a_monitor_that_writes_a_file_is_named(caplog):
+    for folder in (None, "logs"):
+        make_vec_env(Drift, 2, monitor_dir=folder, vec_env_cls=rollmq.SB3VecEnv).close()
+        assert caplog.text.count("Leave out `monitor_dir`") == bool(folder)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [({"redis": "redis://127.0.0.1:1"}, "cannot use a list of different functions"), ({"start_method": 0}, "Leave it")],
+)
+def test_what_only_subproc_vec_env_can_do_is_refused(keywords, message):
+    with pytest.raises(rollmq.Error, match=message):
+        rollmq.SB3VecEnv([lambda: Drift(), lambda: Drift(reuses=True)], **keywords)

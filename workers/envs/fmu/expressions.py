@@ -3,6 +3,7 @@
 import ast
 import math
 import operator
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -48,7 +49,7 @@ def parse_expression(text: str, lookup: Lookup) -> Term:
         raise UsageError(f"it is longer than {MAX_LENGTH:,} characters. Compute it in the model, as an output.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text.strip().replace("\r", " ").replace("\n", " "), mode="eval")
+            tree = ast.parse(re.sub("[\r\n\N{NO-BREAK SPACE}]", " ", text.strip()), mode="eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise UsageError(
             f"{text!r:.200} is no expression: {getattr(error, 'msg', error)}. Put an unusual name in quotes."

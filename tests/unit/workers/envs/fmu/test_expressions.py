@@ -19,7 +19,7 @@ def lookup(name):
 @pytest.mark.parametrize(
     ("text", "value"),
     [
-        (" 1 - 2 * x ** 2 / 4\r\n + x % 2", -2.5),
+        (" 1 - 2 * x ** 2 / 4\r\n +\N{NO-BREAK SPACE}x % 2", -2.5),
         ("tank.level + a[1, 2].b + der(x) + 'in flow'", 9.5),
         ("-abs(der(x)) + max(x, 1, 5) + min(x, 1) + sqrt(4) + cos(0)", 7),
         ("tanh(1) + exp(1) + log(2) + sin(1)", math.tanh(1) + math.e + math.log(2) + math.sin(1)),
