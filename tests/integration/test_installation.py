@@ -24,7 +24,7 @@ def test_without_a_redis_on_the_path_the_bundled_server_runs(monkeypatch):
         assert len(sampler.collect(3)) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.installs
 @pytest.mark.timeout(600)
 def test_a_worker_runs_from_the_wheel_in_the_slim_install(cli, redis, tmp_path):
     ignored = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__", "*.so")

@@ -81,7 +81,7 @@ def test_each_row_of_the_twisted_service_is_one_day_of_its_ledger():
     assert len(set(rows)) == len(rows) and set(rows) <= set(map(tuple, np.float32(days).tolist()))
 
 
-@pytest.mark.slow
+@pytest.mark.installs
 @pytest.mark.fresh_interpreter
 @pytest.mark.timeout(600)
 def test_the_bluesky_plugin_flies_and_feeds_a_run():
@@ -98,6 +98,7 @@ def test_the_bluesky_plugin_flies_and_feeds_a_run():
     assert re.search(r"\d,\d{3} steps", done.stderr), done.stderr
 
 
+@pytest.mark.installs
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node and npm")
 def test_node_acts_as_the_loaded_policy_does():
     folder = save_policy("run", spaces.Box(-9, 9, (4,)), spaces.Discrete(4, start=2))
