@@ -35,7 +35,6 @@ _OF_OTHER_LIBRARIES = {
     **dict.fromkeys(("start_method", "context", "daemon"), "Leave it out: rollmq starts its own workers."),
     **dict.fromkeys(("shared_memory", "copy"), "Leave it out: each step returns new arrays."),
     "render_mode": 'Pass it to the envs, as in env_args={"render_mode": "rgb_array"}.',
-    **dict.fromkeys(("n_envs", "num_envs"), "Write `envs`."),
 }
 _ONE_PROCESS = "A vector env stays in the process that made it. Make another one in the other process."
 

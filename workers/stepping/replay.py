@@ -42,6 +42,9 @@ def repeat(replay: Replay, answer: Answer, env_spec: EnvSpec) -> Generator[tuple
     return answer
 
 
-def _differing(*encoded: bytes) -> set[str]:
-    ours, theirs = (plain_values.decode(data) if data else {} for data in encoded)
-    return {name for name, _ in ours.items() ^ theirs.items()}
+def _differing(ours: bytes, theirs: bytes) -> set[str]:
+    return {name for name, _ in _pairs(ours) ^ _pairs(theirs)}
+
+
+def _pairs(numbers: bytes) -> set[tuple[str, str]]:
+    return set(plain_values.decode(numbers).items()) if numbers else set()

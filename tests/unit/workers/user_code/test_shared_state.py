@@ -88,7 +88,7 @@ def test_a_trial_finds_what_snapshots_cannot_judge(write, parts):
 
 def test_a_factory_that_returns_one_object_is_refused(write):
     parts = {"top": "import functools\nONE = gym.make('CartPole-v1')\ndef same(): return ONE"}
-    with pytest.raises(rollmq.EnvError, match="shares state"):
+    with pytest.raises(rollmq.EnvError, match="the very object that another slot has"):
         sampler(write, parts, "same").collect(160)
 
 
