@@ -76,8 +76,9 @@ def _set_up(front: zmq.Socket, back: zmq.Socket, keys: Credentials | None) -> No
     front.backlog = 4096  # a whole fleet comes at once
     if relays:
         front.router_handover = 1  # to a worker that has connected again
-    for end, domain in ((front, b"front"), (back, b"back")) if keys else ():
-        assert keys
+    if not keys:
+        return
+    for end, domain in ((front, b"front"), (back, b"back")):
         end.curve_secretkey, end.curve_server, end.zap_domain = keys.secret.encode(), True, domain
         end.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)  # so that nobody gets in once the authenticator has stopped
 

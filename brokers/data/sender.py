@@ -23,7 +23,7 @@ class Sender:
         self._refusals: zmq.Socket | None = None
         self._route: tuple[str, int, str] | None = None
         self._monitors = itertools.count()
-        self._poller, self._two_way = zmq.Poller(), False
+        self._poller = zmq.Poller()  # has the socket if that leads to a relay
 
     def connect(self, address: str, attempt: int, key: str = "", name: str = "") -> None:
         """A new address or attempt discards what is queued, so that resent messages never pile up.
@@ -46,7 +46,7 @@ class Sender:
                 raise Error(f"This worker cannot join: {problem}.")
             self._disconnect()
             self._socket = open_socket(self._context, zmq.DEALER if name else zmq.PUSH)
-            self._route, self._two_way = (address, attempt, name), bool(name)
+            self._route = address, attempt, name
             if name:
                 self._socket.routing_id = name.encode()
                 self._poller.register(self._socket, zmq.POLLIN)
@@ -73,7 +73,7 @@ class Sender:
         return True
 
     def receive(self, wait: float) -> bytes | None:
-        if not (self._socket and self._two_way):
+        if not (self._socket and self._socket in self._poller):
             time.sleep(wait)
             return None
         return self._socket.recv() if self._poller.poll(math.ceil(wait * 1000)) else None

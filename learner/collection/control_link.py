@@ -60,7 +60,7 @@ class ControlLink:
         self._coordinator, self._endpoint, self._status = coordinator, endpoint, status
         self._control = LearnerControl(endpoint.login, endpoint.run, coordinator.incarnation)
         self.outage = ""  # what is wrong with Redis, while it does not answer
-        self.evicts, self._earlier_losses, self._counted_since = False, 0, 0.0
+        self._evicts, self._earlier_losses, self._counted_since = False, 0, 0.0
         self._control.claim()
 
     def exchange(
@@ -98,14 +98,14 @@ class ControlLink:
     def _watch_losses(self, now: float) -> None:
         losses = self._control.policies.losses
         if (evicts := losses - self._earlier_losses >= MAX_LOSSES) or now - self._counted_since >= LOSS_SECONDS:
-            self.evicts, self._earlier_losses, self._counted_since = evicts, losses, now
+            self._evicts, self._earlier_losses, self._counted_since = evicts, losses, now
         if evicts:
             self._coordinator.notices.append(f"Redis {_EVICTS}")
 
     @property
     def obstacle(self) -> str:
         """What a caller waits for, if that is Redis."""
-        return self.outage or (f"Redis, which {_EVICTS}" if self.evicts else "")
+        return self.outage or (f"Redis, which {_EVICTS}" if self._evicts else "")
 
     def _dispatch(self, message: Message, now: float) -> None:
         keys = self._endpoint.keys

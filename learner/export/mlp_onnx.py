@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from rollmq.learner.export.onnx_nodes import add_node, cast, name_value, port
+from rollmq.learner.export.onnx_nodes import OPSET, add_node, cast, name_value, port
 from rollmq.learner.export.probe_rows import PAD_ROWS, batch_invariant_block, probe_observations
 from rollmq.native.mlp import layer_places
 from rollmq.schemas import policy_file
@@ -17,7 +17,7 @@ from rollmq.schemas.spaces.description import Spaces
 from rollmq.schemas.spaces.layout import Layout
 from rollmq.schemas.spaces.leaves import Leaf
 
-OPSET, IR_VERSION = 17, 8
+IR_VERSION = 8
 
 
 class MlpExporter:

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+OPSET = 17  # of the graphs that are built from these nodes
+
 
 def add_node(graph: onnx.GraphProto, operator: str, *inputs: str | np.ndarray | np.generic, **attributes: Any) -> str:
     """Appends a node, whose inputs are names or constants, and returns the name of its result."""

@@ -20,7 +20,6 @@ from rollmq.schemas.wire.step_messages import TRUNCATED, Answer, Call, Kind, Out
 RESTARTED = "rollmq_restarted"  # the key in the info of a step that stands for a cut, which has the reason
 MAX_RESEND_SECONDS = 4.0
 SLOWEST_LINK = 1e6  # bytes in a second, so that a large request is not repeated while it is on its way
-_PLAIN_RESET = plain_values.encode((None, None))
 _OUTCOMES = {"reset": (1,), "step": (1,), "autostep": (1, 2), "access": (0,), "restore": (0,)}
 
 
@@ -127,7 +126,7 @@ class Dispatcher:
             if kind == "step":
                 self.operation.answers[slot] = None, Answer(slot, route.token, [])
                 return None
-            seed, options = plain_values.decode(argument if kind == "reset" else _PLAIN_RESET)
+            seed, options = plain_values.decode(argument if kind == "reset" else plain_values.DEFAULT_RESET)
             seed = self.logs[slot].new_seed if seed is None else seed
             kind, argument = "reset", plain_values.encode((seed, options))
         return Call(slot, route.token, kind, argument)
@@ -229,7 +228,7 @@ class Dispatcher:
         if call and call.kind != "reset":
             log.add_step(call.argument, answer.outcomes[0])
             if len(answer.outcomes) == 2:
-                log.add_reset(_PLAIN_RESET, answer.outcomes[1])
+                log.add_reset(plain_values.DEFAULT_RESET, answer.outcomes[1])
             return answer
         cut = [] if operation.calls[slot][0] == "reset" else [self._truncation(slot)]
         if call:

@@ -116,3 +116,4 @@ def _parts(space: gym.Space) -> Iterator[gym.Space]:
 
 
 _decoder = msgpack.Decoder(ext_hook=_unpacked)
+DEFAULT_RESET = encode((None, None))  # the argument of a reset with no seed and no options

@@ -16,7 +16,6 @@ from rollmq.workers.envs.adapter import NUMBERS, Adapter, end_code, layers, unpa
 from rollmq.workers.user_code.lasting_state import numeric_attributes
 
 _REWARD_AND_END = struct.Struct("<dB")
-_PLAIN_RESET = plain_values.encode((None, None))
 
 
 class EnvCalls:
@@ -39,7 +38,7 @@ class EnvCalls:
         end = end_code(terminated, truncated)
         outcomes = [self._outcome(obs, _as_float(reward), end, info, b"")]
         if end and call[0] == "autostep":
-            outcomes.append(self._reset(_PLAIN_RESET, b""))
+            outcomes.append(self._reset(plain_values.DEFAULT_RESET, b""))
         return self._answer(outcomes)
 
     def _answer(self, outcomes: list[list]) -> tuple:

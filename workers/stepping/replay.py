@@ -31,9 +31,10 @@ def repeat(replay: Replay, answer: Answer, env_spec: EnvSpec) -> Generator[tuple
                     return result
                 answer.remark = f"it {result.summary}"
                 return answer
-            for outcome in result[0]:
-                checksum = Outcome(*outcome).checksum
-                numbers = Outcome(*outcome).numbers if entry.kind == "reset" else numbers
+            for fields in result[0]:
+                outcome = Outcome(*fields)
+                checksum = outcome.checksum
+                numbers = outcome.numbers if entry.kind == "reset" else numbers
         if number and checksum != episode.checksum:
             answer.remark = "its observations or rewards differed"
             return answer

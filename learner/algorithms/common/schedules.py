@@ -52,7 +52,7 @@ def shuffled_minibatches(agent: Any, data: Any, size: int, rng: np.random.Genera
     rows, sequences = zip(*agent.process_group.gather((len(data.logp), len(data.starts))), strict=True)
     count = min(max(round(sum(rows) / size), 1), *sequences)
     order, (least, longer) = rng.permutation(len(data.starts)), divmod(len(data.starts), count)
-    ends = [part * least + min(part, longer) for part in range(count + 1)]  # as np.array_split, in a tenth of its time
+    ends = [part * least + min(part, longer) for part in range(count + 1)]  # where np.array_split would cut
     return [order[start:stop] for start, stop in itertools.pairwise(ends)]
 
 

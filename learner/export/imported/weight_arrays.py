@@ -149,7 +149,7 @@ def as_onnx(mlp: Mlp) -> "onnx.ModelProto":
     """Like a model from elsewhere that takes flattened observations."""
     from onnx import helper
 
-    from rollmq.learner.export.onnx_nodes import add_node, name_value, port
+    from rollmq.learner.export.onnx_nodes import OPSET, add_node, name_value, port
 
     inputs, outputs = [port("features", np.float32, mlp.widths[:1])], [port("params", np.float32, mlp.widths[-1:])]
     graph = helper.make_graph([], "mlp", inputs, outputs)
@@ -158,4 +158,4 @@ def as_onnx(mlp: Mlp) -> "onnx.ModelProto":
         x = add_node(graph, "Relu" if mlp.relu else "Tanh", x) if index else x
         x = add_node(graph, "Gemm", x, matrix, bias)
     name_value(graph, x, "params")
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)])
