@@ -88,8 +88,10 @@ class BatchSampler:
         return self.progress.snapshot.drops
 
     def note_inexact(self, cause: str) -> None:
-        """Says why the run cannot be repeated bit for bit. The next batch's progress records it."""
-        self.collector.coordinator.exactness.note(cause)
+        """Says why the run cannot be repeated bit for bit."""
+        (exactness := self.collector.coordinator.exactness).note(cause)
+        progress = msgspec.structs.replace(self.progress, inexact_causes=exactness.causes)
+        self._state = replace(self._state, progress=progress)
 
     def rewind(self, progress: SamplerProgress) -> None:
         """Forgets all since `progress`. The next order takes the fleet back there."""
