@@ -71,9 +71,10 @@ def _translated(error: BaseException) -> Error:
     return RedisDown(text)
 
 
-def reach(url: str, seconds: float, quiet: float = 1.0) -> None:
-    """Returns once Redis answers, so that a run's parts can start in any order."""
+def reach(url: str, seconds: float, quiet: float = 1.0, private: bool = False) -> None:
+    """Returns once Redis answers, so that a run's parts can start in any order. The run starts a `private` one."""
     started, told = time.monotonic(), False
+    name = "this run's own Redis" if private else f"Redis at {redact(url)}"
     with closing(Connection(url, timeout=2.0)) as connection:
         while True:
             try:
@@ -90,13 +91,11 @@ def reach(url: str, seconds: float, quiet: float = 1.0) -> None:
                 # One that speaks TLS hangs up on a client that does not.
                 hung_up = not url.startswith("rediss") and re.search("reset by peer|closed by server", str(error))
                 advice = "If it has TLS, write rediss:// and add --keys" if hung_up else "Start redis-server there"
+                advice = "It is still starting, so the machine may be overloaded" if private else advice
                 if waited >= seconds:
-                    raise Timeout(
-                        f"Cannot reach Redis at {redact(url)}: {error}. {advice}, or correct --redis."
-                    ) from None
+                    otherwise = ". Raise --connect-timeout" if private else ", or correct --redis"
+                    raise Timeout(f"Cannot reach {name}: {error}. {advice}{otherwise}.") from None
                 if waited >= quiet and not told:
-                    log.warning(
-                        "Waiting up to %g s for Redis at %s (--connect-timeout). %s", seconds, redact(url), advice
-                    )
+                    log.warning("Waiting up to %g s for %s (--connect-timeout). %s", seconds, name, advice)
                     told = True
                 time.sleep(0.01 if waited < quiet else 0.2)

@@ -123,3 +123,11 @@ def test_a_private_redis_is_new_enough_and_needs_no_locale(tmp_path, monkeypatch
         until(lambda: Path("redis.sock").exists() or process.poll() is not None)
         assert process.poll() is None
         process.kill()
+
+
+def test_a_private_redis_that_is_slow_to_start_is_not_taken_for_a_missing_one(monkeypatch):
+    Path("slow").write_text("#!/bin/sh\nexec sleep 60\n")
+    Path("slow").chmod(0o755)
+    monkeypatch.setattr(redis_server, "_first_usable", lambda: (str(Path("slow").absolute()), (7, 0)))
+    with pytest.raises(rollmq.Timeout, match=r"this run's own Redis.*still starting.*Raise --connect-timeout\.$"):
+        rollmq.Sampler("CartPole-v1", workers=1, connect_timeout=0.2)

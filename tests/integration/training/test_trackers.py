@@ -51,7 +51,7 @@ def test_wandb_holds_the_settings_and_metrics_of_a_run_and_of_its_resume(monkeyp
         assert row.step.num == line["steps"] and values(row.item).items() >= line.items()
     assert first["exit"][0].exit_code == 0 and not {"environment", "stats"} & first.keys()
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert all(text.startswith("Waiting (") for text in warnings), warnings  # which only says that the machine is slow
+    assert all(text.startswith("Waiting ") for text in warnings), warnings  # which only says that the machine is slow
     assert not capfd.readouterr().out
 
     monkeypatch.setenv("WANDB_DIR", "elsewhere")
