@@ -1,18 +1,16 @@
 """The entry point of a worker process, which a supervisor starts."""
 
-import faulthandler
 import gc
 import logging
 import os
-import signal
 import sys
 
 import msgspec
 
+from rollmq.brokers import system
 from rollmq.schemas.errors import Error
 from rollmq.workers.service import Service
 from rollmq.workers.supervision.launch_spec import FATAL, Launch, crash_report
-from rollmq.workers.supervision.process_tree import lower_priority
 
 
 def main() -> int:
@@ -20,12 +18,13 @@ def main() -> int:
     logging.getLogger("rollmq").addHandler(logging.StreamHandler())
     logging.getLogger("rollmq").setLevel(logging.WARNING if launch.parent else logging.INFO)
     logging.getLogger("rollmq").propagate = False
-    faulthandler.enable(launch.crash_report_fd)
-    faulthandler.register(signal.SIGUSR1, launch.crash_report_fd)
+    watchdog_fd, crash_report_fd = map(system.inherited_file, (launch.watchdog_fd, launch.crash_report_fd))
+    launch = msgspec.structs.replace(launch, watchdog_fd=watchdog_fd, crash_report_fd=crash_report_fd)
+    system.serve_parent(crash_report_fd)
     try:
         service = Service(launch)
         if launch.low_priority:
-            lower_priority()
+            system.lower_priority()
         gc.freeze()  # what has been imported stays, so collections need not walk it
         return service.serve()
     except Error as error:

@@ -1,11 +1,8 @@
 """A process for each env: the pool in the worker, and, run as a module, the process itself."""
 
 import contextlib
-import faulthandler
 import secrets
 import selectors
-import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from rollmq.brokers import system
 from rollmq.schemas.errors import Error
 from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.wire import plain_values
@@ -32,7 +30,7 @@ from rollmq.workers.supervision.process_tree import (
     read_crash_report,
     spawn,
 )
-from rollmq.workers.supervision.stop_signal import STOP, StopRequest
+from rollmq.workers.supervision.stop_signal import StopRequest
 from rollmq.workers.supervision.watchdog import BUILD, CALLS, CLOSE, Watchdog
 from rollmq.workers.user_code.shared_state import StateWatch
 
@@ -42,15 +40,16 @@ _Start = tuple[EnvSource, RunSpec, int]
 
 class _Subprocess:
     def __init__(self, start: _Start, tree_tag: str) -> None:
-        ours, theirs = socket.socketpair()
+        ours, theirs = system.socket_pair()
         self.tag, self.crash_report = f"{tree_tag}{secrets.token_hex(4)}/", tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
-            fds = theirs.fileno(), self.crash_report.fileno()
+            pipe, report = theirs.fileno(), self.crash_report.fileno()
             self.process = spawn(
-                python_command(__name__, *map(str, fds)),
+                python_command(__name__, str(pipe), str(report)),
                 self.tag,
                 runs_envs=True,
-                pass_fds=fds,
+                pass_fds=[report],
+                pass_sockets=[pipe],
                 stdin=subprocess.DEVNULL,
             )
         self.pipe = Connection(ours.detach())
@@ -94,6 +93,9 @@ class ProcessPool:
             child.send(plain_values.encode((call, argument)))
 
     def results(self, wait: float) -> Iterator[tuple[int, Calls]]:
+        if not self._selector.get_map():  # Windows cannot select among no sockets
+            time.sleep(wait)
+            return
         for key, _ in self._selector.select(wait):
             try:
                 failed, seconds, result, *verdict = plain_values.decode(key.data.pipe.recv_bytes())
@@ -113,7 +115,7 @@ class ProcessPool:
                 if child.process.poll() is not None:  # a child of its own may hold the pipe open
                     yield self._crashed(child, "")
                 elif child.job and now - child.job[2] >= self._spec.step_timeout:
-                    child.process.send_signal(signal.SIGUSR1)
+                    system.ask_for_stack(child.process)
                     time.sleep(0.1)
                     yield self._crashed(child, f"passed the deadline of {self._spec.step_timeout:g} s (--step-timeout)")
 
@@ -141,7 +143,7 @@ class ProcessPool:
         for child in closing.values():
             if child.job:
                 self._finish(child)
-                child.process.send_signal(STOP)
+                system.ask_to_stop(child.process)
             child.pipe.close()
         deadline = time.monotonic() + CLOSE_SECONDS
         for slot, child in closing.items():
@@ -154,8 +156,7 @@ class ProcessPool:
 
 
 def _serve(pipe: Connection, crash_report_fd: int) -> bool:
-    faulthandler.enable(crash_report_fd)
-    faulthandler.register(signal.SIGUSR1, crash_report_fd)
+    system.serve_parent(crash_report_fd)
     # A call gets a moment to return, so that its env is in a state to be closed.
     stop = StopRequest(2.0, lambda: None, _interrupt)
     stop.listen()
@@ -189,4 +190,5 @@ def _interrupt() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if _serve(Connection(int(sys.argv[1])), int(sys.argv[2])) else 1)
+    to_worker = Connection(system.inherited_socket(int(sys.argv[1])).detach())
+    sys.exit(0 if _serve(to_worker, system.inherited_file(int(sys.argv[2]))) else 1)

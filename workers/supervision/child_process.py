@@ -62,7 +62,8 @@ class WorkerChild(Child):
             self.launch, restarts=self.deaths, name=self.name, watchdog_fd=fds[0], crash_report_fd=fds[1]
         )
         gateway_ports = [fd for fd in (launch.gateway_ports.fds if launch.gateway_ports else ()) if fd >= 0]
-        return msgspec.msgpack.encode(launch), {"pass_fds": (*fds, *gateway_ports), "runs_envs": not gateway_ports}
+        options = {"pass_fds": fds, "pass_sockets": gateway_ports, "runs_envs": not gateway_ports}
+        return msgspec.msgpack.encode(launch), options
 
     def unchanged_for(self, now: float) -> float:
         if (call := self.watchdog.read()) != self.call:

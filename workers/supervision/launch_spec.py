@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # A plug-in, named as a user's code is, because it needs torch to build the learner's own modules.
 DESERIALISER = "rollmq.learner.export.torch_serialisation:TorchDeserialiser"
-FATAL = 3  # the exit status of a worker that would fail again; its crash report says why
+FATAL = 70  # the exit status of a worker that would fail again; its crash report says why. 3 is Windows' abort
 DONE = 4  # and of one that has no more work to wait for
 RELOAD = 5  # and of one that a fresh process must replace, so that the env's code is loaded again
 

@@ -1,23 +1,19 @@
-"""Starting and ending processes so that none is left behind.
-
-Each child leads its own session and carries a tag in its environment, which its descendants inherit. The session
-catches those that clear their environment; the tag catches those that leave the session.
-"""
+"""Starting processes so that none is left behind. Each has a tag, by which it is ended with all its descendants."""
 
 import contextlib
 import math
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
+from rollmq.brokers.system import TAG, start_process
+from rollmq.brokers.system import describe_exit as describe_exit
+from rollmq.brokers.system import kill_process_tree as kill_process_tree
+from rollmq.brokers.system import process_tree as process_tree
 
-TAG = "ROLLMQ_FAMILY"
-NICENESS = 5
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -37,44 +33,13 @@ def spawn(command: Sequence[str], tag: str, runs_envs: bool = False, **options: 
         environment.setdefault("PYTHONHASHSEED", "0")
     # What envs print goes to stderr, because stdout's last line is the summary.
     options = {"stdin": subprocess.PIPE, "stdout": 2} | options
-    return subprocess.Popen(command, env=environment, start_new_session=True, **options)
-
-
-def lower_priority() -> None:
-    """Lowers this process's priority. Linux may share the CPU out among sessions first, so its session's too."""
-    os.nice(NICENESS)
-    with contextlib.suppress(OSError):
-        Path("/proc/self/autogroup").write_text(str(NICENESS))
+    return start_process(command, environment, **options)
 
 
 def write_stdin(process: subprocess.Popen, data: bytes) -> None:
     assert process.stdin
-    with contextlib.suppress(BrokenPipeError), process.stdin:
+    with contextlib.suppress(OSError), process.stdin:  # a broken pipe, which Windows calls EINVAL
         process.stdin.write(data)
-
-
-def process_tree(tag: str) -> list[psutil.Process]:
-    found = []
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, OSError):
-            if (process := psutil.Process(pid)).environ().get(TAG, "").startswith(tag):
-                found.append(process)
-    return found
-
-
-def kill_process_tree(tag: str, leaders: Sequence[int] = ()) -> None:
-    for pid in {*leaders, *(process.pid for process in process_tree(tag))}:
-        for kill in (os.killpg, os.kill)[: 1 if pid in leaders else 2]:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                kill(pid, signal.SIGKILL)
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    with contextlib.suppress(ValueError):
-        return f"died of {signal.Signals(-status).name}"
-    return f"died of signal {-status}"
 
 
 def allowed_cpus() -> int:

@@ -1,36 +1,32 @@
 """Outlives a parent that was killed, to end that parent's processes and remove its folder."""
 
-import contextlib
 import os
-import select
 import shutil
-import signal
 import sys
+import threading
 import time
 
-import psutil
-
-from rollmq.workers.supervision.process_tree import kill_process_tree, process_tree
+from rollmq.brokers.system import is_orphan, kill_process_tree, process_tree, terminate_leaders
 
 GRACE_SECONDS = 5.0
 
 
 def main(parent: int, tag: str, folder: str) -> None:
+    pipe = threading.Thread(target=os.read, args=(0, 1), daemon=True)
+    pipe.start()
     # The pipe alone is not enough: a process that the parent forked keeps it open.
-    while os.getppid() == parent and not select.select([sys.stdin], [], [], 0.5)[0]:
-        pass
-    leaders = []
-    for process in process_tree(tag):
-        with contextlib.suppress(psutil.Error, OSError):
-            if os.getsid(process.pid) == process.pid:
-                leaders.append(process.pid)
-                process.terminate()
-                process.send_signal(signal.SIGCONT)
+    while pipe.is_alive() and not is_orphan(parent):
+        pipe.join(0.5)
+    leaders = terminate_leaders(tag)
     deadline = time.monotonic() + GRACE_SECONDS
     while {process.pid for process in process_tree(tag)}.intersection(leaders) and time.monotonic() < deadline:
         time.sleep(0.1)
     kill_process_tree(tag, leaders)
-    shutil.rmtree(folder, ignore_errors=True)
+    for _ in range(20):  # on Windows, a dying process may still have a file open in it
+        shutil.rmtree(folder, ignore_errors=True)
+        if not os.path.exists(folder):
+            break
+        time.sleep(0.1)
 
 
 if __name__ == "__main__":

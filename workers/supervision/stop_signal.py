@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-STOP = signal.SIGVTALRM  # which ends a process that has no handler yet
+from rollmq.brokers.system import STOP, interrupt_main_thread
 
 
 class StopRequest:
@@ -39,4 +39,4 @@ class StopRequest:
 
     def _interrupt(self) -> None:
         self._overdue = True
-        signal.pthread_kill(threading.main_thread().ident or 0, STOP)
+        interrupt_main_thread()

@@ -7,7 +7,6 @@ import math
 import os
 import secrets
 import shutil
-import signal
 import socket
 import tempfile
 import threading
@@ -18,6 +17,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from rollmq.brokers import system
 from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import FleetControl
 from rollmq.brokers.control.redis_server import private_server
@@ -35,7 +35,6 @@ from rollmq.workers.supervision.process_tree import (
     spawn,
     write_stdin,
 )
-from rollmq.workers.supervision.stop_signal import STOP
 
 log = logging.getLogger("rollmq")
 
@@ -56,8 +55,7 @@ class Supervisor:
         self._deaths: list[tuple[str, Death]] = []  # with their runs
         self._clock = PausableClock(time.monotonic())
         self._closing = threading.Event()
-        # A Unix socket's path has about 100 bytes at most.
-        self._folder = tempfile.mkdtemp(prefix="rollmq-", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None)
+        self._folder = system.private_folder()
         self._reaper = spawn(
             python_command("rollmq.workers.supervision.reaper", str(os.getpid()), self.tree_tag, self._folder), ""
         )
@@ -140,7 +138,7 @@ class Supervisor:
             if _stopped(child.process.pid):
                 child.since = now  # a frozen worker loses its leases, but its env is not to blame
             elif 0 < child.watchdog.timeout <= seconds:
-                child.process.send_signal(signal.SIGUSR1)  # makes it write down where it is
+                system.ask_for_stack(child.process)
                 time.sleep(0.1)
                 self._died(child, now, None, f"passed the deadline of {child.watchdog.timeout:g} s (--step-timeout)")
             else:
@@ -167,7 +165,7 @@ class Supervisor:
             log.warning("A %s on %s %s; starting another", child.label, socket.gethostname(), how)
         if had_started:
             child.failed_starts = 0
-        elif status != -signal.SIGKILL:
+        elif status != system.KILLED:
             child.failed_starts += 1
         if child.failed_starts >= MAX_FAILED_STARTS:
             raise EnvError(
@@ -184,8 +182,7 @@ class Supervisor:
         workers = [child for child in running if isinstance(child, WorkerChild)]
         try:
             for worker in workers:
-                for number in (STOP, signal.SIGCONT):
-                    worker.process.send_signal(number)  # type: ignore[union-attr]
+                system.ask_to_stop(worker.process)  # type: ignore[arg-type]
                 worker.since = time.monotonic()
             while workers := [w for w in workers if w.process and w.process.poll() is None]:
                 if all(
@@ -212,8 +209,7 @@ def _death(worker: WorkerChild, status: int | None, how: str, report: str) -> De
     if status is not None and (culprit := crashed_slot(report)) not in (None, slot):
         slot, call = culprit or 0, "its thread"  # the watchdog shows only the oldest call of all threads
     # A signal from another process finds a worker in some env by chance.
-    signalled = status is not None and -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
-    if slot >= 0 and not signalled:
+    if slot >= 0 and status not in system.ENDED_BY_OTHERS:
         return Death(worker.name, slot, f"{how} in {call}", report)
     return Death(worker.name, None, how, report)
 
