@@ -84,6 +84,22 @@ class Failure(Struct, frozen=True):
     order: int = -1  # whose task that is
 
 
+class Restore(Struct, frozen=True, array_like=True):
+    """How far the replay of a lost env has come."""
+
+    slot: int
+    step: Whole
+    steps: Whole
+
+
+class Memory(Struct, frozen=True, array_like=True):
+    """The resident bytes of a worker with its subprocesses. 0 is unknown."""
+
+    now: Whole = 0
+    base: Whole = 0  # when its envs had been built
+    peak: Whole = 0  # of the last few readings, so that it still has a subprocess that was just killed
+
+
 class Report(Struct, frozen=True, tag="report"):
     """From a worker to the learner."""
 
@@ -103,6 +119,10 @@ class Report(Struct, frozen=True, tag="report"):
     fingerprint: Fingerprint | None = None  # until it is admitted, and after that if it has changed
     answering: bool = False  # it is at work on a request
     inexact_causes: tuple[str, ...] = ()  # as in a data message, for a run that has none
+    memory: Memory = Memory()
+    restoring: Whole = 0  # instances whose replay is under way
+    restores: tuple[Restore, ...] = ()  # the few of those that have the furthest to go
+    replayed_steps: Whole = 0  # that this process has repeated for this incarnation
 
 
 LOADING = -1  # in place of a slot, for a worker that is busy with a policy
@@ -124,6 +144,7 @@ class Death(Struct, frozen=True, tag="death"):
     slot: int | None
     summary: str
     traceback: str = ""
+    memory: Whole = 0  # the resident bytes of the worker's own process, shortly before
 
 
 class Broker(Struct, frozen=True, tag="broker"):

@@ -62,6 +62,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     env_args: dict[str, Any] = {}  # as `encode_arguments` gives them
     max_episode_steps: int | None = None
     reseed_steps: int = DEFAULT_RESEED_STEPS
+    recycle_steps: Whole = 0  # after so many an env is built anew, where that changes nothing; 0 for never
     step_timeout: float = DEFAULT_STEP_TIMEOUT
     concurrency: Concurrency = "none"
     info_keys: tuple[str, ...] = ()
