@@ -1,5 +1,7 @@
 """Torch devices: whether one works, and how arrays get there."""
 
+import os
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,11 +11,14 @@ from rollmq.schemas.errors import UsageError
 STAGED = ("cuda",)
 STAGED_BYTES = 64 << 10  # below this, a second stream costs more than it hides
 CHUNK_BYTES = 4 << 20
+WITHOUT_FLOAT64 = ("mps",)
 
 
 def usable_device(name: str, flag: str) -> torch.device:
+    if name.startswith("cuda"):  # before cuBLAS starts: older releases of torch repeat their bits only with it
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     try:
-        torch.zeros(1, dtype=torch.float64, device=name).cpu()
+        torch.zeros(1, device=name).cpu()
     except Exception as error:  # torch has a different error for each kind of device
         raise UsageError(f"Cannot use {flag} {name}: {str(error).splitlines()[0]:.200}. Try {flag} cpu.") from None
     return torch.device(name)
@@ -31,6 +36,8 @@ class Uploader:
 
     def __call__(self, array: np.ndarray) -> Tensor:
         source = torch.from_numpy(array)
+        if source.dtype == torch.float64 and self._device.type in WITHOUT_FLOAT64:
+            source = source.float()
         if self._stream is None or array.nbytes < STAGED_BYTES:
             return source.to(self._device)
         with self._api.stream(self._stream):

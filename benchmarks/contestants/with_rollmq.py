@@ -1,6 +1,7 @@
 """rollmq. Setups:
 
 - lagK, to which SAC adds the learner's threads, as in lag1-threads2;
+- lagK-workersN for a learner on a GPU, with -acting where the workers use the GPU too;
 - stream, or processes, which streams from a worker for each env;
 - envpoolK, which samples EnvPool's env under lag K;
 - for `solve`, a solver's name and a lag.
@@ -15,6 +16,9 @@ import rollmq
 
 options = work.arguments()
 env, settings = f"{work.__file__}:{options.workload}", {"envs": options.slots, "workers": work.CORES}
+if options.device != "cpu":
+    settings |= {"device": options.device, "workers": work.number(options, "workers")}
+    settings["worker_device"] = options.device if "acting" in options.setup else None
 lag = work.number(options, "")
 settings |= {"stream": True} if lag is None else {"lag": lag}
 if options.workload == "native" or options.setup.startswith("envpool"):

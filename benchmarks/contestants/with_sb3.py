@@ -61,7 +61,8 @@ def ppo(library, options):
     else:
         envs = DummyVecEnv(makers) if "inline" in options.setup else SubprocVecEnv(makers, start_method="fork")
     settings = {"n_steps": options.horizon, "batch_size": options.minibatch, "n_epochs": options.epochs}
-    model = library.PPO("CnnPolicy" if options.workload == "pixels" else "MlpPolicy", envs, device="cpu", **settings)
+    network = "CnnPolicy" if options.workload == "pixels" else "MlpPolicy"
+    model = library.PPO(network, envs, device=options.device, **settings)
     _, callback = model._setup_learn(10**9)
 
     def iteration():

@@ -71,8 +71,10 @@ def arguments():
     parser.add_argument("setup")
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--slots", type=int, help="in place of the workload's")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    options.slots, options.make = SLOTS[options.workload], globals()[options.workload]
+    options.slots, options.make = options.slots or SLOTS[options.workload], globals()[options.workload]
     options.horizon, options.epochs, options.minibatch = HORIZON, EPOCHS, options.slots * HORIZON // MINIBATCHES
     if options.workload == "paper":
         options.horizon, options.epochs, options.minibatch = PAPER

@@ -23,6 +23,7 @@ from rollmq.learner.policies.dtypes import has_half_precision
 from rollmq.learner.policies.interface import build_policy
 from rollmq.learner.policies.networks import Architecture, architecture_of, widen_half_precision
 from rollmq.learner.policies.normalisation import Normalised
+from rollmq.learner.training.ranks.process_group import local_device
 from rollmq.schemas.env_arguments import decode_arguments
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import TORCH_PREFIX, GraphInfo, Network
@@ -152,7 +153,7 @@ class TorchDeserialiser:
 
     def __init__(self, device: str, factory: Callable[..., Any] | None) -> None:
         torch.set_num_threads(1)  # whatever this machine's variables say, as it changes the bits
-        self._device, self._factory = usable_device(device, "--worker-device"), factory
+        self._device, self._factory = usable_device(local_device(device), "--worker-device"), factory
         if self._device.type == "cuda" and self._device.index is not None:
             torch.cuda.set_device(self._device)
         self._upload, ones = Uploader(self._device), torch.ones(1, 1, 4, 4, device=self._device)

@@ -56,6 +56,10 @@ def update(config: TrainerConfig, agent: NativeAgent, batch: Batch, context: Mak
     return metrics
 
 
+def inexact_causes(agent: NativeAgent) -> list[str]:
+    return []
+
+
 def agent_tensors(agents: Mapping[str, NativeAgent]) -> dict[str, np.ndarray]:
     found: dict[str, np.ndarray] = {}
     for name, agent in agents.items():

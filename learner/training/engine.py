@@ -37,6 +37,9 @@ class Engine(Protocol):
     def update(self, config: TrainerConfig, agent: Any, batch: Batch, context: MakeContext, *counters: int) -> dict:
         """Returns the metrics. Its randomness is a function of the run's seed and the counters."""
 
+    def inexact_causes(self, agent: Any) -> list[str]:
+        """Why the agent's updates so far would not give the same bits again."""
+
     def agent_tensors(self, agents: Mapping[str, Any]) -> dict[str, np.ndarray]: ...
 
     def load_agents(self, agents: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None: ...

@@ -173,7 +173,7 @@ class TrainingRun:
     def _start(self, stack: contextlib.ExitStack) -> None:
         settings, ranks = self.settings, self._config.process_group
         self.folder = stack.enter_context(contextlib.closing(RunFolder(self.plan.choose_folder(), settings.resume)))
-        stack.enter_context(ranks.joined(self._config.device, settings.wait + settings.step_timeout))
+        stack.enter_context(ranks.joined(self._config.device, settings.wait + settings.step_timeout, settings.insecure))
         checkpoint = self.folder.load(ranks.gather)
         done = checkpoint.state.iteration if checkpoint else 0
         initial = None if checkpoint else self.plan.initial_weights()

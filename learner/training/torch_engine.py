@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rollmq.learner.algorithms.common.agent import Agent
 from rollmq.learner.algorithms.common.interface import default_network
+from rollmq.learner.deterministic_kernels import deterministic_kernels
 from rollmq.learner.export.module_validation import TORCH_GLOBALS
 from rollmq.learner.policies.dtypes import as_array
 from rollmq.learner.policies.encoders import Encoder
@@ -82,7 +83,9 @@ def _network_factory(config: TrainerConfig, critic_only: tuple[str, ...]) -> Cal
 
 
 def update(config: TrainerConfig, agent: Agent, batch: Batch, context: MakeContext, *counters: int) -> dict:
-    with seeded_torch(config, SeedFor.UPDATE, *counters) as rng:
+    on_cuda = agent.device.type == "cuda"
+    kernels = deterministic_kernels(agent.inexact_operations) if on_cuda else contextlib.nullcontext()
+    with seeded_torch(config, SeedFor.UPDATE, *counters) as rng, kernels:
         metrics = _as_metrics(config.algorithm.update(agent, batch, config.hyperparameters, context(rng)))
         # Afterwards, so that the update saw the observations as the workers did.
         agent.policy.update_statistics(rows_of(batch).obs, agent.process_group)
@@ -90,6 +93,13 @@ def update(config: TrainerConfig, agent: Agent, batch: Batch, context: MakeConte
     if not any(counters):  # the run's first update
         warn_of_unreported_schedules(config, metrics)
     return metrics
+
+
+def inexact_causes(agent: Agent) -> list[str]:
+    return [
+        f"the update uses {operation}, which torch cannot compute deterministically on a GPU"
+        for operation in sorted(agent.inexact_operations)
+    ]
 
 
 def _as_metrics(figures: Any) -> dict[str, Any]:

@@ -163,6 +163,8 @@ class Trainer:
         context = partial(Context, progress, tasks=tasks, sample=sample, lagged=self._settings.samples_ahead)
         with _memory_errors():
             losses = self._engine.update(config, agent, batch, context, self.checkpoint.state.iteration, index, *rank)
+        for cause in self._engine.inexact_causes(agent):
+            self.sampler.note_inexact(cause)
         for name in sorted(losses.keys() & {*RUN_METRICS, *metrics}):
             raise UsageError(f"The algorithm's `update` returns {name!r}, a metric of the run's own. Rename it.")
         if later_batches:

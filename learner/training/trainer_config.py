@@ -9,7 +9,7 @@ from typing import Any
 from rollmq.learner.algorithms.common.hyperparameters import ReplaySettings
 from rollmq.learner.algorithms.common.interface import Algorithm
 from rollmq.learner.native.support import obstacle_in_network, refusal
-from rollmq.learner.training.ranks.process_group import ProcessGroup, launched_ranks
+from rollmq.learner.training.ranks.process_group import ProcessGroup, launched_ranks, local_device
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import MASK, PolicyLayouts
 from rollmq.schemas.settings import TrainSettings
@@ -44,10 +44,7 @@ class TrainerConfig:
 
     @property
     def device(self) -> str:
-        """Each rank of a machine takes a GPU of its own."""
-        if self.settings.ranks > 1 and self.settings.device == "cuda":
-            return f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-        return self.settings.device
+        return local_device(self.settings.device) if self.settings.ranks > 1 else self.settings.device
 
     @property
     def whole_episodes(self) -> bool:
@@ -132,5 +129,24 @@ def _check_ranks(config: TrainerConfig) -> None:
         )
     if instances % ranks:
         raise UsageError(f"{instances} envs cannot be shared evenly among {ranks} ranks. Change --envs.")
-    if os.environ.get("LOCAL_WORLD_SIZE") != str(ranks) and not settings.insecure:
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if settings.device.startswith("cuda") and ranks_here > 1:
+        _check_one_gpu_each(settings.device, ranks_here)
+    if ranks_here != ranks and not settings.insecure:
         raise UsageError("torch's traffic between machines has no key. On a network that you trust, add --insecure.")
+
+
+def _check_one_gpu_each(device: str, ranks_here: int) -> None:
+    """Every rank refuses, so that none waits for another. NCCL would fail on a GPU that two share."""
+    import torch
+
+    if device != "cuda":
+        raise UsageError(
+            f"--device {device} would put all {ranks_here} ranks of this machine on one GPU. Give --device cuda, "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if (gpus := torch.cuda.device_count()) < ranks_here:
+        raise UsageError(
+            f"Each rank needs a GPU of its own, but this machine has {ranks_here} ranks and torch sees {gpus}. "
+            "Lower torchrun's --nproc-per-node, or give --device cpu."
+        )

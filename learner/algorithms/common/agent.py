@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rollmq.learner.algorithms.common.interface import Algorithm, not_finite
 from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
 from rollmq.learner.algorithms.common.schedules import learning_rate
-from rollmq.learner.devices import Uploader
+from rollmq.learner.devices import WITHOUT_FLOAT64, Uploader
 from rollmq.learner.policies.action_scaling import stop_scaling
 from rollmq.learner.policies.networks import Policy, architecture_of, widen_half_precision
 from rollmq.learner.policies.normalisation import Moments, Normalised
@@ -53,13 +53,16 @@ class Agent(nn.Module):
         self.helpers = nn.ModuleDict()
         self.return_moments = Moments()
         self.discounted_returns: dict[str, float] = {}  # of the running episodes, for scaling the rewards
+        self.inexact_operations: set[str] = set()  # those of its updates that have no deterministic kernel
         if algorithm.prepare:
             algorithm.prepare(self, settings)
         if self.policy.squash or not settings.scale_actions:  # a squashed sample is scaled after its tanh
             stop_scaling(self)
         self.check_fusing()
         self.replay_buffer = self._new_replay_buffer(policies_in_run) if algorithm.sampling.replay_buffer else None
-        self.to(self.device)
+        self._statistics_on_cpu = self.device.type in WITHOUT_FLOAT64
+        for part in (module, self.helpers) if self._statistics_on_cpu else (self,):
+            part.to(self.device)
         self.weights: list[Any] = [weight for weight in self.parameters() if weight.requires_grad]
         try:
             self.optimiser = algorithm.optimiser(self.weights, settings)
@@ -80,6 +83,8 @@ class Agent(nn.Module):
 
     def normalised(self, obs: Arrays) -> list[Tensor]:
         """The leaves of raw observations, on the device and as `policy.module` takes them."""
+        if self._statistics_on_cpu:
+            return [self.to_tensor(leaf.numpy()) for leaf in self.policy.normalise([*map(torch.from_numpy, obs)])]
         return self.policy.normalise([self.to_tensor(leaf) for leaf in obs])
 
     def set_learning_rate(self, progress: float) -> float:

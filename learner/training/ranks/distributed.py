@@ -3,11 +3,14 @@
 import contextlib
 import datetime
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class _LossPassThrough(nn.Module):
@@ -23,13 +26,16 @@ class _LossPassThrough(nn.Module):
 
 
 @contextlib.contextmanager
-def joined(size: int, device: str, seconds: float) -> Iterator[None]:
+def joined(size: int, device: str, seconds: float, insecure: bool) -> Iterator[None]:
     """A program that has a process group keeps it."""
     if distributed.is_initialized():
         yield
         return
     if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # or gloo would listen on the network
+        # Or they would listen on the network. Clusters often name its interface in every job's variables.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            if not (insecure and variable in os.environ):
+                os.environ[variable] = LOOPBACK
     backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo"
     distributed.init_process_group(backend, timeout=datetime.timedelta(seconds=seconds))
     try:

@@ -18,11 +18,11 @@ class ProcessGroup:
     size: int = 1
 
     @contextlib.contextmanager
-    def joined(self, device: str, seconds: float) -> Iterator[None]:
+    def joined(self, device: str, seconds: float, insecure: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.size > 1:
                 with self.guarded():
-                    stack.enter_context(_distributed().joined(self.size, device, seconds))
+                    stack.enter_context(_distributed().joined(self.size, device, seconds, insecure))
             yield
 
     @contextlib.contextmanager
@@ -58,6 +58,11 @@ def _distributed() -> Any:
 
 
 SINGLE_PROCESS = ProcessGroup()
+
+
+def local_device(name: str) -> str:
+    """Under torchrun, `cuda` is a GPU of its own for each rank of a machine, and for that rank's own workers."""
+    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" and launched_ranks() > 1 else name
 
 
 def launched_ranks() -> int:

@@ -8,6 +8,7 @@ import torch
 
 import rollmq
 from rollmq._cli.commands.evaluate import evaluate
+from support.devices import DEVICES
 from support.paths import SUPPORT
 from support.processes import until
 from support.training import saved_weights
@@ -16,7 +17,6 @@ from support.user_code.unexportable_policy import Bessel
 SMALL = {"envs": 4, "horizon": 16, "steps": 192, "set": {"epochs": 2}}
 BESSEL = f"{SUPPORT}/user_code/unexportable_policy.py:Bessel"
 TOLERANCE = {"cpu": 0, "cuda": 1e-5}  # a GPU's kernels may differ in their last bits; one update moves a weight by 1e-4
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 
 
 @pytest.mark.parametrize("device", DEVICES)

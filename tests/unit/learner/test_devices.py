@@ -6,9 +6,9 @@ import torch
 
 import rollmq
 from rollmq.learner import devices
+from support.devices import DEVICES
 
 SMALL = {"envs": 4, "horizon": 16, "steps": 192, "set": {"epochs": 2}}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 
 
 @pytest.fixture

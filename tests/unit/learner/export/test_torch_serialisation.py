@@ -21,11 +21,11 @@ from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.gymnasium_spaces import describe_both
 from rollmq.workers.inference.onnx_network import OnnxNetwork
+from support.devices import DEVICES
 from support.envs.single_agent import NESTED
 from support.user_code.unexportable_policy import Bessel
 
 BOX, CHOICE = spaces.Box(-2, 2, (4,)), spaces.Discrete(3)
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 
 
 @pytest.fixture

@@ -32,9 +32,17 @@ def cpu_for_gpu(monkeypatch):
     monkeypatch.setattr(torch_serialisation, "usable_device", lambda *_: torch.device("cpu"))
 
 
-@pytest.mark.parametrize("setting", ["device", "worker_device"])
-@pytest.mark.parametrize(("device", "exact"), [("cpu", True), ("cuda", False), ("cuda:1", False)])
-def test_only_the_cpu_is_claimed_to_be_exact(setting, device, exact, cpu_for_gpu):
+@pytest.mark.parametrize(
+    ("setting", "device", "exact"),
+    [
+        ("device", "cuda:1", True),
+        ("device", "mps", False),
+        ("worker_device", "cpu", True),
+        ("worker_device", "cuda", False),
+        ("worker_device", "cuda:1", False),
+    ],
+)
+def test_only_devices_that_repeat_their_bits_are_claimed_to_be_exact(setting, device, exact, cpu_for_gpu):
     result = rollmq.train(Counter, **SHORT, **{setting: device})
     assert result.bit_exact == exact
     assert exact or result.inexact_reasons[0].startswith(f"--{setting.replace('_', '-')} is {device}")
