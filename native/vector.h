@@ -20,6 +20,21 @@
 #endif
 #define INLINE KERNEL inline __attribute__((always_inline))
 
+#if defined(__MINGW32__) && !defined(USE_AVX512) && !defined(USE_AVX2) && !defined(USE_NEON)
+/* MinGW's fmaf rounds more than once. Here the product is exact, and a sum that is not gets an odd last bit, which
+ * keeps the rounding to a float from seeing a tie where there is none. */
+static float exact_fmaf(float a, float b, float c) {
+    double product = (double)a * b, sum = product + c, part = sum - product;
+    double error = (product - (sum - part)) + (c - part);
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    if ((error < 0 || error > 0) && bits % 2 == 0) bits += (error > 0) == (sum > 0) ? 1 : -1;
+    memcpy(&sum, &bits, sizeof sum);
+    return (float)sum;
+}
+#define fmaf exact_fmaf
+#endif
+
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t LaneMask __attribute__((vector_size(4 * LANES)));
 typedef uint32_t LaneBits __attribute__((vector_size(4 * LANES)));

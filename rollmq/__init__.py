@@ -4,7 +4,11 @@ The names in `__all__`, `SB3VecEnv` and the `rollmq` command are the public surf
 `rollmq.learner.algorithms.__all__`, for writing algorithms. All else is private.
 """
 
+import os
 from typing import TYPE_CHECKING, Any
+
+if os.path.isfile(os.path.join(__path__[0], "schemas")):  # git on Windows has made plain files of the links here
+    __path__.append(os.path.dirname(__path__[0]))
 
 from rollmq._imports import import_late
 from rollmq.schemas.batched_steps import Steps
