@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from rollmq.brokers.system import WINDOWS
 from rollmq.schemas.errors import Error
 
 
@@ -22,6 +23,12 @@ class Server:
 
 def private_server(folder: Path) -> Server:
     """A server that opens no TCP port and saves nothing. `folder` must be closed to other users."""
+    if WINDOWS:
+        raise Error(
+            "On Windows, rollmq cannot start a Redis server, because neither Redis nor Valkey is released for it. "
+            "Start one with Docker (`docker run -d -p 127.0.0.1:6379:6379 redis`) or in WSL (`sudo apt install "
+            "redis-server`), and add --redis redis://127.0.0.1:6379."
+        )
     path = folder / "redis.sock"
     escaped = "".join(f"\\x{byte:02x}" for byte in bytes(path))
     lines = [

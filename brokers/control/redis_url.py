@@ -15,6 +15,7 @@ from redis.retry import Retry
 
 from rollmq.brokers.security.credentials import PASSWORD
 from rollmq.brokers.security.listeners import parse_address
+from rollmq.brokers.system import refuse_on_windows
 from rollmq.schemas.errors import Error, UsageError
 
 SENTINEL_PASSWORD = "ROLLMQ_SENTINEL_PASSWORD"
@@ -31,6 +32,8 @@ def client(url: str, timeout: float = 5.0) -> Any:
     options: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": min(timeout, 2.0)}
     if re.search(r"[?&]protocol=", url):
         raise UsageError("Leave `protocol` out of the Redis URL: it changes the shape of Redis's replies.")
+    if url.startswith("unix:"):
+        refuse_on_windows("Redis on a Unix socket", "Write the URL as redis://HOST:PORT.")
     if pin := _PIN.search(url):
         options |= {
             "ssl_cert_reqs": "none",

@@ -29,7 +29,12 @@ def open_listener(address: str, flag: str, guarded: bool = True) -> socket.socke
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise Error(f"Cannot listen on {address}: {os.strerror(error.errno or 0)}. Choose another {flag}.") from None
+        raise Error(f"Cannot listen on {address}: {cause_of(error)}. Choose another {flag}.") from None
+
+
+def cause_of(error: OSError) -> str:
+    """The system's own words, without the address that `create_server` adds to them."""
+    return (error.strerror or str(error)).partition(" (while attempting")[0]
 
 
 def is_loopback(host: str, flag: str) -> bool:

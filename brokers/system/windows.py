@@ -25,8 +25,8 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from ctypes.wintypes import BOOL, DWORD, HANDLE, LPVOID
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -49,7 +49,7 @@ _FAULTS = {
     0xC0000409: "an abort",
 }
 _CREATE_SUSPENDED, _PROCESS_ALL_ACCESS, _DUPLICATE_SAME_ACCESS, _INFINITE = 4, 0x1FFFFF, 2, 0xFFFFFFFF
-_JOB_ACCOUNTING, _JOB_LIMITS = 1, 9
+_JOB_ACCOUNTING, _JOB_LIMITS, _ALREADY_EXISTS = 1, 9, 183
 _KILL_ON_JOB_CLOSE, _DIE_ON_UNHANDLED_EXCEPTION = 0x2000, 0x400  # the latter, or a crash would wait in a dialog
 _LOCKED_BYTE = 2**31 - 2  # past the end, because nobody else can read a locked byte
 
@@ -68,7 +68,7 @@ def _kernel32(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
 _open_process = _kernel32("OpenProcess", HANDLE, DWORD, BOOL, DWORD)
 _duplicate = _kernel32("DuplicateHandle", BOOL, HANDLE, HANDLE, HANDLE, LPVOID, DWORD, BOOL, DWORD)
 _close = _kernel32("CloseHandle", BOOL, HANDLE)
-_create_event = _kernel32("CreateEventW", HANDLE, LPVOID, BOOL, BOOL, LPVOID)
+_create_event = _kernel32("CreateEventW", HANDLE, LPVOID, BOOL, BOOL, LPCWSTR)
 _set_event = _kernel32("SetEvent", BOOL, HANDLE)
 _wait_for_any = _kernel32("WaitForMultipleObjects", DWORD, DWORD, LPVOID, BOOL, DWORD)
 _create_job = _kernel32("CreateJobObjectW", HANDLE, LPVOID, LPVOID)
@@ -262,6 +262,19 @@ def try_lock(file: IO[Any]) -> bool:
 def remove_lock_file(file: IO[Any]) -> None:
     file.close()
     os.unlink(file.name)  # which fails if another process has opened it meanwhile
+
+
+@contextlib.contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """By an event that is named for the folder's id, because a file open in it would forbid renaming it."""
+    ctypes.set_last_error(0)
+    event = _create_event(None, False, False, f"Global\\rollmq-folder-{folder.stat().st_ino}")
+    try:
+        if ctypes.get_last_error() == _ALREADY_EXISTS:
+            raise BlockingIOError
+        yield
+    finally:
+        _close(event)
 
 
 def rename_over(source: Path, target: Path) -> None:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from rollmq.brokers.system import rename_over
 from rollmq.schemas.errors import UsageError
 
 
@@ -18,8 +19,8 @@ def replace_file(target: Path, data: bytes | memoryview, backup: Path | None = N
             file.flush()
             os.fsync(file.fileno())
         if backup and target.exists():
-            target.replace(backup)
-        partial.replace(target)
+            rename_over(target, backup)
+        rename_over(partial, target)
     finally:
         partial.unlink(missing_ok=True)
 

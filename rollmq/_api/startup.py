@@ -136,8 +136,8 @@ class StartedSampler:
             if ports:
                 supervisor.add_workers(launch(env=spaces_env, gateway_ports=ports), 1)
                 self.gateway_addresses = ports.addresses
-            if not spec.stepped:
-                supervisor.add_broker(endpoint.login, endpoint.run)
+            if not own_address:
+                supervisor.add_broker(endpoint.login, endpoint.run, relay=spec.stepped)
 
     def close(self) -> None:
         self.sampler.closed = True

@@ -1,19 +1,19 @@
-"""Ctrl-C, SIGTERM and SIGHUP all stop a command in the same way, by KeyboardInterrupt."""
+"""Ctrl-C, SIGTERM, SIGHUP and Ctrl-Break all stop a command in the same way, by KeyboardInterrupt."""
 
 import signal
 from typing import Any, NoReturn
 
-_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+from rollmq.brokers.system import INTERRUPTS
 
 
 def handle_interrupts() -> None:
-    for number in _SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
+    for number in INTERRUPTS:
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
             signal.signal(number, _interrupt)
 
 
 def ignore_interrupts() -> None:
-    for number in _SIGNALS:
+    for number in INTERRUPTS:
         signal.signal(number, signal.SIG_IGN)
 
 

@@ -1,7 +1,6 @@
 """A sweep's folder. Whenever the process dies, what is in it can be resumed."""
 
 import contextlib
-import fcntl
 import json
 import logging
 import shlex
@@ -14,6 +13,7 @@ import msgspec
 
 from rollmq._sweep.config_file import to_toml
 from rollmq._sweep.records import Plan, Trial, ranked
+from rollmq.brokers.system import try_lock
 from rollmq.learner.storage.file_io import read_bytes, replace_file
 from rollmq.schemas.errors import Error, Timeout, UsageError
 from rollmq.schemas.run_file_names import LOCK, SETTINGS
@@ -46,7 +46,7 @@ class SweepFolder:
         with self.writing():
             path.mkdir(parents=True, exist_ok=True)
             self._lock = (path / LOCK).open("a")
-        if not _try_lock(self._lock):
+        if not try_lock(self._lock):
             self._lock.close()
             raise Error(f"Another sweep or learner is running in {path}. Stop it, or choose another --out.")
         self.holds_sweep = (path / STATE).exists()
@@ -63,7 +63,7 @@ class SweepFolder:
         with self.writing():
             lock = (self.path / RUNS_LOCK).open("a")
         started, told = time.monotonic(), False
-        while not _try_lock(lock):
+        while not try_lock(lock):
             if not told:
                 log.info("Waiting for the runs of the last sweep in %s to end", self.path)
                 told = True
@@ -116,14 +116,6 @@ class SweepFolder:
             (self.path / LOCK).unlink()
             if self._new:
                 self.path.rmdir()  # fails, as it should, unless the sweep never started
-
-
-def _try_lock(file: IO[str]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _config_text(plan: Plan, trial: Trial) -> bytes:

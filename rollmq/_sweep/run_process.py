@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rollmq._sweep.config_file import to_toml
+from rollmq.brokers.system import private_folder
 from rollmq.schemas.errors import Error
 from rollmq.workers.supervision.process_tree import (
     TAG,
@@ -98,8 +99,7 @@ class Launcher:
     def __init__(self, env: str | None, lock: IO[str]) -> None:
         self._env, self._lock, self._tag = env, lock, new_tag(secrets.token_hex(8))
         self._processes: list[RunProcess] = []
-        # A Unix socket's path has about 100 bytes at most.
-        folder = tempfile.mkdtemp(prefix="rollmq-", dir="/tmp" if len(tempfile.gettempdir()) > 60 else None)
+        folder = private_folder()
         self.private_folder = Path(folder)
         self._reaper = spawn(
             python_command("rollmq.workers.supervision.reaper", str(os.getpid()), self._tag, folder), ""

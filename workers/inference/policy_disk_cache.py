@@ -1,12 +1,13 @@
 """Policies that one worker has fetched, kept for the others of its machine, so that each crosses the network once."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
+
+from rollmq.brokers.system import try_lock
 
 WAIT_SECONDS = 5.0  # for a neighbour that is fetching; it may be frozen
 
@@ -15,7 +16,7 @@ def fetch(folder: Path, name: str, source: Callable[[str], bytes | None]) -> byt
     path, graph = folder / _file(name), None
     with contextlib.suppress(OSError), path.with_suffix(".lock").open("a") as lock:
         deadline = time.monotonic() + WAIT_SECONDS
-        while not _try_lock(lock.fileno()) and time.monotonic() < deadline:
+        while not try_lock(lock) and time.monotonic() < deadline:
             time.sleep(0.001)
         if path.exists():
             return path.read_bytes()
@@ -37,10 +38,3 @@ def prune(folder: Path, wanted: Collection[str]) -> None:
 
 def _file(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:32]  # the name came over the network
-
-
-def _try_lock(lock: int) -> bool:
-    with contextlib.suppress(BlockingIOError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False

@@ -69,11 +69,11 @@ class Supervisor:
 
     @property
     def private_address(self) -> str:
-        """For a ZeroMQ socket that no other user can reach."""
-        return f"ipc://{self._folder}/steps"
+        """For a ZeroMQ socket that no other user can reach. Empty on Windows, where ZeroMQ has no such socket."""
+        return "" if system.WINDOWS else f"ipc://{self._folder}/steps"
 
-    def add_broker(self, url: str, run: str) -> None:
-        arguments = json.dumps({"url": url, "run": run}).encode()
+    def add_broker(self, url: str, run: str, relay: bool = False) -> None:
+        arguments = json.dumps({"url": url, "run": run, "relay_port": 0 if relay else None}).encode()
         self._children.append(Child("broker", self.tree_tag, python_command("rollmq.brokers"), arguments))
 
     def add_workers(self, launch: Launch, count: int) -> None:

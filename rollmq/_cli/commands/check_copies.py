@@ -8,6 +8,7 @@ from functools import partial
 
 import msgspec
 
+from rollmq.brokers.system import inherited_file
 from rollmq.schemas.errors import EnvError
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
@@ -59,5 +60,6 @@ def _find_problem(source: EnvSource, spec: RunSpec, tasks: tuple[Task, ...]) -> 
 
 
 if __name__ == "__main__":
-    os.write(int(sys.argv[1]), _find_problem(*msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_Start)).encode())
+    answer_fd = inherited_file(int(sys.argv[1]))
+    os.write(answer_fd, _find_problem(*msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_Start)).encode())
     os._exit(0)  # an env's threads must not keep it alive

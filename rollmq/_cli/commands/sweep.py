@@ -21,6 +21,7 @@ from rollmq._sweep.planning import make_plan, refuse_changes, settings_of_this_s
 from rollmq._sweep.records import Plan, Trial, ranked
 from rollmq._sweep.space import show
 from rollmq.brokers.control.redis_url import redact
+from rollmq.brokers.system import refuse_on_windows
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.settings import flag
 from rollmq.workers.supervision.process_tree import allowed_cpus
@@ -31,6 +32,7 @@ _SUPERLATIVES = {"max": "highest", "min": "lowest"}
 
 
 def sweep(env: str | None, keywords: dict[str, Any], as_json: bool) -> None:
+    refuse_on_windows("A sweep", "Start it on Linux or in WSL. Workers on Windows can then join it.")
     given = gather(SweepSettings, keywords)
     if not given.get("out"):
         raise UsageError("Name the sweep's folder, with --out DIR.")

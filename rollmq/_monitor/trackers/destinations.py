@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from rollmq._imports import check_installed
 from rollmq.brokers.control.redis_url import redact
+from rollmq.brokers.system import refuse_on_windows
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.settings import TrainSettings
 
@@ -47,6 +48,8 @@ def check_trackers(settings: TrainSettings) -> None:
     for flag, value in (("--wandb", settings.wandb), ("--mlflow", settings.mlflow)):
         if value == "" and not settings.resume:  # in a resume, that turns a stored one off
             raise UsageError(f"{flag} is empty. Give it a value, or leave it out.")
+        if value:
+            refuse_on_windows(flag, "Use --tensorboard, or run the learner on Linux or in WSL.")
     if settings.wandb and not settings.rank:
         _check_project(settings.wandb)
     if settings.mlflow and not settings.rank:
