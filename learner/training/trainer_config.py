@@ -117,23 +117,28 @@ def _warn_of_waste(chosen: ReplaySettings, settings: TrainSettings) -> None:
 
 def _check_ranks(config: TrainerConfig) -> None:
     settings = config.settings
-    ranks, instances = settings.ranks, settings.envs // settings.envs_per_instance
+    ranks = settings.ranks
     if launched_ranks() != ranks:
         raise UsageError(
             f"This run has {ranks} ranks. Start it with: torchrun --nproc-per-node {ranks} -m -- rollmq train ..."
         )
-    if settings.streams or config.whole_episodes or config.algorithm.sampling.samples_in_update:
+    check_equal_shares(settings, config.whole_episodes or config.algorithm.sampling.samples_in_update)
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if settings.device.startswith("cuda") and ranks_here > 1:
+        _check_one_gpu_each(settings.device, ranks_here)
+    if ranks_here != ranks and not settings.insecure:
+        raise UsageError("torch's traffic between machines has no key. On a network that you trust, add --insecure.")
+
+
+def check_equal_shares(settings: TrainSettings, batches_vary: bool) -> None:
+    ranks, instances = settings.ranks, settings.envs // settings.envs_per_instance
+    if settings.streams or batches_vary:
         raise UsageError(
             "Ranks take equal shares of steps, so they go with none of --stream, --external, "
             "--episodes-per-iteration and --algo maml. For an overlap, use --lag."
         )
     if instances % ranks:
         raise UsageError(f"{instances} envs cannot be shared evenly among {ranks} ranks. Change --envs.")
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if settings.device.startswith("cuda") and ranks_here > 1:
-        _check_one_gpu_each(settings.device, ranks_here)
-    if ranks_here != ranks and not settings.insecure:
-        raise UsageError("torch's traffic between machines has no key. On a network that you trust, add --insecure.")
 
 
 def _check_one_gpu_each(device: str, ranks_here: int) -> None:
