@@ -14,6 +14,7 @@ from rollmq._config.unused_settings import Facts, warn_of_unused
 from rollmq.learner.collection.batch_sampler import BatchRequest
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
+from rollmq.workers.envs.godot.sizing import with_game_size
 
 log = logging.getLogger("rollmq")
 
@@ -32,7 +33,7 @@ class Sampler:
         given, asked = gather_asked(SamplerSettings, settings)
         if "policy" not in settings and not given.get("worker_device"):
             given.pop("policy", None)  # a training run's config has one for its learner
-        checked = SamplerSettings(**with_mode(given))
+        checked = SamplerSettings(**with_mode(with_game_size(env, given)))
         warn_of_unused(checked, asked & given.keys(), Facts(has_env=env is not None))
         self._started = startup.StartedSampler(env, checked, make_policy=checked.policy)
         self._sampler, self._pid = self._started.sampler, os.getpid()

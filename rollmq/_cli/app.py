@@ -38,7 +38,7 @@ app = typer.Typer(
 )
 command = partial(app.command, cls=SectionedCommand)
 
-ENV_HELP = "A Gymnasium id, package.module:factory, path/to/file.py:factory or fmu:path/to/model.fmu."
+ENV_HELP = "A Gymnasium id, package.module:factory, path/to/file.py:factory, fmu:path/to/model.fmu or godot:PATH."
 Env = Annotated[str, typer.Argument(metavar="ENV", help=ENV_HELP)]
 OptionalEnv = Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_HELP)]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The run's folder.")]

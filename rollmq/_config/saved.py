@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,7 @@ from rollmq.schemas.settings import EnvSettings, TrainSettings, flag
 from rollmq.schemas.spaces.description import DEFAULT_MAX_ITEMS
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper, same_wrappers, with_absolute_paths, wrapper_flags
 from rollmq.workers.envs.fmu.naming import PREFIX, fmu_path
+from rollmq.workers.envs.godot import naming as godot
 
 log = logging.getLogger("rollmq")
 
@@ -44,6 +46,8 @@ def code_name(code: Any) -> Any:
         return CALLABLE
     if path := fmu_path(code):
         return f"{PREFIX}{path.absolute()}"
+    if path := godot.game_path(code):
+        return f"{godot.PREFIX}{os.path.abspath(path)}"
     if isinstance(code, str) and code.lower().endswith((".py", ".json")):
         return str(Path(code).expanduser().absolute())
     if isinstance(code, str) and (parts := code.rpartition(":"))[0].endswith(".py"):
@@ -58,7 +62,8 @@ def same_code(stored: Any, given: Any) -> bool:
 
 
 def _names_a_file(code: Any) -> bool:
-    return isinstance(code, str) and bool(".py:" in code or code.endswith(".py") or fmu_path(code))
+    is_python = isinstance(code, str) and (".py:" in code or code.endswith(".py"))
+    return is_python or bool(fmu_path(code) or godot.game_path(code))
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

@@ -27,6 +27,8 @@ from rollmq.schemas.errors import UsageError
 from rollmq.schemas.run_file_names import SETTINGS
 from rollmq.schemas.settings import TrainSettings
 from rollmq.workers.envs.fmu.naming import fmu_path
+from rollmq.workers.envs.godot.naming import game_path
+from rollmq.workers.envs.godot.sizing import with_game_size
 from rollmq.workers.supervision.launch_spec import check_env_type
 
 log = logging.getLogger("rollmq")
@@ -41,7 +43,7 @@ def resolve_training(env: Any, keywords: dict[str, Any]) -> TrainingPlan:
     else:
         if given.get("init_from"):
             env, given = with_source(env, given, source := read_settings(Path(given["init_from"])))
-        given = with_mode(with_preset(env, given))
+        given = with_mode(with_preset(env, with_game_size(env, given)))
         if given.get("resume"):
             log.warning("%s holds no run yet, so this one starts from the beginning", out)
     if env is not None:
@@ -66,7 +68,7 @@ def resolve_training(env: Any, keywords: dict[str, Any]) -> TrainingPlan:
 
 
 def _new_folder(env: Any, algo: str) -> Path:
-    env = path.stem if (path := fmu_path(env)) else env
+    env = path.absolute().stem if (path := fmu_path(env) or game_path(env)) else env
     name = re.sub(r"[^\w-]+", "-", env.rpartition(":")[2]) if isinstance(env, str) else "run"
     paths = (Path("runs") / f"{name}-{Path(algo).stem.strip('<>')}-{number}" for number in itertools.count(1))
     return next(path for path in paths if not path.exists())

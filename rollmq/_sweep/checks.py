@@ -24,6 +24,8 @@ from rollmq._sweep.space import Range, Values, canonical, describe, with_values
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.settings import TrainSettings
 from rollmq.workers.envs.factory import resolve
+from rollmq.workers.envs.godot.command import Options, read_options
+from rollmq.workers.envs.godot.env import GameSource
 
 log = logging.getLogger("rollmq")
 
@@ -164,6 +166,9 @@ def _check_env_arguments(plan: Plan, source: Any, vectorised: bool) -> None:
     names = [name.removeprefix("env_args.") for name in plan.space if name.startswith("env_args.")]
     names += plan.base.get("env_args", {})
     known: set[str] = set()
+    if isinstance(source, GameSource):
+        read_options(plan.base.get("env_args", {}))
+        source = Options
     if not names or (isinstance(source, EnvSpec) and (vectorised or not source.entry_point)):
         return
     try:

@@ -2,11 +2,10 @@
 
 import contextlib
 import copy
-import importlib.util
+import importlib
 import inspect
 import logging
 import re
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,9 +19,11 @@ from rollmq.schemas.errors import UsageError
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
 from rollmq.workers.envs.fmu.naming import PREFIX, SUFFIX, fmu_path
+from rollmq.workers.envs.godot import naming as godot
+from rollmq.workers.envs.godot.env import GameSource
 from rollmq.workers.envs.wrapping.wrappers import Wrapper, find_wrapper
 from rollmq.workers.user_code.fingerprinting import LoadedCode
-from rollmq.workers.user_code.importing import find_callable, import_code, install_hint
+from rollmq.workers.user_code.importing import find_callable, has_module, import_code, install_hint
 
 log = logging.getLogger("rollmq")
 
@@ -36,12 +37,12 @@ _ATARI_DIFFERENCES = {
     "noop_max": "starts each episode with a random number of no-ops",
     "use_fire_reset": "presses FIRE at each reset",
 }
-FORMS = "ENV is a Gymnasium id, package.module:factory, path/to/file.py:factory or fmu:path/to/model.fmu."
+FORMS = "ENV is a Gymnasium id, package.module:factory, path/to/file.py:factory, fmu:path/to/model.fmu or godot:PATH."
 
 
 @dataclass(frozen=True)
 class Factory:
-    source: Registration | Callable[..., Any]
+    source: Registration | GameSource | Callable[..., Any]
     code: LoadedCode
     overrides: dict[str, Any] = field(default_factory=dict)  # this worker's own --env-arg, encoded
     objects: dict[str, Any] = field(default_factory=dict)  # the arguments that are not data, in a local worker
@@ -75,6 +76,8 @@ class Factory:
 
     def _build(self, slot: int, spec: RunSpec, rendering: dict[str, str]) -> Any:
         keywords = decode_arguments(self.arguments(spec)) | copy.deepcopy(self.objects)
+        if isinstance(self.source, GameSource):
+            return self._wrapped(self.source.build(slot, spec, keywords))
         if not isinstance(self.source, Registration):
             parameters = inspect.signature(self.source).parameters
             own = {"slot": spec.first_slot + slot, "num_envs": spec.instance_size}
@@ -170,20 +173,17 @@ def resolve(
     return Factory(source, code, overrides, wrappers=found)
 
 
-def _has_module(name: str) -> bool:
-    """A mere folder of that name can be imported too, but has nothing in it to call."""
-    if name in sys.modules:
-        return True
-    return bool((spec := importlib.util.find_spec(name)) and spec.origin)
-
-
-def _import_source(env: str) -> Registration | Callable[..., Any]:
+def _import_source(env: str) -> Registration | GameSource | Callable[..., Any]:
+    if (place := godot.game_path(env) or godot.editor_port(env)) is not None:
+        return GameSource(place)
+    if env.startswith(godot.PREFIX) and not has_module("godot"):
+        raise UsageError(f"Unknown env {env!r}. Name a game as in godot:./game, or the editor's port as godot:11008.")
     if path := fmu_path(env):
         import_code("fmpy")  # which is optional
         from rollmq.workers.envs.fmu.env import fmu_factory
 
         return fmu_factory(path)
-    if env.lower().endswith(SUFFIX) or (env.startswith(PREFIX) and not _has_module("fmu")):
+    if env.lower().endswith(SUFFIX) or (env.startswith(PREFIX) and not has_module("fmu")):
         raise UsageError(f"Unknown env {env!r}. Name an FMU's file with its ending, as in fmu:path/to/model.fmu.")
     source, _, name = env.rpartition(":")
     if name.endswith(".py"):

@@ -1,5 +1,7 @@
 """Takes the fingerprint of a run's code: the learner from the files alone, and a worker also from what it imports."""
 
+import itertools
+import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,10 +14,11 @@ from msgspec.structs import replace
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
 from rollmq.workers.envs.fmu.naming import PREFIX, fmu_path
+from rollmq.workers.envs.godot import naming as godot
 from rollmq.workers.user_code.generator_use import GLOBAL_GENERATORS
 from rollmq.workers.user_code.lasting_state import lasting_counters
 from rollmq.workers.user_code.script_constants import changed_constants
-from rollmq.workers.user_code.source_files import SourceFiles, library_version, read
+from rollmq.workers.user_code.source_files import MAX_FILES, SourceFiles, library_version, read
 from rollmq.workers.user_code.state_snapshot import take_snapshot
 from rollmq.workers.user_code.value_hash import is_importable, short_name, value_hash
 
@@ -105,8 +108,14 @@ def add_env(files: SourceFiles, env: Any, wrappers: Sequence[str] = ()) -> Finge
 
 def _add_unwrapped(files: SourceFiles, env: Any) -> Fingerprint:
     if path := fmu_path(env):
-        files.add_binary(path)
+        files.add_binary(path, path.name)
         return Fingerprint(f"{PREFIX}{path.name}", dict(files.hashes))
+    if path := godot.game_path(env):
+        for name, file in itertools.islice(godot.game_files(path).items(), MAX_FILES):
+            files.add_binary(file, name)
+        return Fingerprint(f"{godot.PREFIX}{Path(os.path.abspath(path)).stem}", dict(files.hashes))
+    if godot.editor_port(env) is not None:
+        return Fingerprint(env)
     source, _, name = env.rpartition(":") if isinstance(env, str) else ("", "", "")
     if isinstance(env, str) and not (source and name.isidentifier()):
         return _add_id(files, source, name)

@@ -69,6 +69,13 @@ def call_problem(signature: inspect.Signature, positional: int, keywords: Mappin
     return ""
 
 
+def has_module(name: str) -> bool:
+    """A mere folder of that name can be imported too, but has nothing in it to call."""
+    if name in sys.modules:
+        return True
+    return bool((spec := importlib.util.find_spec(name)) and spec.origin)
+
+
 def import_code(source: str) -> ModuleType:
     path = Path(source).expanduser()
     if source.endswith(".py") and not path.is_file():

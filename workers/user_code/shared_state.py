@@ -21,6 +21,7 @@ from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import env_classes, layers
 from rollmq.workers.envs.factory import Factory
+from rollmq.workers.envs.godot.env import GodotEnv
 from rollmq.workers.envs.handle import EnvObserver, Verdict
 from rollmq.workers.supervision.watchdog import RESET, STEP
 from rollmq.workers.user_code import file_modules
@@ -74,12 +75,14 @@ class StateWatch(EnvObserver):
         self._generators = GeneratorUse()
         self._tried: list[set[str]] = []  # the suspects at each trial
         self._trial = Trial(None)
+        self._declared: tuple[str, ...] = ()  # why the env is not exact, in its own words
 
     # From the envs' handles.
 
     def built(self, slot: int, env: Any, calls: list[Any], replayable: bool, seconds: float) -> None:
         with self._lock:
             *_, inner = layers(env)
+            self._declared = (inner.inexact_cause,) if isinstance(inner, GodotEnv) else ()
             self._in_one_object |= isinstance(inner, SyncVectorEnv) and inner.num_envs > 1
             self._shared |= bool(self._envs) or self._in_one_object
             self._may_try = replayable and (seconds <= MAX_BUILD_SECONDS or self._always_try)
@@ -206,7 +209,7 @@ class StateWatch(EnvObserver):
             sharing = self._sharing() if self._shared and self._suspects and not self.trial_due else Verdict()
             of_generators = self._generators.inexact_causes(self._shared, self._flags, not self._spec.stepped)
             of_generators = () if self._unseeded_by_caller else of_generators
-            return Verdict(of_generators + sharing.inexact_causes, sharing.refusal)
+            return Verdict(self._declared + of_generators + sharing.inexact_causes, sharing.refusal)
 
     @property
     def _suspects(self) -> set[str]:

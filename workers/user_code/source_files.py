@@ -30,7 +30,7 @@ class SourceFiles:
         self.hashes: dict[str, str] = {}  # by a name that is the same in any folder, such as "package/rewards.py"
         self.paths: dict[Path, str] = {}  # the name of each file
         self.libraries: set[str] = set()  # the top-level modules that are not the user's own
-        self._binaries: list[Path] = []
+        self._binaries: dict[str, Path] = {}
         self._folders: list[Path] = []
         self._modules: set[str] = set()
 
@@ -46,11 +46,10 @@ class SourceFiles:
         else:
             self.add_module(source)
 
-    def add_binary(self, path: Path) -> None:
+    def add_binary(self, path: Path, name: str) -> None:
         """A file that counts by its bytes. A learner whose workers are elsewhere need not have it."""
         if hashed := _hash_of_bytes(path):
-            self._binaries.append(path.absolute())
-            self.hashes[path.name] = hashed
+            self._binaries[name], self.hashes[name] = path.absolute(), hashed
 
     def add_module(self, name: str) -> None:
         if file_modules.path_of(name):
@@ -71,7 +70,7 @@ class SourceFiles:
     def edited(self) -> list[str]:
         """The files whose code has changed since they were added."""
         now = {name: path.is_file() and read(path).hash for path, name in self.paths.items()}
-        now |= {path.name: _hash_of_bytes(path) for path in self._binaries}
+        now |= {name: _hash_of_bytes(path) for name, path in self._binaries.items()}
         return [name for name, hashed in now.items() if hashed != self.hashes[name]]
 
     def _follow(self, modules: list[str]) -> None:

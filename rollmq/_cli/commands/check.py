@@ -21,6 +21,7 @@ from rollmq.schemas.spaces.leaves import TextLeaf
 from rollmq.schemas.wire.orders import Order
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.factory import resolve
+from rollmq.workers.envs.godot.sizing import with_game_size
 from rollmq.workers.envs.subprocess_pool import ProcessPool
 from rollmq.workers.rollout.fragments import FragmentGroup
 from rollmq.workers.rollout.loop import Rollout
@@ -70,7 +71,7 @@ class _Trial:
 
 def check(env: str, keywords: dict[str, Any]) -> list[Finding]:
     given: dict[str, Any] = {"step_timeout": STEP_TIMEOUT} | gather(RunSettings, keywords)
-    settings = RunSettings(**given)
+    settings = RunSettings(**with_game_size(env, given))
     size = settings.envs_per_instance
     reseed_steps = 10 * MAX_STEPS if settings.reseed_steps else 0  # a long replay, unless every reset has a seed
     spec = dataclasses.replace(settings, envs=size, env_concurrency="processes", reseed_steps=reseed_steps).spec()

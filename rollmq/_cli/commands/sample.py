@@ -29,6 +29,7 @@ from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.run_file_names import SETTINGS
 from rollmq.schemas.spaces.critic_only import check_keys
 from rollmq.schemas.wire.messages import CREDIT_BYTES
+from rollmq.workers.envs.godot.sizing import with_game_size
 
 log = logging.getLogger("rollmq")
 
@@ -38,7 +39,7 @@ _SHAPE_OBSERVATIONS = ("frame_stack", "drop_obs", "critic_only", "max_items")
 
 
 def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dict[str, Any]], None]) -> dict[str, Any]:
-    settings = _settings(keywords)
+    settings = _settings(env, keywords)
     schedule = task_schedule(resolve_tasks(settings.tasks), settings.seed)
     size, throughput = settings.steps_per_batch, Throughput()
     statistics: dict[str, EpisodeStatistics] = {}
@@ -73,9 +74,9 @@ def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dic
     return summary | {"bit_exact": exact, "inexact_reasons": reasons, "dropped_rows": sampler.drops.dropped_rows}
 
 
-def _settings(keywords: dict[str, Any]) -> SampleSettings:
+def _settings(env: str | None, keywords: dict[str, Any]) -> SampleSettings:
     given, asked = gather_asked(SampleSettings, keywords)
-    settings = SampleSettings(**with_mode(given))
+    settings = SampleSettings(**with_mode(with_game_size(env, given)))
     warn_of_unused(settings, asked)
     if not (settings.policy and ((folder := Path(settings.policy).expanduser()) / SETTINGS).is_file()):
         return settings
