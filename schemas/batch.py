@@ -14,6 +14,7 @@ from rollmq.schemas.rows import MASKS, PolicyLayouts, Rows
 from rollmq.schemas.spaces.layout import Arrays, Layout
 from rollmq.schemas.wire.episode_values import EPISODE_VALUES
 
+MAX_CHUNK_BYTES = 1 << 30
 _FIRST = (
     *("slot", "episode", "t", "obs", "action", "reward", "next_obs"),
     *("terminated", "truncated", "logp", "version", "task"),
@@ -109,5 +110,13 @@ def with_stale_rows(batch: Batch) -> Batch:
 def table_of(batch: Batch, names: Sequence[str]) -> pa.Table:
     columns = []
     for layout, arrays in map(batch._column, names):
-        columns.append(nested_to_arrow(layout.space, iter(arrays)) if layout else to_arrow(arrays[0]))
+        columns.append(_chunks(layout, arrays) if layout else to_arrow(arrays[0]))
     return pa.Table.from_arrays(columns, list(names))
+
+
+def _chunks(layout: Layout, arrays: Arrays) -> pa.ChunkedArray:
+    """Arrow counts the bytes of texts, and the items of sequences, in 32 bits."""
+    count = max(len(arrays[0]), 1)
+    step = max(MAX_CHUNK_BYTES // layout.nbytes, 1) if layout.varies else count
+    parts = [[array[start : start + step] for array in arrays] for start in range(0, count, step)]
+    return pa.chunked_array([nested_to_arrow(layout.space, iter(part)) for part in parts])

@@ -84,6 +84,13 @@ class Rows:
         return len(self.columns["t"])
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each column."""
+        nested = {"obs": (*self.obs, *self.next_obs), "action": self.action}
+        sizes = {name: column.nbytes for name, column in self.columns.items()}
+        return sizes | {name: sum([array.nbytes for array in arrays]) for name, arrays in nested.items()}
+
+    @property
     def last_of_trajectory(self) -> np.ndarray:
         """Marks the rows at which a trajectory ends, or is cut off."""
         last = np.zeros(len(self), np.bool_)

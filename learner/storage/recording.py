@@ -12,18 +12,21 @@ from pyarrow import parquet
 
 from rollmq.learner.storage.file_io import replace_file
 from rollmq.schemas.arrow_columns import from_arrow, nested_from_arrow, to_arrow
-from rollmq.schemas.batch import Batch, layouts_of, table_of
+from rollmq.schemas.batch import Batch, layouts_of, rows_of, table_of
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.rows import MASKS, PolicyLayouts, Rows, in_one_shape
 from rollmq.schemas.spaces.description import Spaces
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
+from rollmq.schemas.spaces.layout import Arrays, Layout
 from rollmq.schemas.wire.orders import Task
 
 FORMAT = 1
 VARYING_FORMAT = 2  # of a file whose observations have a text or a sequence
 METADATA_KEY = b"rollmq"
 FILE_BYTES = 64 << 20  # in memory
+ROW_GROUP_BYTES = 64 << 20  # Parquet cannot read back a row group that has over 2**31 values in a column
 _PIECE_BYTES = 1 << 20  # decoded at a time, because Parquet needs over ten bytes for each pixel while it does so
+_OBSERVATIONS = "obs", "next_obs"
 _NAME = re.compile(r"(\d{9,})-\d{9,}\.parquet")
 
 
@@ -60,10 +63,11 @@ class Recorder:
         widths = [_state_widths(held) for held in (batches, *(held[1] for held in self._held[-1:]))]
         if self._bytes >= FILE_BYTES or widths[0] != widths[-1]:
             self.flush(iteration - 1)
+        if tasks and not (self._held and tasks == self._held[-1][2]):
+            self._bytes += 3 * len(msgspec.json.encode(tasks))  # Parquet has them twice, and once of those in base64
         self._held.append((iteration, batches, tasks))
         for batch in batches.values():
-            layouts = layouts_of(batch)
-            self._bytes += len(batch) * (2 * layouts.obs.nbytes + 64) + sum(batch[k].nbytes for k in layouts.info_keys)
+            self._bytes += sum(rows_of(batch).sizes.values()) + len(batch) * layouts_of(batch).obs.nbytes  # next_obs
 
     def flush(self, up_to: int) -> None:
         """Writes the batches up to that iteration, and forgets any later one."""
@@ -71,7 +75,8 @@ class Recorder:
             changes = {n: tasks for i, (n, _, tasks) in enumerate(held) if tasks and (not i or tasks != held[i - 1][2])}
             for policy in held[0][1]:
                 table = self._table(policy, {number: batches[policy] for number, batches, _ in held}, changes)
-                parquet.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
+                rows = min(_rows_within(ROW_GROUP_BYTES, table.nbytes // max(len(table), 1)), 1 << 20)
+                parquet.write_table(table, sink := pa.BufferOutputStream(), rows, compression="zstd")
                 folder = self._folder / policy if len(held[0][1]) > 1 else self._folder
                 replace_file(folder / f"{held[0][0]:09}-{held[-1][0]:09}.parquet", memoryview(sink.getvalue()))
         self._held, self._bytes = [], 0
@@ -97,6 +102,10 @@ class Recorder:
         if arrays := [column for column in columns if column.ndim > 1]:
             self._info_models.setdefault((policy, key), np.zeros((1, *arrays[0].shape[1:])))
         return in_one_shape(key, [*columns, self._info_models.get((policy, key), np.zeros(0))])[:-1]
+
+
+def _rows_within(limit: int, row_bytes: int) -> int:
+    return max(1, limit // max(row_bytes, 1))
 
 
 def _state_widths(batches: Mapping[str, Batch]) -> list[int]:
@@ -132,15 +141,23 @@ def read_rows(path: Path) -> tuple[Rows, np.ndarray, PolicyLayouts]:
     """All of a file's rows, and the iteration of each."""
     with _opened(path) as (file, about):
         layout = PolicyLayouts(about.spaces).obs
-        pieces = file.iter_batches(max(1, _PIECE_BYTES // layout.nbytes), use_threads=False)
+        pieces = file.iter_batches(_rows_within(_PIECE_BYTES, layout.nbytes), use_threads=False)
         table = pa.Table.from_batches(pieces, file.schema_arrow)
-        arrays = {name: table[name].combine_chunks() for name in table.column_names}
-        obs, next_obs = (nested_from_arrow(layout, arrays.pop(name)) for name in ("obs", "next_obs"))
-        leaves = {name: from_arrow(array) for name, array in arrays.items()}
+        obs, next_obs = (_observations(layout, table[name]) for name in _OBSERVATIONS)
+        others = (name for name in table.column_names if name not in _OBSERVATIONS)
+        leaves = {name: from_arrow(table[name].combine_chunks()) for name in others}
         (numbers,), action = map(leaves.pop, ("iteration", "action"))
     columns = {name: column for name, (column,) in leaves.items()}
     rows = Rows(columns, obs, action, np.arange(len(numbers)), next_obs)
     return rows, numbers, PolicyLayouts(about.spaces, "agent" in columns, about.info_keys)
+
+
+def _observations(layout: Layout, column: pa.ChunkedArray) -> Arrays:
+    if not (layout.varies and len(column)):
+        return nested_from_arrow(layout, column.combine_chunks())
+    # One Arrow array cannot hold all the texts of a large batch. The copy has no offset, which a chunk may have.
+    parts = [nested_from_arrow(layout, pa.concat_arrays([chunk])) for chunk in column.chunks]
+    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
 
 def read_columns(path: Path, names: Collection[str]) -> tuple[Description, dict[str, np.ndarray]]:

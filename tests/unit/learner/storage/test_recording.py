@@ -9,12 +9,14 @@ import numpy as np
 import pandas
 import polars
 import pytest
+from pyarrow import parquet
 
 import rollmq
 from rollmq.learner.storage import recording
 from support.envs.batched import Masked
 from support.envs.multi_agent import Play
 from support.envs.single_agent import Echo
+from support.envs.varying import Traffic
 from support.memory_fleet import MemorySampler, fingerprint
 from support.paths import FIXTURES
 from support.policies import sensitive_policy
@@ -41,6 +43,27 @@ def test_batches_come_back_as_they_were_and_other_tools_open_them(env, settings,
     expected = np.concatenate([batch["logp"] for batch in batches]).tolist()
     for frame in (pandas.read_parquet("rows"), polars.read_parquet("rows"), duckdb.sql("from 'rows/*.parquet'").df()):
         assert frame["logp"].to_list() == expected and len(frame["obs"].to_list()) == len(expected)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", Traffic])
+def test_a_large_batch_is_split_into_row_groups(env, monkeypatch):
+    batch = MemorySampler(env, envs=2).collect(100)
+    monkeypatch.setattr(recording, "ROW_GROUP_BYTES", batch.table.nbytes // 7)
+    monkeypatch.setattr(recording, "_PIECE_BYTES", 11 * batch._layouts.obs.nbytes)
+    monkeypatch.setattr("rollmq.schemas.batch.MAX_CHUNK_BYTES", 30 * batch._layouts.obs.nbytes)
+    record([batch])
+    (path,) = Path("rows").iterdir()
+    assert parquet.read_metadata(path).num_row_groups >= 7
+    assert list(map(fingerprint, rollmq.read("rows"))) == [fingerprint(batch)]
+
+
+def test_large_tasks_count_toward_the_size_of_a_file(monkeypatch):
+    monkeypatch.setattr(recording, "FILE_BYTES", 50_000)
+    batch, recorder = MemorySampler("CartPole-v1", envs=1).collect(2), recording.Recorder(Path("rows"))
+    for number in range(1, 9):
+        recorder.add(number, {"": batch}, ({"map": str(number) * 10_000},))
+    recorder.flush(8)
+    assert len(list(Path("rows").iterdir())) == 4
 
 
 def test_each_policy_has_a_folder():
