@@ -7,18 +7,22 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from rollmq.schemas.errors import Error
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.wire import step_messages
 from rollmq.schemas.wire.messages import Assignment, Identity, Report, RunState, ToWorker
-from rollmq.schemas.wire.orders import Order
+from rollmq.schemas.wire.orders import Order, Task
 from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.schemas.wire.stored_tasks import decode_tasks
 from rollmq.workers.fragment_source import FragmentSource, Leases
 from rollmq.workers.outbox import Outbox
 from rollmq.workers.stepping.server import StepServer
 
 Fetch = Callable[[str], Network | None]  # by a graph's name; None if it cannot be had now
+FetchBytes = Callable[[str], bytes | None]
 MakeSource = Callable[[RunSpec], FragmentSource | StepServer]
 
 CUT_SECONDS = 1.0  # a long order is delivered in parts, so that a crash costs little of it
@@ -121,9 +125,12 @@ class Session(ABC):
 class OrderSession(Session):
     """It works on the learner's orders, and posts fragments."""
 
-    def __init__(self, identity: Identity, run_state: RunState, source: FragmentSource, fetch: Fetch) -> None:
+    def __init__(
+        self, identity: Identity, run_state: RunState, source: FragmentSource, fetch: Fetch, fetch_bytes: FetchBytes
+    ) -> None:
         super().__init__(identity, run_state, source.leases)
-        self.source, self._fetch = source, fetch
+        self.source, self._fetch, self._fetch_bytes = source, fetch, fetch_bytes
+        self._tasks: dict[str, tuple[Task, ...]] = {}  # the last that were fetched, by name
         self._networks: dict[str, Network] = {}
         self._time = _WorkTime()
         self._last_cut_at = 0.0
@@ -190,9 +197,19 @@ class OrderSession(Session):
             wanted = source.order
         # A stream's graph may be gone before it is fetched. A newer order is then on its way.
         for order in (wanted, under_way):
-            if order and self._assignment.admitted and self._load_networks(order):
-                return order
+            whole = self._with_tasks(order) if order and self._assignment.admitted else None
+            if whole and self._load_networks(whole):
+                return whole
         return None
+
+    def _with_tasks(self, order: Order) -> Order | None:
+        if order.tasks or not (name := order.tasks_name):
+            return order
+        if name not in self._tasks:
+            if (data := self._fetch_bytes(name)) is None:
+                return None
+            self._tasks = {name: decode_tasks(name, data)}
+        return replace(order, tasks=self._tasks[name])
 
     def _load_networks(self, order: Order) -> bool:
         for name in order.graphs - self._networks.keys():
@@ -261,8 +278,10 @@ class StepSession(Session):
 class Worker:
     """Follows whichever learner holds the run, and starts afresh with each."""
 
-    def __init__(self, identity: Identity, make_source: MakeSource, fetch: Fetch) -> None:
-        self._identity, self._make_source, self._fetch = identity, make_source, fetch
+    def __init__(
+        self, identity: Identity, make_source: MakeSource, fetch: Fetch, fetch_bytes: FetchBytes = lambda name: None
+    ) -> None:
+        self._identity, self._make_source, self._fetch, self._fetch_bytes = identity, make_source, fetch, fetch_bytes
         self.session: Session | None = None
         self._past_incarnations: deque[str] = deque(maxlen=64)
 
@@ -276,7 +295,7 @@ class Worker:
             if isinstance(source := self._make_source(message.spec), StepServer):
                 self.session = StepSession(self._identity, message, source)
             else:
-                self.session = OrderSession(self._identity, message, source, self._fetch)
+                self.session = OrderSession(self._identity, message, source, self._fetch, self._fetch_bytes)
 
     def end(self) -> None:
         if session := self.session:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import FleetControl
 from rollmq.brokers.data.sender import Sender
+from rollmq.brokers.system import is_orphan
 from rollmq.native import kernels_version
 from rollmq.schemas.errors import Timeout
 from rollmq.schemas.pausable_clock import PausableClock
@@ -84,7 +85,7 @@ class Service:
             pair=launch.pair,
             step_protocol=STEP_PROTOCOL,
         )
-        self._worker = Worker(identity, self._make_source, self._fetch)
+        self._worker = Worker(identity, self._make_source, self._fetch, self._fetch_tasks)
         self._deserialise: Callable[[bytes], Network] | None = None
         self._clock = PausableClock(time.monotonic())
         self._heard_at = self._listened_at = self._logged_at = self._redis_rests_until = 0.0
@@ -99,7 +100,7 @@ class Service:
         stop.listen()
         try:
             with contextlib.suppress(Stop):
-                while not stop.made and os.getppid() == self._parent:
+                while not stop.made and not is_orphan(self._parent):
                     if not self._keep_waiting():
                         return DONE
                     with contextlib.suppress(Wake):
@@ -159,12 +160,16 @@ class Service:
                 return self._deserialise(graph)
             return load_network(graph)
 
+    def _fetch_tasks(self, name: str) -> bytes | None:
+        with self._watchdog.loading_policy():
+            return self._graph(name)
+
     def _graph(self, name: str) -> bytes | None:
         with contextlib.suppress(RedisDown):
             if not (self._launch.policy_cache and (session := self._worker.session)):
                 return self._control.policy(name)
             folder = Path(self._launch.policy_cache)
-            policy_disk_cache.prune(folder, [graph for order in session.run_state.orders for graph in order.graphs])
+            policy_disk_cache.prune(folder, [graph for order in session.run_state.orders for graph in order.stored])
             return policy_disk_cache.fetch(folder, name, self._control.policy)
         return None
 

@@ -179,4 +179,5 @@ def _last_tasks(folder: Path) -> Tasks | None:
     if not (folder / TASKS).exists():
         return None
     done = (folder / METRICS).read_bytes().count(b"\n") if (folder / METRICS).exists() else math.inf
-    return next((c["tasks"] for c in reversed(read_task_changes(folder / TASKS)) if c["iteration"] <= done), None)
+    changes = read_task_changes(folder / TASKS, done)
+    return next((change["tasks"] for change in reversed(changes) if change["iteration"] <= done), None)

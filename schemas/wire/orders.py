@@ -47,10 +47,20 @@ class Order(Struct, frozen=True):
     stream: int = 0  # steps, from whichever slots make them. Workers go on, on credit, until another order comes
     max_lag: int = 0
     native: bool = False  # some of its graphs need the compiled kernels
+    tasks_name: str = ""  # the hash of large tasks. They are then stored like a graph, and a run state leaves them out
 
     @property
     def graphs(self) -> set[str]:
         return {name for names in (*self.policies.values(), self.opponents) for name in names if name}
+
+    @property
+    def stored(self) -> set[str]:
+        """The names of all that a worker must fetch for it."""
+        return self.graphs | ({self.tasks_name} - {""})
+
+    def task_of(self, entry: Task | int | None) -> Task | None:
+        """For an entry of a reset in this order's flush epoch. New tasks come with a flush, which ends every log."""
+        return self.tasks[entry] if isinstance(entry, int) else entry
 
     def quota(self, slot: int, slots: int) -> int:
         """How many steps or episodes this slot is to make, in a run of `slots`."""
@@ -80,7 +90,7 @@ class Reset(Struct, frozen=True, array_like=True, gc=False):
     seeded: bool
     sub_envs: tuple[Whole, ...]  # slots, counted from the instance's first
     episodes: tuple[int, ...]
-    tasks: tuple[Task | None, ...]
+    tasks: tuple[Task | int | None, ...]  # an index stands for one of an order's stored tasks
 
 
 class LogSegment(Struct, frozen=True, array_like=True, gc=False):

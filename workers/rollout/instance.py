@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from rollmq.schemas.wire.orders import Fragment, Lease, LogSegment, Order, Position, Reset
+from rollmq.schemas.wire.orders import Fragment, Lease, LogSegment, Order, Position, Reset, Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.handle import EnvFailure
 from rollmq.workers.inference.noise import episode_seed
@@ -130,12 +130,12 @@ class Instance:
 
     def next_reset(self) -> Reset:
         """Numbers the next episode of each sub-env that needs one, chooses its task, and logs the reset."""
-        writer, history, all_tasks = self.writer, self.history, self.quota.order.tasks
-        sub_envs, episodes, tasks = tuple(writer.needs_reset), [], []
+        writer, history, order = self.writer, self.history, self.quota.order
+        sub_envs, episodes, tasks = tuple(writer.needs_reset), [], list[Task | int | None]()
         for sub_env in sub_envs:
             index = writer.tasks[sub_env] = self.quota.task_index(sub_env)
             episodes.append(int(writer.episodes[sub_env]) + 1)
-            tasks.append(all_tasks[index] if all_tasks else None)
+            tasks.append(index if order.tasks_name else order.tasks[index] if order.tasks else None)
         seed_due = history.seeded_at < 0 or writer.step - history.seeded_at >= self._spec.reseed_steps
         seeded = seed_due and len(sub_envs) == self._spec.instance_size
         if seeded:
@@ -156,7 +156,7 @@ class Instance:
             self.history.checksums = [0] * len(checksum_names(writer.buffers))
             episodes = zip(reset.sub_envs, reset.episodes, strict=True)
             seeds = [episode_seed(self._spec.seed, self.slot + sub_env, episode) for sub_env, episode in episodes]
-        return reset.sub_envs, seeds, reset.tasks
+        return reset.sub_envs, seeds, tuple(map(self.quota.order.task_of, reset.tasks))
 
     def failed_reset(self, failure: EnvFailure) -> EnvFailure:
         """The failure, with the step and the task of the reset that caused it."""
