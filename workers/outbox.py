@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from rollmq.schemas.wire import data_messages
-from rollmq.schemas.wire.data_messages import Frames
+from rollmq.schemas.errors import Error
+from rollmq.schemas.wire import data_messages, messages
+from rollmq.schemas.wire.data_messages import MAX_DATA_MESSAGE_BYTES, Frames
 from rollmq.schemas.wire.messages import CREDIT_BYTES, DataMessage, RunState
-from rollmq.workers.rollout.fragments import FragmentGroup
+from rollmq.workers.rollout.fragments import MAX_ROWS_BYTES, FragmentGroup
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,33 @@ class Outbox:
     def add(
         self, group: FragmentGroup, run_state: RunState, seconds: tuple[float, float], inexact_causes: tuple[str, ...]
     ) -> None:
-        self.last_number += 1
+        """A group that is too large for one message goes in several."""
         header = DataMessage(
             incarnation=run_state.incarnation,
             worker=self._worker,
-            number=self.last_number,
+            number=self.last_number + 1,
             fragments=group.fragments,
             optional_columns=tuple(map(data_messages.optional_columns_of, group.rows, group.layouts)),
             seconds=seconds,
             codec=data_messages.codec_for(run_state.spec, group.layouts),
             inexact_causes=inexact_causes,
         )
-        frames = data_messages.encode(header, group.rows, group.layouts)
-        steps = sum(map(run_state.spec.steps_in, group.fragments))
-        self._messages.append(_Unacknowledged(header.number, frames, sum(map(len, frames)), steps))
+        # The rows' size in memory bounds what the learner gets when it inflates and pads them.
+        frames = data_messages.encode(header, group.rows, group.layouts) if group.nbytes <= MAX_ROWS_BYTES else ()
+        if frames and (size := sum(map(len, frames))) <= MAX_DATA_MESSAGE_BYTES:
+            self.last_number += 1
+            steps = sum(map(run_state.spec.steps_in, group.fragments))
+            self._messages.append(_Unacknowledged(header.number, frames, size, steps))
+        elif len(group.fragments) > 1:
+            first, second = group.halves()
+            self.add(first, run_state, seconds, inexact_causes)
+            self.add(second, run_state, (0.0, 0.0), inexact_causes)
+        else:
+            raise Error(
+                f"A fragment of slot {group.fragments[0].slot} is over a data message's limit of "
+                f"{MAX_DATA_MESSAGE_BYTES:,} bytes: its rows take {group.nbytes:,}, and its replay log "
+                f"{len(messages.encode(header)):,}. Lower --horizon or --envs-per-instance."
+            )
 
     def acknowledge(self, number: int) -> None:
         while self._messages and self._messages[0].number <= number:

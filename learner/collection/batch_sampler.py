@@ -16,6 +16,7 @@ from rollmq.learner.collection.snapshot import DropCounters, SamplerProgress
 from rollmq.learner.device_exactness import inexact_cause
 from rollmq.learner.export.imported.weight_arrays import is_array_list
 from rollmq.learner.export.serialiser import PolicySerialiser
+from rollmq.learner.memory import SMALLER_BATCH, check_fit, order_needs
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError, suggest
 from rollmq.schemas.json_checks import as_tasks
@@ -24,7 +25,8 @@ from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import DEFAULT_MAX_LAG
 from rollmq.schemas.spaces.critic_only import check_keys
 from rollmq.schemas.spaces.description import DEFAULT_POLICY, EnvSpaces
-from rollmq.schemas.wire.orders import Order
+from rollmq.schemas.wire.orders import Order, Task
+from rollmq.schemas.wire.stored_tasks import Stored, stored_form
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class BatchSampler:
         self.settings, self.spec = collector.coordinator.settings, collector.coordinator.spec
         self.closed = False
         self._state = _State(progress)
+        self._stored_tasks: list[tuple[tuple[Task, ...], Stored | None]] = []  # of the last request's orders
         last_order = max((history.position.order for history in progress.snapshot.histories.values()), default=0)
         self._order_numbers = itertools.count(last_order + 1)
         # A resumed run has met its agents before, and external ones may come at any time.
@@ -194,8 +197,14 @@ class BatchSampler:
         self._check_open()
         progress, lag = self.progress, self.settings.lag
         templates = progress.ahead + (self._order_template(request),) * (1 + max(lag, ahead) - len(progress.ahead))
-        state = self._state = self._with_orders(templates, request)
-        graphs = progress.graphs | state.graphs
+        stored_tasks = self._store_tasks(templates)
+        named = [
+            msgspec.structs.replace(template, tasks_name=stored.name) if stored else template
+            for template, stored in zip(templates, stored_tasks, strict=True)
+        ]
+        self._check_memory(Order(0, **vars(request)), len(templates) - 1)
+        state = self._state = self._with_orders(named, request)
+        graphs = progress.graphs | state.graphs | dict(filter(None, stored_tasks))
         submission = Submission(state.pending, graphs, progress.snapshot if state.must_rewind else None)
         finished = self.collector.collect(submission, timeout)
 
@@ -220,6 +229,20 @@ class BatchSampler:
         )
         self._warnings.check(list(batches.values()), finished.drops.external_steps)
         return batches
+
+    def _check_memory(self, order: Order, ahead: int) -> None:
+        """Until the spaces are known it cannot tell. The first data message is checked in its place."""
+        if layouts := self.collector.coordinator.membership.layouts:
+            check_fit(order_needs(self.spec, layouts, order, ahead), SMALLER_BATCH)
+
+    def _store_tasks(self, templates: Sequence[Order]) -> list[Stored | None]:
+        """Each list is encoded once, however many batches have it."""
+        known = {id(tasks): stored for tasks, stored in self._stored_tasks}
+        for template in templates:
+            if id(template.tasks) not in known:
+                known[id(template.tasks)] = stored_form(template.tasks)
+        self._stored_tasks = [(template.tasks, known[id(template.tasks)]) for template in templates]
+        return [stored for _, stored in self._stored_tasks]
 
     def _order_template(self, request: BatchRequest) -> Order:
         """What has been published, as an order without a number or a quota."""

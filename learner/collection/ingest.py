@@ -8,6 +8,7 @@ from rollmq.learner.collection.fleet.membership import Membership
 from rollmq.learner.collection.fleet.profiler import Profiler
 from rollmq.learner.collection.fleet.worker_state import WorkerState
 from rollmq.learner.collection.order_tracker import OrderTracker, RowRange
+from rollmq.learner.memory import SMALLER_BATCH, check_fit, order_needs
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.rows import Rows
 from rollmq.schemas.wire import data_messages
@@ -21,6 +22,8 @@ class Ingest:
     def __init__(self, spec: RunSpec, membership: Membership, order_tracker: OrderTracker, profiler: Profiler) -> None:
         self._spec, self._membership, self._order_tracker, self._profiler = spec, membership, order_tracker, profiler
         self.bytes_per_step = 1.0  # in the last message
+        self._told_of_full_log = self._checked_first_order = False
+        self._episodes_held = -1, 0  # the number of an order for whole episodes, and the bytes that have come for it
 
     def accept(self, frames: Frames, now: float) -> bool:
         """True if the message added to the run's history."""
@@ -41,6 +44,7 @@ class Ingest:
             return False
         try:
             rows = data_messages.decode_rows(message, frames, membership.layouts)
+            self._check_memory(rows)
             self._note_work(worker, message, frames, now)
             for cause in message.inexact_causes:
                 membership.exactness.note(f"{cause:.600}")
@@ -48,7 +52,25 @@ class Ingest:
         except ProtocolError as error:
             membership.refuse(worker, f"it sent a malformed data message: {error}")
             return False
+        if self._order_tracker.full_log and worker.report.replayable and not self._told_of_full_log:
+            self._told_of_full_log = True
+            membership.notices.append(self._order_tracker.full_log)
         return True
+
+    def _check_memory(self, rows: list[Rows]) -> None:
+        """For what could not be known when the order was given: the spaces, or the length of the episodes."""
+        if not (orders := self._order_tracker.orders):
+            return
+        order = orders[0]
+        if not self._checked_first_order:
+            self._checked_first_order = True
+            check_fit(order_needs(self._spec, self._membership.layouts, order, len(orders) - 1), SMALLER_BATCH)
+        if order.episodes:
+            number, held = self._episodes_held
+            held = held * (number == order.number) + sum(sum(one.sizes.values()) for one in rows)
+            self._episodes_held = order.number, held
+            needs = {f"2 copies of a batch of {order.episodes:,} episodes, which have not all ended yet": 2 * held}
+            check_fit(needs, "Collect fewer episodes, or shorten them with --max-episode-steps.")
 
     def _note_work(self, worker: WorkerState, message: DataMessage, frames: Frames, now: float) -> None:
         self._profiler.note_work(message.worker, *message.seconds)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from rollmq.learner.collection.snapshot import DropCounters, SlotHistory, Snapshot
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.rows import Rows
-from rollmq.schemas.wire.orders import Fragment, Lease, Order
+from rollmq.schemas.wire.orders import Fragment, Lease, LogSegment, Order
 from rollmq.schemas.wire.run_spec import RunSpec
 
 MAX_LOG_STEPS = 100_000
@@ -21,6 +22,25 @@ MAX_ALL_LOGS_BYTES = 128 << 20  # so that one assignment can carry them all
 
 def max_log_bytes(spec: RunSpec) -> int:
     return min(MAX_LOG_BYTES, MAX_ALL_LOGS_BYTES // max(len(spec.instances), 1))
+
+
+def full_log_notice(spec: RunSpec, slot: int, too_long: bool) -> str:
+    limit = f"{MAX_LOG_STEPS:,} steps" if too_long else f"{max_log_bytes(spec):,} bytes"
+    fixes = ["shorten the episodes"] + ["lower --reseed-steps"] * bool(spec.reseed_steps and not spec.stepped)
+    if not too_long and max_log_bytes(spec) < MAX_LOG_BYTES:
+        limit += f", which is its share of {MAX_ALL_LOGS_BYTES >> 20} MiB among {len(spec.instances):,} envs"
+        fixes.append("use fewer envs")
+    return (
+        f"The replay log of slot {slot} has passed {limit}, and others may follow. Until such an env starts a new log, "
+        f"a lost worker{'' if spec.stepped else ' or a resume'} cuts its episode, and the run is then no longer "
+        f"bit-exact. To prevent that, {', or '.join(fixes)}"
+    )
+
+
+def _segment_bytes(segment: LogSegment) -> int:
+    """As a lease carries it, apart from base64. Only a log's last segment keeps its carry, so that is left out."""
+    resets = len(msgspec.json.encode(segment.resets)) if segment.resets else 0
+    return 200 + sum(map(len, segment.actions)) + 11 * len(segment.checksums) + resets
 
 
 class RowRange(NamedTuple):
@@ -74,6 +94,8 @@ class OrderTracker:
         self.stream: Order | None = None  # the last order, if it is a stream's: it stands even when its batch is full
         self._backlog: deque[_Arrival] = deque()
         self.backlog_steps = 0
+        self.advances = 0  # it rises whenever an open order lacks less
+        self.full_log = ""  # says which replay log was the first to pass its limit
         # For a rewind: the count of external steps before the last order, and the external fragments that it took.
         self._external: tuple[int, list[_Arrival]] = 0, []
         self.snapshot, self.histories = snapshot, dict(snapshot.histories)
@@ -163,6 +185,7 @@ class OrderTracker:
         if self.stream:
             self._queue(_Arrival(fragment, row_range, history))
         elif open_order:
+            self.advances += 1
             open_order.ranges.append(row_range)
             _count_drops(open_order, fragment)
             if not open_order.order.owed(slot, self._spec.slots, end):
@@ -192,11 +215,10 @@ class OrderTracker:
                 open_order.drops = open_order.drops.plus(DropCounters(dropped_rows=row_range.size))
                 continue
             open_order.ranges.append(row_range)
-            open_order.fresh_steps += (
-                steps * row_range.rows_since(order.version - order.max_lag) // row_range.size
-                if row_range.size
-                else steps
-            )
+            if row_range.size:
+                steps = steps * row_range.rows_since(order.version - order.max_lag) // row_range.size
+            open_order.fresh_steps += steps
+            self.advances += steps
             if open_order.fresh_steps >= order.stream:
                 open_order.owing.clear()
                 self._close_finished()
@@ -213,10 +235,14 @@ class OrderTracker:
             return SlotHistory(end, no_log="replay was off (--no-replay)")
         if log_segment.resets and log_segment.resets[0].seeded:
             history = SlotHistory()
-        size = history.size + 200 + sum(map(len, log_segment.actions)) + 50 * len(log_segment.resets)
-        if history.no_log or size > self._log_bytes or end.step - end.seeded_at > MAX_LOG_STEPS:
+        if history.no_log:
+            return SlotHistory(end, no_log=history.no_log)
+        size = history.size + _segment_bytes(log_segment)
+        too_long = end.step - end.seeded_at > MAX_LOG_STEPS
+        if too_long or size + sum(map(len, log_segment.carry)) > self._log_bytes:
+            self.full_log = self.full_log or full_log_notice(self._spec, fragment.slot, too_long)
             limit = f"its replay log passed {MAX_LOG_STEPS:,} steps or {self._log_bytes:,} bytes"
-            return SlotHistory(end, no_log=history.no_log or limit)
+            return SlotHistory(end, no_log=limit)
         log = history.log
         if log and any(log[-1].carry):  # only the last segment's is ever read
             log = (*log[:-1], replace(log[-1], carry=()))

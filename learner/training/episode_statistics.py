@@ -36,8 +36,11 @@ class Episodes(NamedTuple):
     info: dict[str, InfoStatistics]  # of `is_success`, and of each KEY:REDUCTION
 
     def task_returns(self, tasks: int) -> list[float]:
-        returns, played = np.array(self.returns), np.array(self.tasks)
-        return [mean(returns[played == task]) for task in range(tasks)]
+        by_task: list[list[float]] = [[] for _ in range(tasks)]
+        for value, task in zip(self.returns, self.tasks, strict=True):
+            if 0 <= task < tasks:
+                by_task[task].append(value)
+        return list(map(mean, by_task))
 
 
 def finished_episodes(

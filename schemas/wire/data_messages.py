@@ -51,8 +51,6 @@ def encode(message: DataMessage, rows: Sequence[Rows], layouts: Sequence[PolicyL
 
 
 def decode_header(frames: Frames) -> DataMessage:
-    if (size := sum(map(len, frames))) > MAX_DATA_MESSAGE_BYTES:
-        raise ProtocolError(f"oversized data message: {size:,} bytes, and the limit is {MAX_DATA_MESSAGE_BYTES:,}")
     if not isinstance(message := messages.decode(frames[0]), DataMessage):
         raise ProtocolError("malformed data message: its first frame is another kind of message")
     return message
@@ -60,6 +58,8 @@ def decode_header(frames: Frames) -> DataMessage:
 
 def decode_rows(message: DataMessage, frames: Frames, layouts: Sequence[PolicyLayouts]) -> list[Rows]:
     """The rows of each policy, checked against the header."""
+    if (size := sum(map(len, frames))) > MAX_DATA_MESSAGE_BYTES:
+        raise ProtocolError(f"oversized data message: {size:,} bytes, and the limit is {MAX_DATA_MESSAGE_BYTES:,}")
     if {len(message.optional_columns), (len(frames) - 1) / 2, *(len(f.rows) for f in message.fragments)} != {
         len(layouts)
     }:

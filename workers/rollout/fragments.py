@@ -1,10 +1,11 @@
 """Cuts the steps that instances have made since their last fragment into new fragments, with their rows."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollmq.schemas.errors import SpaceError
-from rollmq.schemas.rows import PolicyLayouts, Rows
+from rollmq.schemas.rows import RESERVED, PolicyLayouts, Rows
 from rollmq.schemas.wire.data_messages import MAX_DATA_MESSAGE_BYTES
 from rollmq.schemas.wire.orders import BEYOND_QUOTA, Fragment
 from rollmq.workers.rollout.buffer_view import BufferView
@@ -12,6 +13,8 @@ from rollmq.workers.rollout.instance import Instance
 from rollmq.workers.rollout.instance_set import InstanceSet
 from rollmq.workers.rollout.replay_log import encode_actions, encode_carries, update_checksums
 from rollmq.workers.rollout.row_builder import build_rows
+
+MAX_ROWS_BYTES = MAX_DATA_MESSAGE_BYTES * 7 // 8  # the rest is for the header
 
 
 @dataclass(frozen=True)
@@ -22,14 +25,27 @@ class FragmentGroup:
     rows: list[Rows]
     layouts: list[PolicyLayouts]
 
+    @property
+    def nbytes(self) -> int:
+        """Of its rows, in memory."""
+        return sum(sum(rows.sizes.values()) for rows in self.rows)
+
+    def halves(self) -> tuple["FragmentGroup", "FragmentGroup"]:
+        first, second = self.fragments[: len(self.fragments) // 2], self.fragments[len(self.fragments) // 2 :]
+        middles = [sum(fragment.rows[policy] for fragment in first) for policy in range(len(self.rows))]
+        pairs = list(zip(self.rows, middles, strict=True))
+        return (
+            FragmentGroup(first, [rows.between(0, middle) for rows, middle in pairs], self.layouts),
+            FragmentGroup(second, [rows.between(middle, len(rows)) for rows, middle in pairs], self.layouts),
+        )
+
 
 def cut_fragments(instances: InstanceSet, chosen: Sequence[Instance]) -> FragmentGroup:
     """One fragment for each of `chosen`, which are in the order of their slots. None may be inside a reset."""
     views, histories = instances.views(chosen), [instance.history for instance in chosen]
     rows, row_counts, drop_counts = zip(*map(_finished_rows, views), strict=True)
-    size = sum(leaf.nbytes for part in rows for leaf in (*part.obs, *part.next_obs))
-    if size > MAX_DATA_MESSAGE_BYTES * 7 // 8:
-        raise SpaceError(f"a few steps take {size:,} bytes, too much for one data message. Lower --envs-per-instance")
+    if sum(sum(part.sizes.values()) for part in rows) > MAX_ROWS_BYTES:
+        _check_each_fits(rows, row_counts)
 
     logged_from = [max(history.position.step, history.seeded_at) for history in histories]
     actions = [leaf for view in views for leaf in encode_actions(view, logged_from)]
@@ -43,6 +59,23 @@ def cut_fragments(instances: InstanceSet, chosen: Sequence[Instance]) -> Fragmen
     )
     instances.retire_timesteps(views)
     return FragmentGroup(fragments, list(rows), [view.buffer.layouts for view in views])
+
+
+def _check_each_fits(rows: Sequence[Rows], row_counts: Sequence[list[int]]) -> None:
+    """A data message can be split between fragments, but not within one."""
+    starts = [0] * len(rows)
+    for counts in zip(*row_counts, strict=True):
+        sizes = Counter[str]()
+        for policy, count in enumerate(counts):
+            sizes.update(rows[policy].between(starts[policy], starts[policy] + count).sizes)
+            starts[policy] += count
+        if sizes.total() > MAX_ROWS_BYTES:
+            ((column, size),) = sizes.most_common(1)
+            fix = "Lower --envs-per-instance" if column in RESERVED else f"Leave out --info-key {column}"
+            raise SpaceError(
+                f"a few steps take {sizes.total():,} bytes, {size:,} of them in `{column}`, which is too much for one "
+                f"data message. {fix}"
+            )
 
 
 def _finished_rows(view: BufferView) -> tuple[Rows, list[int], list[int]]:

@@ -1,22 +1,19 @@
 """A replay buffer: a preallocated ring of observations, each stored once and in its own dtype."""
 
-import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import psutil
 
 from rollmq.learner import returns
+from rollmq.learner.memory import memory_bytes
 from rollmq.schemas.batch import Batch, rows_of
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.rows import MASK, NEXT_MASK, PolicyLayouts
 from rollmq.schemas.spaces.layout import Arrays
 
 Columns = Mapping[str, np.ndarray]
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -29,14 +26,6 @@ class Transitions:
     discount: np.ndarray
     next_obs: Arrays
     next_mask: np.ndarray  # it has no columns where actions cannot be masked
-
-
-def memory_bytes() -> int:
-    limits = [psutil.virtual_memory().total]
-    for path in CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
 
 
 class ReplayBuffer:
