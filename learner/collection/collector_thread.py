@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
 from rollmq.brokers.data.receiver import Receiver
 from rollmq.learner.collection.control_link import ControlLink, Endpoint, LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
@@ -19,6 +21,7 @@ from rollmq.learner.collection.fleet.evaluation_workers import provide_workers
 from rollmq.learner.collection.fleet.status import Waiting, fleet_status, waiting
 from rollmq.learner.collection.order_tracker import FinishedOrder
 from rollmq.learner.collection.snapshot import Snapshot
+from rollmq.learner.events.event import as_event
 from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.wire.data_messages import Frames
@@ -117,7 +120,7 @@ class ServedRun:
             "waiting_for": what if waits else "",
             "stuck": waits and (stuck or slow),
         }
-        return fleet_status(self.coordinator) | own | self.status.training
+        return self.status.pace() | fleet_status(self.coordinator) | own | self.status.training
 
 
 class CollectorThread:
@@ -215,9 +218,16 @@ class CollectorThread:
 
     def _show_notices(self, run: ServedRun) -> None:
         while run.coordinator.notices:
-            notice, now = run.coordinator.notices.pop(0), time.monotonic()
+            event, now = as_event(run.coordinator.notices.pop(0)), time.monotonic()
+            if self.closing:
+                continue
             self._shown_at = {text: at for text, at in self._shown_at.items() if now - at < REPEAT_SECONDS}
-            without_numbers = re.sub(r"\b\d+\b", "", notice)
-            if without_numbers not in self._shown_at and not self.closing:
+            without_numbers = re.sub(r"\b\d+\b", "", event.text)
+            if run is self._evaluation:
+                key = event.key and f"evaluation {event.key}"
+                event = msgspec.structs.replace(event, text=f"In evaluation: {event.text}", key=key)
+            if is_shown := event.warning and without_numbers not in self._shown_at:
                 self._shown_at[without_numbers] = now
-                log.warning("%s%s", "In evaluation: " if run is self._evaluation else "", notice)
+                log.warning("%s", event.text)
+            if is_shown or event.kind != "notice":  # a plain notice may repeat at every tick
+                self._run.status.events.append(event)

@@ -1,10 +1,10 @@
 """Joins the coordinator to Redis: it sends what the coordinator has to say, and hands it what the fleet has said."""
 
 import contextlib
-import logging
 import math
 import shlex
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,12 +15,11 @@ from rollmq.brokers.control.redis_url import redact
 from rollmq.brokers.data.sockets import validation_error
 from rollmq.brokers.security.credentials import Credentials
 from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.events.event import Event
 from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import Assignment, Broker, Busy, Death, Message, NewTasks, Report, ToWorker
 from rollmq.schemas.wire.run_spec import CHUNKS_REVISION
-
-log = logging.getLogger("rollmq")
 
 MAX_LOSSES, LOSS_SECONDS = 3, 10.0  # of policies. A restart or a failover accounts for one loss, and no more
 _EVICTS = "keeps losing this run's policies, so it probably evicts keys. Raise its maxmemory"
@@ -43,11 +42,13 @@ class Endpoint:
 
 @dataclass
 class LiveStatus:
-    """What the caller's thread shares with `rollmq status` and `rollmq tasks`. Each field is replaced whole."""
+    """What the caller's thread shares with `rollmq status` and `rollmq tasks`. Each dict is replaced whole."""
 
     fleet: dict[str, Any] = field(default_factory=dict)  # the whole status, as it was last written
     training: dict[str, Any] = field(default_factory=dict)  # what the training loop adds to it
     new_tasks: NewTasks | None = None  # the last request of `rollmq tasks`
+    pace: Callable[[], dict[str, Any]] = dict  # a training run's share done, present speed and time left
+    events: deque[Event] = field(default_factory=lambda: deque(maxlen=10_000))  # until the run's folder has them
 
 
 def _problem_with(broker: Broker, keys: Credentials | None) -> str:
@@ -118,7 +119,7 @@ class ControlLink:
 
     def _note_outage(self, error: RedisDown, lost: list[ToWorker]) -> None:
         if not self.outage and not self._coordinator.closed:
-            log.warning("Lost Redis at %s: %s. Trying again", redact(self._endpoint.url), error)
+            self._coordinator.notices.append(f"Lost Redis at {redact(self._endpoint.url)}: {error}. Trying again")
         self.outage = f"Redis at {redact(self._endpoint.url)}: {error}"
         for message in lost:
             if isinstance(message, Assignment) and (worker := self._coordinator.membership.workers.get(message.worker)):

@@ -18,6 +18,7 @@ from rollmq.learner.collection.fleet.worker_state import WorkerState
 from rollmq.learner.collection.ingest import Ingest
 from rollmq.learner.collection.order_tracker import OrderTracker
 from rollmq.learner.collection.snapshot import SamplerProgress, Snapshot
+from rollmq.learner.events.event import Notices
 from rollmq.learner.stepping.step_tracker import StepTracker
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces
@@ -34,7 +35,7 @@ class Coordinator:
         self, learner: LearnerIdentity, settings: SamplingSettings, progress: SamplerProgress, spaces: EnvSpaces | None
     ) -> None:
         self.incarnation, self.settings, self.spec = learner.incarnation, settings, settings.spec()
-        self.notices: list[str] = []  # for the user
+        self.notices: Notices = []  # for the user, and for the run's lasting events
         self.closed = False
         self._counter = itertools.count(1)  # of revisions and tokens
         self.profiler = Profiler()

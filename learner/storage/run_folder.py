@@ -22,10 +22,12 @@ from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.run_file_names import (
     BUFFERS,
+    EVENTS,
     FINGERPRINT,
     LOCK,
     METRICS,
     RECORDING,
+    RUN_STATE,
     SETTINGS,
     SETTINGS_FORMAT,
     TASKS,
@@ -117,6 +119,8 @@ class RunFolder:
                 for file in (
                     *map(policy_file, (None, *unstarted.state.spaces.policies)),
                     TASKS,
+                    EVENTS,
+                    RUN_STATE,
                     PREVIOUS,
                     CURRENT,
                     SETTINGS,
@@ -125,7 +129,7 @@ class RunFolder:
         is_run = (path / SETTINGS).exists()
         taken = [
             name
-            for name in (METRICS, CURRENT, PREVIOUS, TASKS, RECORDING, BUFFERS, policy_file())
+            for name in (METRICS, CURRENT, PREVIOUS, TASKS, RECORDING, BUFFERS, policy_file(), EVENTS, RUN_STATE)
             if (path / name).exists()
         ]
         if (is_run and not resume) or (taken and not is_run):

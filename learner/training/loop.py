@@ -6,7 +6,7 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,8 @@ from rollmq.learner.algorithms import scheduled_values
 from rollmq.learner.algorithms.defaults import DQN
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.snapshot import MAX_REASONS, DropCounters
+from rollmq.learner.events.event import Event
+from rollmq.learner.events.writer import EventWriter, ending
 from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState, weights_sha256
 from rollmq.learner.storage.initial_weights import InitialWeights
 from rollmq.learner.storage.kept_policies import SCORE, Keeper, KeptPolicy, changed_evaluation, crosses, warn_of_exports
@@ -114,6 +116,9 @@ class TrainingRun:
     def _share_of(self, iterations: int | None, steps: int) -> float:
         return self.iterations_done / iterations if iterations else self._trainer.steps / steps
 
+    def _share_at(self, iteration: int, steps: int) -> float:
+        return iteration / self.settings.iterations if self.settings.iterations else steps / self.settings.steps
+
     # Between two iterations.
 
     @property
@@ -173,9 +178,14 @@ class TrainingRun:
     def _start(self, stack: contextlib.ExitStack) -> None:
         settings, ranks = self.settings, self._config.process_group
         self.folder = stack.enter_context(contextlib.closing(RunFolder(self.plan.choose_folder(), settings.resume)))
+        events = stack.enter_context(self._events())
         stack.enter_context(ranks.joined(self._config.device, settings.wait + settings.step_timeout, settings.insecure))
         checkpoint = self.folder.load(ranks.gather)
         done = checkpoint.state.iteration if checkpoint else 0
+        steps = checkpoint.state.progress.snapshot.steps(settings.spec()) * settings.ranks if checkpoint else 0
+        self._throughput.start_at(steps, self._share_at(done, steps))
+        if checkpoint:  # so that a resume which fails to start says so
+            events.begin(Event("resumed", f"The run was resumed after iteration {done:,}."))
         initial = None if checkpoint else self.plan.initial_weights()
         self._keeper = Keeper(self.folder.path, settings, self.plan.stored_settings, is_new=not done)
 
@@ -183,6 +193,8 @@ class TrainingRun:
         self._fleet = fleet
         status = fleet.sampler.collector.status
         status.training = {"iteration": done, "ranks": ranks.size}
+        status.pace = self._throughput.present
+        events.follow(status.events)
         self.folder.announce(fleet.address)
         self._task_changes = TaskChanges(self._schedule, settings, self.folder, status)
         with ranks.guarded():
@@ -192,6 +204,7 @@ class TrainingRun:
         self.folder.resume_from(done, self._trainer.replay_buffers)
         self._stored_settings = {**self.plan.stored_settings, "engine": self._trainer.engine_name}
         self.folder.write_settings(self._stored_settings)
+        events.begin(Event("started", "The run started."))
         if (self.folder.path / TASKS).exists():
             self._schedule.resume(read_task_changes(self.folder.path / TASKS), done)
         if not done:
@@ -199,6 +212,25 @@ class TrainingRun:
         else:
             self._saved_iteration = done
             self._take_up_last_iteration(self.plan.earlier_settings or self._stored_settings)
+
+    @contextlib.contextmanager
+    def _events(self) -> Iterator[EventWriter]:
+        writer = EventWriter(self.folder.path, self._throughput.present)
+        try:
+            yield writer
+        except BaseException as error:
+            if isinstance(error, GeneratorExit) and self.share_done >= 1:
+                writer.end("finished", self._goal_in_words())
+            else:
+                writer.end(*ending(error))
+            raise
+        writer.end("finished", self._goal_in_words())
+
+    def _goal_in_words(self) -> str:
+        if self._has_reached_goal:
+            return f"Its evaluation reached --stop-at {self.settings.stop_at:g}."
+        iterations = self.settings.iterations
+        return f"It reached {f'--iterations {iterations:,}' if iterations else f'--steps {self.settings.steps:,}'}."
 
     def _take_up_last_iteration(self, earlier: Mapping[str, Any]) -> None:
         *before, self._metrics = self.folder.last_metrics(2) or [{}]
@@ -281,7 +313,9 @@ class TrainingRun:
             return None
         if tasks and not by_hand:
             self.folder.append(TASKS, {"iteration": number, "tasks": tasks})
-        metrics["steps_per_second"] = self._throughput.mark(metrics["steps"], trainer.steps)
+            self._task_changes.announce(number, tasks)
+        share = self._share_at(number, metrics["steps"])
+        metrics["steps_per_second"] = self._throughput.mark(metrics["steps"], trainer.steps, share)
         self.folder.append(METRICS, metrics)
         if self.settings.record:
             self.folder.record(number, trainer.batches, checkpoint.state.progress.last.tasks)

@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+from rollmq.learner.training.throughput import Throughput
+
 PLAIN_SECONDS = 2.0
 
 
@@ -35,6 +37,13 @@ def _number(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
+def _clock(seconds: float | None) -> str:
+    if seconds is None:
+        return "-:--"
+    hours, rest = divmod(int(seconds), 3600)
+    return f"{hours}:{rest // 60:02d}:{rest % 60:02d}" if hours else f"{rest // 60}:{rest % 60:02d}"
+
+
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[float, dict[str, Any]], None]]:
     """A bar on a terminal; otherwise a plain line now and then."""
@@ -42,17 +51,18 @@ def progress() -> Iterator[Callable[[float, dict[str, Any]], None]]:
     from rich.progress import BarColumn, Progress, TextColumn
 
     bar = Progress(BarColumn(), TextColumn("{task.description}"), console=Console(stderr=True), redirect_stdout=False)
-    task, first, printed = bar.add_task("starting", total=1), None, -math.inf
+    task, throughput, printed = bar.add_task("starting", total=1), Throughput(), -math.inf
 
     def show(share: float, metrics: dict[str, Any]) -> None:
-        nonlocal first, printed
+        nonlocal printed
         now = time.monotonic()
-        first = first or (now, share)
+        throughput.mark(metrics["steps"], 0, share)
         if share < 1 and now - printed < (0.1 if sys.stderr.isatty() else PLAIN_SECONDS):
             return
-        left = max(1 - share, 0) * (now - first[0]) / (share - first[1]) if share > first[1] else None
-        clock = "-:--" if left is None else f"{left // 60:.0f}:{int(left % 60):02d}"
-        steps, rate, score = (_number(metrics[key]) for key in ("steps", "steps_per_second", "mean_return"))
+        present = throughput.present()
+        speed, clock = present["present_steps_per_second"], _clock(0 if share >= 1 else present["seconds_left"])
+        rate = _number(metrics["steps_per_second"] if speed is None else speed)
+        steps, score = _number(metrics["steps"]), _number(metrics["mean_return"])
         if not math.isnan(success := metrics.get("success_rate", math.nan)):
             score += f"  success {success:.0%}"
         line, printed = f"{min(share, 1):4.0%}  {steps} steps  {rate} steps/s  return {score}  {clock} left", now
@@ -80,6 +90,9 @@ def statuses(runs: dict[str, Any]) -> None:
         lines = [
             f"run {name}: " + ", ".join(f"{key} {_number(run[key])}" for key in figures if run.get(key) is not None)
         ]
+        if (speed := run.get("present_steps_per_second")) is not None:
+            done, left = run["share_done"], _clock(run["seconds_left"])
+            lines.append(f"  {math.floor(100 * done)}% done, {_number(speed)} steps/s at present, {left} left")
         lines += [f"  {run['limit_words']}"] * bool(run["limit"])
         lines += [f"  waiting for {run['waiting_for']}"] * bool(run["waiting_for"])
         lines.append(f"  brokers: {', '.join(run['brokers']) or 'none'}")

@@ -18,6 +18,7 @@ from rollmq.learner.collection.control_link import Endpoint, LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import LearnerIdentity
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
+from rollmq.learner.events.event import as_event
 from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.learner.export.torch_serialisation import TorchDeserialiser
 from rollmq.learner.stepping.stepper import Stepper
@@ -212,7 +213,9 @@ class Fleet:
             for name in self.workers if isinstance(message, RunState) else [message.worker]:
                 self.post(name, messages.encode(message))
         self.finished |= {done.order.number: done for done in coordinator.order_tracker.finished}
-        self.notices += coordinator.notices
+        events = [as_event(notice) for notice in coordinator.notices]
+        self.notices += [event.text for event in events if event.warning]
+        self.status.events.extend(events)
         coordinator.order_tracker.finished.clear()
         coordinator.notices.clear()
         for name in [name for name in self.workers if self.paused.get(name, 0) <= self.now]:

@@ -1,11 +1,12 @@
 """Whether a run can be repeated bit for bit: the fingerprint of its code, and whatever has spoiled that claim."""
 
 from rollmq.learner.collection.snapshot import MAX_REASONS, SamplerProgress
+from rollmq.learner.events.event import Notices
 from rollmq.schemas.fingerprint import Fingerprint, differing, listed
 
 
 class Exactness:
-    def __init__(self, own: Fingerprint, resumed: SamplerProgress, allow_other_code: bool, notices: list[str]) -> None:
+    def __init__(self, own: Fingerprint, resumed: SamplerProgress, allow_other_code: bool, notices: Notices) -> None:
         """`own` is what the learner can see of the code. Workers that are admitted add the rest."""
         self._allow_other_code, self._notices = allow_other_code, notices
         self._current = Fingerprint()  # since the start or the resume

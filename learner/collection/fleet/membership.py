@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from rollmq.learner.collection.fleet.exactness import Exactness
 from rollmq.learner.collection.fleet.leases import LeaseTable
 from rollmq.learner.collection.fleet.worker_state import WorkerState
+from rollmq.learner.events.event import Event, Notices
 from rollmq.native import kernels_version
 from rollmq.schemas.env_arguments import has_tags
 from rollmq.schemas.errors import ProtocolError
@@ -44,7 +45,7 @@ class Membership:
         settings: SamplingSettings,
         leases: LeaseTable,
         exactness: Exactness,
-        notices: list[str],
+        notices: Notices,
     ) -> None:
         self.learner, self._settings, self._spec = learner, settings, settings.spec()
         self._leases, self.exactness, self.notices = leases, exactness, notices
@@ -55,6 +56,7 @@ class Membership:
         self.layouts: list[PolicyLayouts] = []
         self.changed = False  # whether the fleet should get a new run state at once
         self.unbalanced = False
+        self.has_lost_own_worker = False
         self._gone: deque[str] = deque(maxlen=4096)
         self._hold_until = 0.0
         self._kernels = 0  # the version that workers need, once the run has a native policy
@@ -135,6 +137,8 @@ class Membership:
         elif report.serial <= worker.report.serial:
             return None
         if report.leaving:
+            if not worker.refusal:
+                self.notices.append(Event("left", f"{_title(worker)} left."))
             self.mark_gone(name, now)
             return None
         worker.note_report(report, now)
@@ -173,6 +177,9 @@ class Membership:
             self.refuse(worker, _other_wrappers(self._spec.wrappers, identity.wrappers))
         elif worker.max_instances < 1:
             self.refuse(worker, f"its --max-slots is below the {size} slots of one env object")
+        if not worker.refusal:
+            replaces = ", in place of one that died" * bool(identity.restarts)
+            self.notices.append(Event("joined", f"{_title(worker)} joined{replaces}."))
         if not self._leases.any_granted:
             self._hold_until = now + (HOLD_SECONDS if self.learner.local_workers else GATHER_SECONDS)
         self.unbalanced = True
@@ -233,11 +240,16 @@ class Membership:
             outcome = "it was a gateway, so the rows that it had not sent are lost"
         else:
             outcome = f"its {len(worker.tokens) * self._spec.instance_size} envs are rebuilt"
-        self.notices.append(f"Worker {worker.label} {what_happened}; {outcome}")
+        self.notices.append(Event("died", f"Worker {worker.label} {what_happened}; {outcome}", warning=True))
 
     def _remove(self, worker: WorkerState) -> None:
         self._leases.release_all(worker)
         del self.workers[worker.identity.name]
+        self.has_lost_own_worker |= worker.local
+
+
+def _title(worker: WorkerState) -> str:
+    return f"{'Gateway' if worker.is_gateway else 'Worker'} {worker.label}"
 
 
 def _other_wrappers(ours: tuple[str, ...], theirs: tuple[str, ...]) -> str:

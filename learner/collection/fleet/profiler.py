@@ -9,6 +9,15 @@ ADVICE = {
     "network": "Raise --horizon or --lag, use --compress zstd, or add brokers.",
     "learner": "Take fewer gradient steps, or use --device cuda. With --lag 1, envs can step during the update.",
 }
+_ONE_ENV = "Each worker has one env, so a further one would have nothing to do."
+ADVICE_WITH_ONE_ENV_EACH = {
+    "simulators": f"{_ONE_ENV} Make the env faster, or start a run with more --envs and as many more workers.",
+    "inference": f"{_ONE_ENV} Use a smaller network, or start a run with more --envs.",
+}
+ADVICE_WITHOUT_ENVS = {
+    "simulators": "Connect more simulators, or make them faster.",
+    "inference": "Add gateways, or use a smaller network.",
+}
 
 
 class Profiler:
@@ -46,9 +55,11 @@ class Profiler:
         return {part: round(min(totals[part] / self._elapsed, 1.0), 3) for part in totals if self._elapsed > 0}
 
 
-def bottleneck(shares: dict[str, float]) -> dict[str, object]:
+def bottleneck(shares: dict[str, float], most_envs: int) -> dict[str, object]:
+    """`most_envs` counts the env objects of the worker that has the most. One such object cannot be split."""
     if not shares:
         return {"time_shares": {}, "limit": "", "limit_words": ""}
     part = max(shares, key=shares.__getitem__)
-    words = f"Limited by {'' if part == 'inference' else 'the '}{part}: {shares[part]:.0%} of the time. {ADVICE[part]}"
+    advice = (ADVICE | {0: ADVICE_WITHOUT_ENVS, 1: ADVICE_WITH_ONE_ENV_EACH}.get(most_envs, {}))[part]
+    words = f"Limited by {'' if part == 'inference' else 'the '}{part}: {shares[part]:.0%} of the time. {advice}"
     return {"time_shares": shares, "limit": part, "limit_words": words}

@@ -33,6 +33,8 @@ def _for_a_lease_holder(
     free, failing = coordinator.leases.free, coordinator.failures.failing
     if failing and (membership.local_workers_missing or (workers and free <= set(failing))):
         return Waiting(f"the env of slot {failing[0]}, which failed, to be tried again", True)
+    if membership.local_workers_missing and membership.has_lost_own_worker:
+        return Waiting("a new worker to start, in place of one that died", True)
     if membership.local_workers_missing:
         return Waiting("this run's own workers to start and import the env", True)
     lacking = f"{len(free) * spec.instance_size} of {spec.slots // spec.ranks} slots have none"
@@ -81,6 +83,7 @@ def _for_steps(coordinator: Coordinator, now: float) -> Waiting:
 def fleet_status(coordinator: Coordinator) -> dict[str, Any]:
     spec, membership = coordinator.spec, coordinator.membership
     workers = [one for _, one in sorted(membership.workers.items()) if not (one.refusal or one.is_gateway)]
+    most_envs = max((len(one.tokens) for one in workers), default=0) or len(spec.instances)
     return {
         "slots": len(spec.instances) * spec.instance_size,
         "slots_without_worker": len(coordinator.leases.free) * spec.instance_size,
@@ -88,7 +91,7 @@ def fleet_status(coordinator: Coordinator) -> dict[str, Any]:
         "brokers": sorted(broker.front for broker in membership.brokers),
         "workers": [_figures(one) | {"slots": len(one.tokens) * spec.instance_size} for one in workers],
         "gateways": [_figures(one) | {"ports": one.identity.ports} for one in membership.gateways],
-    } | bottleneck(coordinator.profiler.shares())
+    } | bottleneck(coordinator.profiler.shares(), most_envs)
 
 
 def _figures(worker: WorkerState) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from rollmq.learner.collection.control_link import LiveStatus
+from rollmq.learner.events.event import Event
 from rollmq.learner.storage.run_folder import RunFolder
 from rollmq.learner.storage.tasks_file import Tasks
 from rollmq.learner.training.tasks.schedule import TaskSchedule
@@ -25,6 +26,12 @@ class TaskChanges:
     def add(self, iteration: int, tasks: Tasks) -> None:
         self._folder.append(TASKS, {"iteration": iteration, "tasks": tasks, "by_hand": True})
         self._schedule.by_hand[iteration] = tasks
+        self.announce(iteration, tasks)
+
+    def announce(self, iteration: int, tasks: Tasks) -> None:
+        more = f" and {len(tasks) - 3:,} more" * (len(tasks) > 3)
+        shown = ", ".join(f"{task!r:.100}" for task in tasks[:3])
+        self._status.events.append(Event("tasks", f"The tasks from iteration {iteration:,} on are {shown}{more}."))
 
     def take_request(self, iteration: int) -> None:
         """Gives this iteration the tasks that `rollmq tasks` has sent, if it has sent any."""
@@ -47,7 +54,9 @@ class TaskChanges:
 
     def reject(self, since: int, iteration: int, error: Error) -> None:
         """Takes back the changes from the iteration `since` up to the one that failed."""
-        log.warning("The new tasks were rejected, and the run keeps its old ones. %s", error)
+        text = f"The new tasks were rejected, and the run keeps its old ones. {error}"
+        log.warning("%s", text)
+        self._status.events.append(Event("tasks", text, warning=True))
         for at in range(since, iteration + 1):
             self._folder.append(TASKS, {"iteration": at, "tasks": None})
             self._schedule.by_hand.pop(at, None)

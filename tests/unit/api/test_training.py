@@ -51,9 +51,11 @@ def test_a_runs_folder(unbroken):
     assert sorted(os.listdir(out)) == [
         run_folder.PREVIOUS,
         run_folder.CURRENT,
+        "events.jsonl",
         "fingerprint.json",
         "metrics.jsonl",
         "policy.onnx",
+        "run-state.json",
         "settings.json",
     ]
     assert [(m["iteration"], m["steps"], m["version"], m["max_lag"]) for m in metrics(out)] == [

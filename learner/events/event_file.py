@@ -1,0 +1,53 @@
+"""events.jsonl: a line with the format's number, and then a line for each event."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from rollmq.learner.events.event import Event, kept
+from rollmq.learner.storage.file_io import read_bytes, replace_file
+from rollmq.schemas.errors import Error
+from rollmq.schemas.run_file_names import EVENTS
+
+FORMAT = 1
+MAX_APPENDED = 1000  # lines, after which the file is written anew with the events that are kept
+MAX_BYTES = 256 << 20
+_UNREADABLE = msgspec.DecodeError, UnicodeError, RecursionError
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+def read_events(folder: Path) -> list[Event]:
+    """Oldest first. A line that a kill has torn is left out."""
+    if not (folder / EVENTS).exists():
+        return []
+    lines, events = read_bytes(folder / EVENTS, MAX_BYTES).split(b"\n"), []
+    with contextlib.suppress(*_UNREADABLE):
+        if (found := msgspec.json.decode(lines[0], type=_Header).format) > FORMAT:
+            raise Error(f"{folder / EVENTS} has format {found}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+    for line in lines:
+        with contextlib.suppress(*_UNREADABLE):
+            events.append(msgspec.json.decode(line, type=Event))
+    return kept(events)
+
+
+class EventFile:
+    def __init__(self, folder: Path) -> None:
+        self._path, self._events = folder / EVENTS, read_events(folder)
+        self._room = 0  # for lines at the file's end. A kill or a failed write may have torn its last one
+
+    def add(self, events: Sequence[Event]) -> None:
+        """After an OSError, the next call writes these events too."""
+        self._events += events
+        room, self._room = self._room - len(events), 0
+        if room > 0 and self._path.exists():
+            with self._path.open("ab") as file:
+                file.write(msgspec.json.Encoder().encode_lines(events))
+        else:
+            self._events, room = kept(self._events), MAX_APPENDED
+            replace_file(self._path, msgspec.json.Encoder().encode_lines([_Header(FORMAT), *self._events]))
+        self._room = room
