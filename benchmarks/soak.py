@@ -1,4 +1,4 @@
-"""Ten minutes of training on the workload "cheap", with the learner frozen for one of them. Memory must stay flat."""
+"""An hour of training on the workload "cheap", with the learner frozen for a tenth of it. Memory must stay flat."""
 
 import argparse
 import statistics
@@ -14,7 +14,7 @@ SAMPLES = 200
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=float, default=60)
     seconds = parser.parse_args().minutes * 60
     with tempfile.TemporaryDirectory() as folder:
         train = subprocess.Popen(
@@ -49,7 +49,7 @@ def main():
     }
     flat = all(max(row["frozen"], row["late"]) <= row["early"] * 1.02 + 1 for row in table.values())
     targets = {
-        "ten minutes": seconds >= 600,
+        "an hour": seconds >= 3600,
         "no process grows by over 2% and 1 MB": flat,
         "it goes on after the freeze": done > thawed_at,
     }
