@@ -10,11 +10,14 @@ import msgspec
 from rollmq.brokers import system
 from rollmq.schemas.errors import Error
 from rollmq.workers.service import Service
+from rollmq.workers.supervision.fork_start import fork_and_wait
 from rollmq.workers.supervision.launch_spec import FATAL, Launch, crash_report
 
 
 def main() -> int:
-    launch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch)
+    launch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch | list[int])
+    if isinstance(launch, list):  # a socket for each worker that it is to fork
+        launch = msgspec.msgpack.decode(fork_and_wait(launch), type=Launch)
     logging.getLogger("rollmq").addHandler(logging.StreamHandler())
     logging.getLogger("rollmq").setLevel(logging.WARNING if launch.parent else logging.INFO)
     logging.getLogger("rollmq").propagate = False

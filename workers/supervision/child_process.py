@@ -8,7 +8,9 @@ from typing import IO, Any
 
 import msgspec
 
+from rollmq.brokers.security.senders import owned_name
 from rollmq.workers.supervision import watchdog
+from rollmq.workers.supervision.fork_start import Fork
 from rollmq.workers.supervision.launch_spec import Launch
 from rollmq.workers.supervision.process_tree import (
     kill_process_tree,
@@ -26,13 +28,16 @@ class Child:
         self.restart_at = self.started = 0.0
         self.quick_deaths = self.failed_starts = self.deaths = 0
 
-    def start(self, now: float) -> None:
+    def start(self, now: float, fork: Fork | None = None) -> None:
         self.name = f"{socket.gethostname()[:40]}-{secrets.token_hex(4)}"
         self._tag, self.started = f"{self._tree_tag}{self.name}/", now
         self._crash_report: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115  (closed by `reap`)
         stdin, options = self._prepare()
-        self.process = spawn(self._command, self._tag, **options)
-        write_stdin(self.process, stdin)
+        process: Any = (
+            fork.become(self._tag, options["pass_fds"]) if fork else spawn(self._command, self._tag, **options)
+        )
+        self.process = process
+        write_stdin(process, stdin)
 
     def _prepare(self) -> tuple[bytes, dict[str, Any]]:
         return self._stdin, {"stdout": self._crash_report, "stderr": self._crash_report}
@@ -52,6 +57,7 @@ class WorkerChild(Child):
         self.launch, self.local = launch, bool(launch.parent)  # a local run's learner tells of deaths itself
 
     def _prepare(self) -> tuple[bytes, dict[str, Any]]:
+        self.name = owned_name(self.launch.redis, self.name)
         self._shared = tempfile.TemporaryFile()  # noqa: SIM115  (closed by `reap`)
         self._shared.truncate(watchdog.BYTES)
         self.watchdog = watchdog.Watchdog(self._shared.fileno())

@@ -27,6 +27,7 @@ from rollmq.schemas.wire.messages import LOADING, Busy, Death
 from rollmq.schemas.wire.run_spec import evaluation_run
 from rollmq.workers.envs.pools import crashed_slot
 from rollmq.workers.supervision.child_process import Child, WorkerChild
+from rollmq.workers.supervision.fork_start import fork_workers
 from rollmq.workers.supervision.launch_spec import DONE, FATAL, RELOAD, Launch, error_from_crash_report
 from rollmq.workers.supervision.process_tree import (
     describe_exit,
@@ -101,14 +102,25 @@ class Supervisor:
     def _run(self) -> None:
         try:
             while not self._closing.wait(POLL_SECONDS if self._clock.now > 0.5 else 0.005):
+                children = list(self._children)
+                self._start_first_workers(children)
                 now = self._clock.advance(time.monotonic())
-                for child in list(self._children):
+                for child in children if not self._closing.is_set() else ():
                     self._check(child, now)
                 self._add_evaluators()
                 self._report_deaths()
                 self._heartbeat()
         except Exception as error:
             self.error = error if isinstance(error, Error) else Error(f"The supervisor failed: {error!r}")
+
+    def _start_first_workers(self, children: list[Child]) -> None:
+        """Nobody is watched while they are forked, so later ones are spawned."""
+        workers = [child for child in children if isinstance(child, WorkerChild) and not child.launch.gateway_ports]
+        if workers and not any(worker.started for worker in workers):
+            for other in [child for child in children if child not in workers]:
+                self._check(other, self._clock.advance(time.monotonic()))
+            for worker, fork in zip(workers, fork_workers(len(workers), self.tree_tag, self._closing), strict=False):
+                worker.start(self._clock.advance(time.monotonic()), fork)
 
     def _report_deaths(self) -> None:
         """Those that find no learner wait for one."""
