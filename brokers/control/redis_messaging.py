@@ -8,13 +8,16 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 import msgspec
+from redis.exceptions import NoPermissionError
 
 from rollmq.brokers.control.redis_connection import Connection
 from rollmq.brokers.control.redis_keys import ALL_STATUS, Keys, run_of
 from rollmq.brokers.control.redis_policies import StoredPolicies, Write, read_policy
+from rollmq.brokers.security.senders import SHARED, user_of
 from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import (
@@ -36,16 +39,19 @@ KEEP_MS = 60_000
 UPLOAD_SECONDS = 0.25  # of chunks in one exchange, so that the fleet is heard in between
 RECONNECT_SECONDS = 15.0  # without a learner, which may have gone to a new primary that the old one does not follow
 
-# One script, so that a learner that has lost the lock writes nothing. KEYS: lock, reports, then one per write.
+# One script, so that a learner that has lost the lock writes nothing. KEYS: lock, reports, senders, and one
+# per write.
 # ARGV: incarnation, whether to take the reports, then a verb and a value per write.
-# It returns nothing without the lock, and otherwise the keys that are gone, and the reports.
+# It returns nothing without the lock, and otherwise the keys that are gone, and each sender with its reports.
+# Any worker can add to the senders, so a name counts only if it cannot lead to another key than that user's hash.
+# They are emptied rather than deleted, because no worker may set their expiry.
 _EXCHANGE = f"""
 local owner = redis.call('GET', KEYS[1])
 if owner and owner ~= ARGV[1] then return false end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', {LOCK_MS})
 local gone, reports = {{}}, {{}}
-for i = 3, #KEYS do
-    local verb, value = ARGV[2 * i - 3], ARGV[2 * i - 2]
+for i = 4, #KEYS do
+    local verb, value = ARGV[2 * i - 5], ARGV[2 * i - 4]
     if verb == 'post' then redis.call('XADD', KEYS[i], 'MAXLEN', 1, '*', 'message', value) end
     if verb == 'set' then redis.call('SET', KEYS[i], value) end
     if verb == '1' then redis.call('DEL', KEYS[i]) end
@@ -55,20 +61,37 @@ for i = 3, #KEYS do
     local found = redis.call('PEXPIRE', KEYS[i], verb == 'drop' and 0 or {KEEP_MS})
     if found == 0 and verb ~= 'drop' then table.insert(gone, KEYS[i]) end
 end
+local function take(sender, key)
+    table.insert(reports, {{sender, redis.call('HVALS', key)}})
+    redis.call('DEL', key)
+end
 if ARGV[2] == '1' then
-    reports = redis.call('HVALS', KEYS[2])
-    redis.call('DEL', KEYS[2])
+    take('{SHARED}', KEYS[2])
+    if redis.call('EXISTS', KEYS[3]) == 1 then
+        for _, sender in ipairs(redis.call('SMEMBERS', KEYS[3])) do
+            if string.find(sender, '^[%w%%._~-]+$') then take(sender, KEYS[2] .. ':' .. sender) end
+        end
+        redis.call('DEL', KEYS[3])
+        redis.call('SADD', KEYS[3], '')
+        redis.call('PEXPIRE', KEYS[3], {KEEP_MS})
+    end
 end
 return {{gone, reports}}
 """
 
 # Writes only while a learner lives, so that a waiting fleet leaves no key. The lock is not among the KEYS, for which
-# Redis would demand the right to write.
+# Redis would demand the right to write. ARGV: lock, field, message, and for a hash of its own the senders and its user.
 _REPORT = f"""
 if redis.call('EXISTS', ARGV[1]) == 0 then return 0 end
 redis.call('HSET', KEYS[1], ARGV[2], ARGV[3])
+if ARGV[4] then redis.call('SADD', ARGV[4], ARGV[5]) end
 return redis.call('PEXPIRE', KEYS[1], {KEEP_MS})
 """
+
+
+class Received(NamedTuple):
+    sender: str  # the user for whom Redis vouches, or SHARED
+    data: bytes
 
 
 class LearnerControl:
@@ -95,7 +118,7 @@ class LearnerControl:
         *,
         read: bool,
         whole: bool = False,
-    ) -> list[bytes]:
+    ) -> list[Received]:
         """Stores these policies and no others, posts the messages, and returns the reports since the last read.
 
         A large policy may take several exchanges, unless it is to be stored `whole`.
@@ -113,8 +136,8 @@ class LearnerControl:
             writes.append(Write(key("status"), "set", msgspec.json.encode(status)))
         return self._write(writes, read)
 
-    def _write(self, writes: list[Write], read: bool) -> list[bytes]:
-        names = [self._keys.key("learner"), self._keys.key("reports"), *(write.key for write in writes)]
+    def _write(self, writes: list[Write], read: bool) -> list[Received]:
+        names = [*map(self._keys.key, ("learner", "reports", "senders")), *(write.key for write in writes)]
         values = [part for write in writes for part in write[1:]]
         try:
             with self._connection.use() as redis:
@@ -126,7 +149,7 @@ class LearnerControl:
             raise self._taken()
         gone, reports = reply
         self.policies.lost(gone)
-        return reports
+        return [Received(unquote(sender.decode()), data) for sender, sent in reports for data in sent]
 
     def close(self) -> None:
         with contextlib.closing(self._connection), self._connection.use() as redis:
@@ -149,17 +172,17 @@ class LearnerControl:
 class SweepControl(LearnerControl):
     """A sweep holds the run's name, so that the fleet's brokers and machines report to it."""
 
-    def share(self, shares: Shares) -> list[Broker | Offer]:
-        """Publishes the shares, and returns what has been reported since the last call."""
+    def share(self, shares: Shares) -> list[tuple[str, Broker | Offer]]:
+        """Publishes the shares, and returns what has been reported since the last call, and by which sender."""
         reports = self._write([Write(self._keys.key("shares"), "set", msgspec.json.encode(shares))], read=True)
-        heard: list[Broker | Offer] = []
-        for data in reports:
+        heard: list[tuple[str, Broker | Offer]] = []
+        for sender, data in reports:
             with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                heard.append(msgspec.json.decode(data, type=Offer))
+                heard.append((sender, msgspec.json.decode(data, type=Offer)))
                 continue
             with contextlib.suppress(ProtocolError):
                 if isinstance(message := messages.decode(data), Broker):
-                    heard.append(message)
+                    heard.append((sender, message))
         return heard
 
 
@@ -168,6 +191,7 @@ class FleetControl:
 
     def __init__(self, url: str, run: str, timeout: float = 5.0) -> None:
         self._connection, self._keys = Connection(url, timeout), Keys(run)
+        self._user, self._has_own_hash = user_of(url), False
         self._seen: dict[bytes, bytes] = {}
         self._reconnect_at = time.monotonic() + RECONNECT_SECONDS
 
@@ -184,11 +208,23 @@ class FleetControl:
         self._report(f"Offer:{offer.name}", msgspec.json.encode(offer))
 
     def _report(self, field: str, data: bytes) -> bool:
-        keys = self._keys.key("reports"), self._keys.key("learner")
+        """Redis's configuration decides whether users share a hash, and may change when Redis is restarted."""
         with self._connection.use() as redis:
-            taken = bool(redis.eval(_REPORT, 1, *keys, field, data))
+            try:
+                taken = self._write_report(redis, field, data)
+            except NoPermissionError:
+                if not self._user:
+                    raise
+                self._has_own_hash = not self._has_own_hash
+                taken = self._write_report(redis, field, data)
         self._note_learner(taken)
         return taken
+
+    def _write_report(self, redis: Any, field: str, data: bytes) -> bool:
+        key = self._keys.key
+        target = key("reports", self._user) if self._has_own_hash else key("reports")
+        listing = (key("senders"), quote(self._user, safe="")) if self._has_own_hash else ()
+        return bool(redis.eval(_REPORT, 1, target, key("learner"), field, data, *listing))
 
     def _note_learner(self, is_there: bool) -> None:
         now = time.monotonic()

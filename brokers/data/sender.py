@@ -28,7 +28,7 @@ class Sender:
     def connect(self, address: str, attempt: int, key: str = "", name: str = "") -> None:
         """A new address or attempt discards what is queued, so that resent messages never pile up.
 
-        With its `name`, a worker connects to a relay, from which it can also receive.
+        With its routing id as `name`, a worker connects to a relay, from which it can also receive.
         """
         # ZeroMQ tells of a refusal only through a monitor. 400 is the broker's verdict; the rest are its failures.
         if (

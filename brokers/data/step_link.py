@@ -13,7 +13,7 @@ log = logging.getLogger("rollmq")
 
 
 class StepLink:
-    """On each of its sockets, a message is a worker's name and then the data."""
+    """On each of its sockets, a message is a worker's routing id and then the data."""
 
     def __init__(self, own_address: str, keys: Credentials | None = None) -> None:
         """The run's own workers connect to `own_address`, if there is one, and all others to a broker's relay."""

@@ -14,6 +14,7 @@ from rollmq.brokers.control.redis_policies import CHUNK_BYTES
 from rollmq.brokers.control.redis_url import redact
 from rollmq.brokers.data.sockets import validation_error
 from rollmq.brokers.security.credentials import Credentials
+from rollmq.brokers.security.senders import overreach
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.events.event import Event
 from rollmq.schemas.errors import Error, ProtocolError
@@ -80,9 +81,11 @@ class ControlLink:
             return
         self.outage, heard = "", []
         self._watch_losses(now)
-        for data in reports:
+        for sender, data in reports:
             try:
-                heard.append(messages.decode(data))
+                if problem := overreach(sender, report := messages.decode(data)):
+                    raise ProtocolError(problem)
+                heard.append(report)
             except ProtocolError as error:
                 self._coordinator.notices.append(f"Ignored a peer: {error}")
         # A worker's last report comes before the news of its death.

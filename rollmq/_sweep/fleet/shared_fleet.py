@@ -21,6 +21,7 @@ from rollmq.brokers.control.redis_messaging import FleetControl, SweepControl
 from rollmq.brokers.control.redis_url import redact
 from rollmq.brokers.data.receiver import Receiver
 from rollmq.brokers.data.sockets import open_socket, validation_error
+from rollmq.brokers.security.senders import overreach
 from rollmq.learner.collection.control_link import Endpoint
 from rollmq.learner.collection.fleet.membership import BROKER_TIMEOUT
 from rollmq.schemas.errors import Error, ProtocolError
@@ -103,8 +104,10 @@ class SharedFleet:
                 due = time.monotonic() + EXCHANGE_SECONDS
 
     def _exchange(self, receiver: Receiver, now: float) -> None:
-        for message in self._control.share(self._dealer.shares):
-            if isinstance(message, Offer):
+        for sender, message in self._control.share(self._dealer.shares):
+            if problem := overreach(sender, message):
+                self._ignore(problem)
+            elif isinstance(message, Offer):
                 self._dealer.hear(message, now)
             elif problem := validation_error(message.back, message.key, self._keys):
                 self._ignore(problem)

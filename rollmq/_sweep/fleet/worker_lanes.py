@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from rollmq.brokers.control.redis_connection import RedisDown
 from rollmq.brokers.control.redis_messaging import FleetControl
+from rollmq.brokers.security.senders import owned_name
 from rollmq.schemas.errors import Timeout
 from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.wire.sweep_messages import Offer, lane_name
@@ -57,7 +58,8 @@ class _Processes:
 
 def serve_runs_and_sweeps(launch: Launch, procs: int, heartbeat: Callable[[], None]) -> None:
     """Returns when the last run or sweep has ended, and no other has come within --wait."""
-    offer, clock = Offer(secrets.token_hex(8), procs, launch.max_slots), PausableClock(time.monotonic())
+    offer = Offer(owned_name(launch.redis, secrets.token_hex(8)), procs, launch.max_slots)
+    clock = PausableClock(time.monotonic())
     control, processes = FleetControl(launch.redis, launch.run, timeout=1.0), _Processes(launch, heartbeat)
     asked_at, heard_at, outage = -math.inf, 0.0, ""
     with contextlib.closing(control), contextlib.closing(processes):

@@ -16,19 +16,15 @@ from rollmq._cli.commands.keygen import keygen
 from rollmq.brokers.control.redis_connection import reach
 from rollmq.brokers.control.redis_url import client
 from rollmq.brokers.security import credentials
-from support.keys import secrets_in
+from support.keys import locked_redis, secrets_in
 from support.memory_fleet import MemorySampler, fingerprint
-from support.network.hosts import running
 from support.processes import free_port, needs_tls, until
 from support.training import metrics
 
 
 @pytest.fixture
 def locked(keys):
-    """The URL of a Redis that runs on the configuration from `rollmq keygen`."""
-    url, options = f"rediss://127.0.0.1:{(port := free_port())}", ("--bind", "127.0.0.1", "--loglevel", "warning")
-    with running("redis-server", keys / "redis.conf", "--dir", keys, "--tls-port", port, *options):
-        reach(credentials.login(url, credentials.read(keys, "learner")), 20, quiet=20)
+    with locked_redis(keys) as url:
         yield url
 
 
