@@ -34,6 +34,7 @@ def run_cli(monkeypatch, capsys):
             patch.setattr(sys, "argv", ["rollmq", *map(str, arguments)])
             patch.setattr(sys, "path", sys.path[:])
             patch.setattr(signal, "signal", lambda *_: None)
+            patch.setattr(signal, "set_wakeup_fd", lambda *_, **__: None)
             patch.setattr(gc, "freeze", lambda: None)
             patch.setattr(logger, "handlers", [])
             patch.setattr(logger, "propagate", True)

@@ -5,6 +5,7 @@ import logging
 import time
 from typing import Any
 
+from rollmq._cli.interrupts import allow_longer_stop
 from rollmq._config.external import open_listeners
 from rollmq._config.loading import gather, gather_asked
 from rollmq._config.per_command_settings import BrokerSettings, GatewaySettings, WorkerSettings
@@ -39,6 +40,7 @@ def run_workers(env: str, keywords: dict[str, Any]) -> None:
         policy=policy,
         drain=settings.drain,
     )
+    allow_longer_stop(settings.drain)
     serve_runs_and_sweeps(launch, settings.procs, probe)
 
 
