@@ -18,6 +18,7 @@ from rollmq.learner.collection.snapshot import SamplerProgress
 from rollmq.learner.storage import checkpoint, recording, replay_buffer_files
 from rollmq.learner.storage.checkpoint import Checkpoint, Damaged
 from rollmq.learner.storage.file_io import replace_file
+from rollmq.learner.storage.tasks_file import TaskRecord, Tasks, read_task_changes
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.run_file_names import (
@@ -97,6 +98,7 @@ class RunFolder:
         self.path, self._new = path, not path.exists()
         self._keep_current = True
         self._recorder = recording.Recorder(path / RECORDING)
+        self._task_record = TaskRecord()
         self._saved_entries: dict[str, int] = {}  # of each buffer, at the last checkpoint
         with self._writing():
             if path.exists() and not path.is_dir():
@@ -190,6 +192,16 @@ class RunFolder:
     def append(self, name: str, record: Mapping[str, Any]) -> None:
         with self._writing(), (self.path / name).open("ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")
+
+    def task_changes(self, iterations: int) -> list[dict[str, Any]]:
+        """Those that a run needs to go on after so many iterations."""
+        path = self.path / TASKS
+        return read_task_changes(path, iterations, self._task_record) if path.exists() else []
+
+    def append_tasks(self, iteration: int, tasks: Tasks | None, by_hand: bool = False) -> None:
+        """None takes back the change of that iteration."""
+        line = {"iteration": iteration, "tasks": tasks and self._task_record.shortened(tasks)}
+        self.append(TASKS, line | {"by_hand": True} if by_hand else line)
 
     def last_metrics(self, count: int) -> list[dict[str, Any]]:
         """Of the lines that can be read, as a user may have edited the file."""

@@ -23,8 +23,9 @@ from rollmq.learner.events.writer import EventWriter, ending
 from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState, weights_sha256
 from rollmq.learner.storage.initial_weights import InitialWeights
 from rollmq.learner.storage.kept_policies import SCORE, Keeper, KeptPolicy, changed_evaluation, crosses, warn_of_exports
+from rollmq.learner.storage.metrics_line import bounded
 from rollmq.learner.storage.run_folder import RunFolder
-from rollmq.learner.storage.tasks_file import Tasks, read_task_changes
+from rollmq.learner.storage.tasks_file import Tasks
 from rollmq.learner.training.episode_statistics import episode_metrics, mean_return
 from rollmq.learner.training.evaluation import PREFIX, Evaluator, in_words
 from rollmq.learner.training.iteration import Iteration
@@ -34,7 +35,7 @@ from rollmq.learner.training.throughput import Throughput
 from rollmq.learner.training.trainer import Trainer
 from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import EnvError, Error, UsageError
-from rollmq.schemas.run_file_names import METRICS, TASKS
+from rollmq.schemas.run_file_names import METRICS
 
 log = logging.getLogger("rollmq")
 
@@ -205,8 +206,7 @@ class TrainingRun:
         self._stored_settings = {**self.plan.stored_settings, "engine": self._trainer.engine_name}
         self.folder.write_settings(self._stored_settings)
         events.begin(Event("started", "The run started."))
-        if (self.folder.path / TASKS).exists():
-            self._schedule.resume(read_task_changes(self.folder.path / TASKS), done)
+        self._schedule.resume(self.folder.task_changes(done), done)
         if not done:
             self._save()
         else:
@@ -271,7 +271,7 @@ class TrainingRun:
             if (metrics := self._iterate()) is None:
                 continue
             for observer in self._fleet.observers:
-                observer(metrics)
+                observer(self._metrics)
             self._task_changes.confirm(self.iterations_done + 1)
             shown = {key: metrics[key] for key in ("iteration", "mean_return", "steps_per_second")}
             status.training = status.training | shown
@@ -312,14 +312,14 @@ class TrainingRun:
                 self._save()
             return None
         if tasks and not by_hand:
-            self.folder.append(TASKS, {"iteration": number, "tasks": tasks})
+            self.folder.append_tasks(number, tasks)
             self._task_changes.announce(number, tasks)
         share = self._share_at(number, metrics["steps"])
         metrics["steps_per_second"] = self._throughput.mark(metrics["steps"], trainer.steps, share)
-        self.folder.append(METRICS, metrics)
+        self.folder.append(METRICS, line := bounded(metrics))
         if self.settings.record:
             self.folder.record(number, trainer.batches, checkpoint.state.progress.last.tasks)
-        self._metrics, self._logged, self._steps_before = metrics, {}, trainer.steps
+        self._metrics, self._logged, self._steps_before = line, {}, trainer.steps
         trainer.checkpoint = checkpoint
         return metrics
 

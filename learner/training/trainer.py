@@ -16,6 +16,7 @@ from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
 from rollmq.learner.collection.batch_sampler import BatchRequest, BatchSampler
 from rollmq.learner.collection.snapshot import SamplerProgress
 from rollmq.learner.device_exactness import inexact_cause
+from rollmq.learner.memory import SMALLER_BATCH, check_fit, order_needs
 from rollmq.learner.storage.checkpoint import Checkpoint, TrainingState
 from rollmq.learner.storage.initial_weights import InitialWeights
 from rollmq.learner.storage.tasks_file import Tasks
@@ -32,6 +33,7 @@ from rollmq.learner.training.unused_hyperparameters import warn_of_unused_hyperp
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import PolicyGraph
+from rollmq.schemas.wire.orders import Order
 
 log = logging.getLogger("rollmq")
 
@@ -62,6 +64,7 @@ class Trainer:
         self.engine_name = config.settings.engine
         with _memory_errors():
             self.agents = self._engine.build_agents(config, sampler.layouts, checkpoint.tensors if checkpoint else {})
+        self._check_memory()
         if initial:
             initial.check_spaces(spaces)
             self._engine.load_agents(self.agents, initial.over(self._engine.agent_tensors(self.agents)))
@@ -78,6 +81,19 @@ class Trainer:
             TrainingState(spaces, sampler.progress), self._engine.agent_tensors(self.agents)
         )
         self.batches: dict[str, Batch] = {}  # of the last iteration, without any that its update sampled
+
+    def _check_memory(self) -> None:
+        """Before any step is ordered. A replay buffer takes its memory only as it fills."""
+        settings, sampler = self._settings, self.sampler
+        if self._config.whole_episodes:
+            order = Order(0, episodes=settings.episodes_per_iteration or 1)
+        else:
+            order = Order(0, stream=settings.steps_per_batch) if settings.streams else Order(0, steps=settings.horizon)
+        needs, advice = order_needs(sampler.spec, sampler.layouts.values(), order, settings.lag), SMALLER_BATCH
+        if buffers := self.replay_buffers.values():
+            needs["the replay buffer"] = sum(buffer.capacity * buffer.entry_bytes for buffer in buffers)
+            advice += " --set buffer=N lowers the buffer."
+        check_fit(needs, advice)
 
     def iterate(
         self, tasks: Tasks | None, progress: float, unconfirmed_tasks: bool = False

@@ -9,7 +9,6 @@ from rollmq.learner.storage.run_folder import RunFolder
 from rollmq.learner.storage.tasks_file import Tasks
 from rollmq.learner.training.tasks.schedule import TaskSchedule
 from rollmq.schemas.errors import Error
-from rollmq.schemas.run_file_names import TASKS
 from rollmq.schemas.settings import TrainSettings
 
 log = logging.getLogger("rollmq")
@@ -24,7 +23,7 @@ class TaskChanges:
         self._answers: dict[str, dict[str, Any]] = {}
 
     def add(self, iteration: int, tasks: Tasks) -> None:
-        self._folder.append(TASKS, {"iteration": iteration, "tasks": tasks, "by_hand": True})
+        self._folder.append_tasks(iteration, tasks, by_hand=True)
         self._schedule.by_hand[iteration] = tasks
         self.announce(iteration, tasks)
 
@@ -58,7 +57,7 @@ class TaskChanges:
         log.warning("%s", text)
         self._status.events.append(Event("tasks", text, warning=True))
         for at in range(since, iteration + 1):
-            self._folder.append(TASKS, {"iteration": at, "tasks": None})
+            self._folder.append_tasks(at, None)
             self._schedule.by_hand.pop(at, None)
         if self._request and self._request[1] >= since:
             self._answer({"error": str(error)})
