@@ -1,7 +1,9 @@
 """From NumPy columns to Arrow arrays, and back."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -114,6 +116,41 @@ def from_arrow(array: pa.Array) -> Arrays:
     if pa.types.is_boolean(array.type):
         return [np.unpackbits(np.frombuffer(data, np.uint8), count=len(array), bitorder="little").view(np.bool_)]
     return [np.frombuffer(data, _dtype(array.type), len(array))]
+
+
+class Place(NamedTuple):
+    """Where a leaf's numbers lie in an IPC frame."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int
+
+    def read(self, frame: bytes | memoryview) -> np.ndarray:
+        shape, dtype, offset = self
+        if dtype is not _BITS:
+            return np.ndarray(shape, dtype, frame, offset)
+        count = math.prod(shape)
+        bits = np.unpackbits(np.ndarray((count + 7) // 8, _BYTES, frame, offset), count=count, bitorder="little")
+        return np.ndarray(shape, dtype, bits)
+
+
+_BITS, _BYTES = np.dtype(np.bool_), np.dtype(np.uint8)
+
+
+def places_of(array: pa.Array, frame: pa.Buffer) -> list[Place | None]:
+    """Of the leaves that `from_arrow` would give. None for one that has no fixed size, or that pyarrow has copied."""
+    if array.null_count:
+        raise ProtocolError("a column holds nulls")
+    if isinstance(array, pa.StructArray):
+        return [place for index in range(array.type.num_fields) for place in places_of(array.field(index), frame)]
+    if isinstance(array, pa.ExtensionArray):
+        (flat,) = places_of(array.storage.values, frame)
+        return [flat and flat._replace(shape=(len(array), *array.type.shape))]
+    if pa.types.is_string(array.type) or pa.types.is_list(array.type):
+        return [None]
+    dtype, data = _BITS if pa.types.is_boolean(array.type) else _dtype(array.type), array.buffers()[1]
+    offset = data.address - frame.address if len(array) else 0
+    return [Place((len(array),), dtype, offset) if 0 <= offset <= frame.size else None]
 
 
 @cache

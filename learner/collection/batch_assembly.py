@@ -30,7 +30,7 @@ def _sorted_rows(ranges: Sequence[RowRange], policy: int, whole_episodes: bool) 
             runs[-1][2] = stop
         else:
             runs.append([source, start, stop])
-    rows = concatenate([source.between(start, stop) for source, start, stop in runs])
+    rows = concatenate([one if stop - start == len(one) else one.between(start, stop) for one, start, stop in runs])
     several = len(ranges) > len({part.slot for part in ranges})
     if "agent" in rows.columns:
         rows.columns["agent"] = np.array(rows.columns["agent"].tolist(), np.str_)  # as wide as these names need

@@ -4,14 +4,16 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from rollmq.schemas.arrow_columns import from_arrow, nested_from_arrow, nested_to_arrow, to_arrow
+from rollmq.schemas.arrow_columns import Place, from_arrow, nested_from_arrow, nested_to_arrow, places_of, to_arrow
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.rows import MASK, PolicyLayouts, Rows, breaks, no_rows
+from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.wire import episode_values, messages
 from rollmq.schemas.wire.episode_values import EPISODE_VALUES
 from rollmq.schemas.wire.messages import Codec, DataMessage, OptionalColumns
@@ -21,7 +23,18 @@ from rollmq.schemas.wire.run_spec import RunSpec
 MAX_DATA_MESSAGE_BYTES = 64 << 20
 _END_BYTES = 8  # of the marker that ends an Arrow stream
 
+MAX_KNOWN_HEADS, MAX_HEAD_BYTES = 256, 1 << 16
+
 Frames = Sequence[bytes | memoryview]
+
+
+class _Expected(NamedTuple):
+    """What one of a policy's two frames must be."""
+
+    schema: pa.Schema
+    names: list[str]
+    usual: bytes  # that this pyarrow writes for the schema, which are quicker to compare than to parse
+    places: dict[tuple[bytes, int], list[list[Place]]]  # for each column, by a frame's head and its size
 
 
 def codec_for(spec: RunSpec, layouts: Sequence[PolicyLayouts]) -> Codec:
@@ -72,16 +85,12 @@ def decode_rows(message: DataMessage, frames: Frames, layouts: Sequence[PolicyLa
     for index, (optional_columns, policy) in enumerate(zip(message.optional_columns, layouts, strict=True)):
         schemas = _schemas(policy, optional_columns)
         try:
-            steps, ends = map(_read, frames[1 + 2 * index :], schemas)
-            if policy.obs.varies and (len(steps) + len(ends)) * policy.obs.nbytes > MAX_DATA_MESSAGE_BYTES:
-                raise ProtocolError("oversized data message: its observations are over the limit once they are padded")
-            *plain, obs_column, action_column = steps.columns
-            plain, action = list(map(from_arrow, plain)), from_arrow(action_column)
-            (next_at,) = from_arrow(ends.column(0))
-            obs, next_obs = (nested_from_arrow(policy.obs, column) for column in (obs_column, ends.column(1)))
+            pair = frames[1 + 2 * index :]
+            steps, ends = _padded_columns(pair, schemas, policy) if policy.obs.varies else map(_columns, pair, schemas)
+            (*plain, obs, action), ((next_at,), next_obs) = steps, ends
         except (pa.ArrowException, OSError, EOFError, ValueError, struct.error) as error:
             raise ProtocolError(f"malformed Arrow frame: {error}") from None
-        columns = {name: column for name, (column,) in zip(schemas[0][0].names, plain, strict=False)}
+        columns = {name: column for name, (column,) in zip(schemas[0].names, plain, strict=False)}
         result.append(Rows(columns, obs, action, next_at, next_obs))
         _check(result[-1], policy, message, index)
         count, keys = len(result[-1]), len(policy.episode_keys)
@@ -90,6 +99,41 @@ def decode_rows(message: DataMessage, frames: Frames, layouts: Sequence[PolicyLa
         elif data := message.episode_values[index]:
             columns[EPISODE_VALUES] = episode_values.decode(data, count, keys)
     return result
+
+
+def _columns(frame: bytes | memoryview, expected: _Expected) -> list[Arrays]:
+    """The leaves of each column.
+
+    A frame's head is its schema and its batch's metadata. Where all columns have a fixed size, that alone decides
+    whether the frame is valid, and where its numbers lie. So Arrow, which takes long over a small frame, reads it once.
+    """
+    start = len(expected.usual) + 8  # of the metadata, after a marker and its length
+    stop = start + int.from_bytes(frame[start - 4 : start], "little")
+    key = head, _ = bytes(frame[: min(stop, MAX_HEAD_BYTES)]), len(frame)
+    if not (known := expected.places.get(key)):
+        buffer = pa.py_buffer(frame)
+        columns = _read(buffer, expected).columns
+        if "agent" in expected.names or len(head) < stop or not head.startswith(expected.usual + b"\xff" * 4):
+            return list(map(from_arrow, columns))
+        found = [places_of(column, buffer) for column in columns]
+        if not all(map(all, found)):
+            return list(map(from_arrow, columns))
+        if len(expected.places) >= MAX_KNOWN_HEADS:
+            expected.places.clear()
+        known = expected.places[key] = [list(filter(None, places)) for places in found]
+    return [[place.read(frame) for place in places] for places in known]
+
+
+def _padded_columns(frames: Frames, schemas: list[_Expected], policy: PolicyLayouts) -> list[list[Arrays]]:
+    """Of both frames, where an observation has a text or a sequence."""
+    steps, ends = map(_read, frames, schemas)
+    if (len(steps) + len(ends)) * policy.obs.nbytes > MAX_DATA_MESSAGE_BYTES:
+        raise ProtocolError("oversized data message: its observations are over the limit once they are padded")
+    *plain, obs, action = steps.columns
+    return [
+        [*map(from_arrow, plain), nested_from_arrow(policy.obs, obs), from_arrow(action)],
+        [from_arrow(ends.column(0)), nested_from_arrow(policy.obs, ends.column(1))],
+    ]
 
 
 def _inflate(message: DataMessage, frames: Frames) -> Frames:
@@ -119,13 +163,12 @@ def _records(rows: Rows, layouts: PolicyLayouts) -> tuple[pa.RecordBatch, pa.Rec
 
 
 @lru_cache(maxsize=64)
-def _schemas(layouts: PolicyLayouts, optional_columns: OptionalColumns) -> list[tuple[pa.Schema, bytes]]:
-    """Each with the bytes that this pyarrow writes for it, which are quicker to compare than to parse."""
+def _schemas(layouts: PolicyLayouts, optional_columns: OptionalColumns) -> list[_Expected]:
     shapes = optional_columns.info_shapes
     if len(shapes) not in (0, len(layouts.info_keys)) or any(len(s) > 31 or math.prod(s) > 1 << 24 for s in shapes):
         raise ProtocolError("the shapes of the info columns do not fit the run's --info-key")
     records = _records(no_rows(layouts, optional_columns.mask, optional_columns.state, shapes), layouts)
-    return [(record.schema, record.schema.serialize().to_pybytes()) for record in records]
+    return [_Expected(one.schema, one.schema.names, one.schema.serialize().to_pybytes(), {}) for one in records]
 
 
 def _write(record: pa.RecordBatch) -> memoryview:
@@ -136,8 +179,8 @@ def _write(record: pa.RecordBatch) -> memoryview:
     return memoryview(frame)
 
 
-def _read(frame: bytes | memoryview, expected: tuple[pa.Schema, bytes]) -> pa.RecordBatch:
-    source, (schema, usual) = pa.BufferReader(frame), expected
+def _read(frame: bytes | memoryview | pa.Buffer, expected: _Expected) -> pa.RecordBatch:
+    source, schema, usual = pa.BufferReader(frame), expected.schema, expected.usual
     if bytes(frame[: len(usual)]) == usual:
         source.seek(len(usual))
     elif not (found := pa.ipc.read_schema(pa.ipc.read_message(source))).equals(schema):
@@ -167,18 +210,17 @@ def _check(rows: Rows, layouts: PolicyLayouts, message: DataMessage, policy: int
     counts = [fragment.rows[policy] for fragment in message.fragments]
     if sum(counts) != len(rows):
         raise ProtocolError(f"a data message names {sum(counts)} rows and carries {len(rows)}")
-    spans = np.array(
-        [(f.slot, f.slot + (SLOT_BLOCK if f.external else len(f.end.episodes))) for f in message.fragments]
-    ).reshape(-1, 2)
-    first, stop = np.repeat(spans, counts, axis=0).T
-    if ((rows.columns["slot"] < first) | (rows.columns["slot"] >= stop)).any():
+    # A message of a large fleet has few rows, for which `count_nonzero` takes a third of the time of `any`.
+    spans = [(f.slot, f.slot + (SLOT_BLOCK if f.external else len(f.end.episodes))) for f in message.fragments]
+    first, stop = spans[0] if len(spans) == 1 else np.repeat(np.array(spans).reshape(-1, 2), counts, axis=0).T
+    if np.count_nonzero((rows.columns["slot"] < first) | (rows.columns["slot"] >= stop)):
         raise ProtocolError("a row's slot is not its fragment's")
-    if not np.array_equal(rows.next_at, np.flatnonzero(breaks(rows.columns))):
+    if rows.next_at.tolist() != breaks(rows.columns).nonzero()[0].tolist():
         raise ProtocolError("next_obs is not given for exactly the rows at which a trajectory breaks off")
     if message.optional_columns[policy].mask not in (0, layouts.action.mask_width):
         raise ProtocolError("the action mask does not fit the action space")
     numbers = [*rows.obs, *rows.next_obs, *rows.action, rows.columns["reward"], rows.columns["logp"]]
-    if not all(np.isfinite(array).all() for array in numbers if array.dtype.kind == "f"):
+    if any(np.count_nonzero(np.isfinite(array)) < array.size for array in numbers if array.dtype.kind == "f"):
         raise ProtocolError("a row holds NaN or infinity")
     for leaf, values in zip(layouts.action.leaves, rows.action, strict=True):
         if leaf.forbids(values):

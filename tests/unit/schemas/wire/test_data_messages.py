@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from rollmq.schemas.errors import ProtocolError
-from rollmq.schemas.rows import policy_layouts
+from rollmq.schemas.rows import SCALARS, policy_layouts
 from rollmq.schemas.wire import data_messages, messages
 from support.envs.single_agent import Echo, counter
 from support.memory_fleet import MemorySampler, fingerprint
@@ -72,6 +72,19 @@ def test_compression_is_refused_before_anything_is_inflated(sent, codec):
     (header, steps, ends), layouts = sent
     with pytest.raises(ProtocolError, match="compressed"):
         decode([header, rewritten(steps, lambda table: table, compression=codec), ends], layouts)
+
+
+def test_a_frame_with_a_known_head_is_read_without_arrow_and_is_still_checked(sent, monkeypatch):
+    (header, steps, ends), layouts = sent
+    decode([header, rewritten(steps, column("reward", [1.0] * 12)), ends], layouts)
+    monkeypatch.setattr(pa.ipc, "read_record_batch", None)
+    other = rewritten(steps, column("reward", np.arange(12.0)))
+    (rows,), table = decode([header, other, ends], layouts), pa.ipc.open_stream(other).read_all()
+    assert all(rows.columns[name].tolist() == table[name].to_pylist() for name in SCALARS)
+    with pytest.raises(ProtocolError, match="NaN"):
+        decode([header, rewritten(steps, column("reward", [np.inf] * 12)), ends], layouts)
+    with pytest.raises(ProtocolError, match="malformed Arrow"):
+        decode([header, other[:-40], ends], layouts)
 
 
 def test_wrong_envelopes_are_refused(sent):
