@@ -159,9 +159,9 @@ class LearnerControl:
                 self._delete(redis, but=lock)
 
     def _delete(self, redis: Any, but: str) -> None:
-        for name in redis.scan_iter(self._keys.pattern, count=1000):
-            if name != but.encode():
-                redis.delete(name)
+        names = (name for name in redis.scan_iter(self._keys.pattern, count=1000) if name != but.encode())
+        while some := list(itertools.islice(names, 1000)):
+            redis.delete(*some)
 
     def _taken(self) -> Error:
         return Error(

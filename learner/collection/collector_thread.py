@@ -31,6 +31,9 @@ log = logging.getLogger("rollmq")
 
 SLOW_WAIT_SECONDS = 5.0  # a wait that takes longer is shown to the user
 STATUS_SECONDS = 0.25
+# A tick, a read and a status each look at every worker, so a large fleet gets them less often: by so many seconds for
+# each worker, and no more than the limit.
+TICK_PACE, READ_PACE, STATUS_PACE = (20e-6, 0.1), (200e-6, 0.25), (1e-3, 5.0)
 REPEAT_SECONDS = 10.0  # the same notice, apart from its numbers, is shown no more often
 
 
@@ -76,6 +79,10 @@ class ServedRun:
         """On closing, the thread stays until the workers have heard so."""
         return self.coordinator.closed and bool(self.link.outage or not self.coordinator.membership.workers)
 
+    def interval(self, pace: tuple[float, float], least: float = 0.0) -> float:
+        for_each, limit = pace
+        return max(min(for_each * len(self.coordinator.membership.workers), limit), least)
+
     def take_submissions(self) -> None:
         while not self.submissions.empty():
             self._last = self.submissions.get()
@@ -93,7 +100,7 @@ class ServedRun:
         status = None
         if time.monotonic() >= self._status_at:
             status = self.status.fleet = self._status()
-            self._status_at = time.monotonic() + STATUS_SECONDS
+            self._status_at = time.monotonic() + self.interval(STATUS_PACE, STATUS_SECONDS)
         self.link.exchange(outgoing, self._last.graphs, status, read, now)
         if read:
             obstacle = self.link.obstacle
@@ -189,7 +196,7 @@ class CollectorThread:
                 run.exchange(read, now)
             if read:
                 settled = all(run.settled for run in self._all)
-                read_at = time.monotonic() + (0.05 if settled or link.outage else 0.01)
+                read_at = time.monotonic() + self._run.interval(READ_PACE, 0.05 if settled or link.outage else 0.01)
                 if not self._run.coordinator.spec.stepped:  # whose caller takes the replies itself
                     self._connect_to_brokers(receiver)
                 if self._evaluation:
@@ -202,12 +209,13 @@ class CollectorThread:
                 run.hand_over()
 
     def _accept(self, frames: Frames | None, receiver: Receiver, now: float) -> None:
-        """A tick looks at every worker, so in a large fleet several messages are taken before the next."""
-        more = len(self._run.coordinator.membership.workers) // 16
+        """Takes messages until the next tick is due, an order is finished, or the caller has news."""
+        tick_at = time.monotonic() + self._run.interval(TICK_PACE)
         while frames:
             for run in self._all:  # each takes only what its own workers have sent
                 run.coordinator.accept(frames, now)
-            frames, more = receiver.receive(0.0) if more else None, more - 1
+            left = tick_at - time.monotonic()
+            frames = receiver.receive(left) if left > 0 and not self._run.coordinator.order_tracker.finished else None
 
     def _connect_to_brokers(self, receiver: Receiver) -> None:
         coordinator = self._run.coordinator
