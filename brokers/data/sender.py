@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from rollmq.brokers.data.name_lookup import has_only_ipv6
 from rollmq.brokers.data.sockets import connect_to_broker, open_socket, validation_error
 from rollmq.brokers.security.credentials import Credentials
 from rollmq.schemas.errors import Error
@@ -21,7 +22,7 @@ class Sender:
         self._context, self._keys, self._own = zmq.Context(), keys, own
         self._socket: zmq.Socket | None = None
         self._refusals: zmq.Socket | None = None
-        self._route: tuple[str, int, str] | None = None
+        self._route: tuple[str, int, str, bool] | None = None
         self._monitors = itertools.count()
         self._poller = zmq.Poller()  # has the socket if that leads to a relay
 
@@ -41,19 +42,19 @@ class Sender:
                 f"The broker at {address} refused the key {self._keys.name!r}, which is not on its allow-list. "
                 "If it is new, restart the broker with the new broker.key."
             )
-        if self._route != (address, attempt, name):
+        if self._route != (route := (address, attempt, name, ipv6 := has_only_ipv6(address))):
             if address != self._own and (problem := validation_error(address, key, self._keys)):
                 raise Error(f"This worker cannot join: {problem}.")
             self._disconnect()
             self._socket = open_socket(self._context, zmq.DEALER if name else zmq.PUSH)
-            self._route = address, attempt, name
+            self._route = route
             if name:
                 self._socket.routing_id = name.encode()
                 self._poller.register(self._socket, zmq.POLLIN)
             if key:
                 place = f"inproc://refusals-{next(self._monitors)}"
                 self._refusals = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH, place)
-            connect_to_broker(self._socket, address, self._keys if key else None)
+            connect_to_broker(self._socket, address, self._keys if key else None, ipv6)
 
     def _disconnect(self) -> None:
         if self._socket and self._refusals:

@@ -1,7 +1,6 @@
 """ZeroMQ sockets as rollmq sets them up. They do not promise delivery, so data messages are acknowledged."""
 
 import ipaddress
-from socket import AF_INET6, getaddrinfo
 from urllib.parse import urlsplit
 
 import zmq
@@ -40,17 +39,7 @@ def _on_this_machine(address: str) -> bool:
         return False
 
 
-def _has_only_ipv6(address: str) -> bool:
-    """With IPv6 allowed, ZeroMQ would try only that address of a name which has both, where a broker takes IPv4."""
-    try:
-        return address.startswith("tcp:") and all(
-            family == AF_INET6 for family, *_ in getaddrinfo(urlsplit(address).hostname, None)
-        )
-    except (OSError, ValueError):  # ZeroMQ keeps trying a name that is not known yet
-        return False
-
-
-def connect_to_broker(socket: zmq.Socket, address: str, keys: Credentials | None) -> None:
+def connect_to_broker(socket: zmq.Socket, address: str, keys: Credentials | None, ipv6: bool) -> None:
     """Each connection keeps the options that the socket had when it was made."""
     # A sweep has checked the broker's key, and passes the rows on to its trials in a folder that is closed to others.
     from_a_sweep = socket.type == zmq.PULL and address.startswith("ipc://")
@@ -59,7 +48,7 @@ def connect_to_broker(socket: zmq.Socket, address: str, keys: Credentials | None
         socket.curve_serverkey = keys.broker.encode()
     else:
         socket.curve_server = False
-    socket.ipv6 = _has_only_ipv6(address)
+    socket.ipv6 = ipv6
     try:
         socket.connect(address)
     except zmq.ZMQError as error:
