@@ -123,6 +123,9 @@ class EnvSettings(FleetSettings):
         DEFAULT_RESEED_STEPS,
         "After this many steps, an env's next reset gets a new seed. Restoring an env repeats its steps since then.",
     )
+    recycle_steps: Whole = setting(
+        0, "Build an env anew at its first seeded reset after this many steps, to free leaked memory.", fixed=False
+    )
     step_timeout: Seconds = setting(
         DEFAULT_STEP_TIMEOUT, "How long an env may take to be built, to reset or to step.", "SECONDS", fixed=False
     )
@@ -221,6 +224,7 @@ class SamplingSettings(ListenerSettings, EnvSettings):
             env_args=encode_arguments(self.env_args),
             max_episode_steps=self.max_episode_steps,
             reseed_steps=self.reseed_steps,
+            recycle_steps=self.recycle_steps,
             step_timeout=self.step_timeout,
             concurrency=self.env_concurrency,
             info_keys=tuple(dict.fromkeys(self.info_keys)),

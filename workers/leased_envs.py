@@ -1,14 +1,19 @@
 """What a worker tells the learner about the envs that it holds on lease."""
 
+import gc
+import heapq
 import time
+from typing import Any
 
 from rollmq.schemas.errors import Error, SpaceError
 from rollmq.schemas.fingerprint import Fingerprint, differing, listed
 from rollmq.schemas.spaces.description import EnvSpaces
-from rollmq.schemas.wire.messages import Failure
+from rollmq.schemas.wire.messages import Failure, Restore
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import EnvSpec
 from rollmq.workers.envs.pools import Pool
+
+REPORTED_RESTORES = 8
 
 
 class LeasedEnvs:
@@ -18,7 +23,8 @@ class LeasedEnvs:
         self.fingerprint: Fingerprint | None = None
         self.build_seconds: dict[int, float] = {}  # by token
         self.failures: dict[int, Failure] = {}  # by slot
-        self._building_since = 0.0
+        self.replayed_steps = 0
+        self._building_since = self._collect_after = 0.0
 
     @property
     def spaces(self) -> EnvSpaces | None:
@@ -27,6 +33,22 @@ class LeasedEnvs:
     @property
     def replayable(self) -> bool:
         return not self.env_spec or self.env_spec.replayable
+
+    def close_for_rebuild(self, slot: int) -> None:
+        """An env in a cycle of references keeps its memory until a full collection, which may be long in coming."""
+        self._pool.close([slot])
+        if self._spec.concurrency != "processes" and (started := time.monotonic()) >= self._collect_after:
+            gc.collect()
+            self._collect_after = started + 10 * (time.monotonic() - started)  # thousands may be due at once
+
+    def restore_progress(self) -> dict[str, Any]:
+        """The fields of a report that tell of replays."""
+        restores = self._restores()
+        furthest = heapq.nsmallest(REPORTED_RESTORES, restores, key=lambda one: (one.step - one.steps, one.slot))
+        return {"restoring": len(restores), "restores": tuple(furthest), "replayed_steps": self.replayed_steps}
+
+    def _restores(self) -> list[Restore]:
+        raise NotImplementedError
 
     def _check_built(self, env_spec: EnvSpec) -> None:
         self.env_spec = self.env_spec or env_spec

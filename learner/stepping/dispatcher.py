@@ -60,12 +60,13 @@ class Operation:
 
 
 class Dispatcher:
-    """It runs in the caller's thread. The coordinator's sets `routes` and `given_up`, and reads the rest."""
+    """It runs in the caller's thread. The coordinator's sets `routes`, `given_up` and `doubted`, and reads the rest."""
 
     def __init__(self, spec: RunSpec, incarnation: str) -> None:
         self._spec, self._incarnation = spec, incarnation
         self.routes: dict[int, Route] = {}
         self.given_up: dict[int, str] = {}  # why a slot's episode is not to be repeated
+        self.doubted = False  # whether the envs have been found not to repeat themselves
         self.logs = [CallLog(max_log_bytes(spec)) for _ in range(spec.slots)]
         self.operation = Operation({})
         self.notices: list[str] = []
@@ -76,6 +77,7 @@ class Dispatcher:
         self._flights: dict[str, _Flight] = {}  # a worker has one request at a time
         self._numbers = itertools.count(1)
         self._current = [0] * spec.slots  # the token of the env that has had all logged calls
+        self._restored_at = [0] * spec.slots  # the step at which that env was built or restored
         self._failed: dict[int, int] = {}  # the token of an env that gave no answer, whose lease is about to end
         self._restoring: dict[int, _Restoring] = {}
         self._cut: dict[int, str] = {}  # the slots that were not restored, until their next reset
@@ -90,6 +92,20 @@ class Dispatcher:
     def overdue(self) -> set[str]:
         """The workers that have not answered a request although it was repeated."""
         return {worker for worker, flight in self._flights.copy().items() if flight.resends >= 2}
+
+    def risk_of_restoring(self, slot: int, replayable: bool) -> str:
+        """Why replacing the slot's env might cost an episode, or nothing."""
+        log = self.logs[slot]
+        if refusal := self._why_no_replay(replayable) or log.lost:
+            return refusal
+        if self.doubted or self.inexact_causes:
+            return "the run is not bit-exact"
+        return "" if log.anchored or self.last_episodes_suffice else "its replay log no longer reaches back to a seed"
+
+    def _why_no_replay(self, replayable: bool) -> str:
+        if self._spec.no_replay:
+            return "replay is off (no_replay)"
+        return "" if replayable else "its env is not replayable"
 
     # Sending.
 
@@ -117,6 +133,8 @@ class Dispatcher:
         return messages
 
     def _next_call(self, slot: int, route: Route, kind: Kind, argument: bytes) -> Call | None:
+        if 0 < self._spec.recycle_steps <= self.logs[slot].steps - self._restored_at[slot]:
+            self._recycle(slot, route)
         if self._current[slot] != route.token:
             if not self.logs[slot].empty:
                 return Call(slot, route.token, "restore", self._replay(slot, route))
@@ -131,11 +149,18 @@ class Dispatcher:
             kind, argument = "reset", plain_values.encode((seed, options))
         return Call(slot, route.token, kind, argument)
 
+    def _recycle(self, slot: int, route: Route) -> None:
+        """The seeds are the caller's, so the env is restored as if it had been lost."""
+        self._restored_at[slot] = self.logs[slot].steps
+        if risk := self.risk_of_restoring(slot, route.replayable):
+            self._remark(f"An env is not recycled in spite of recycle_steps, as that could cost an episode: {risk}")
+        else:
+            self._current[slot] = 0
+
     def _replay(self, slot: int, route: Route) -> bytes:
         log, restoring = self.logs[slot], self._restoring.get(slot)
         if not restoring or restoring.token != route.token:
-            forbidden = "replay is off (no_replay)" if self._spec.no_replay else ""
-            forbidden = forbidden or ("" if route.replayable else "its env is not replayable")
+            forbidden = self._why_no_replay(route.replayable)
             if reason := self.given_up.pop(slot, "") or forbidden:
                 log.forget_episodes(reason)
             plans = log.plans()
@@ -192,7 +217,7 @@ class Dispatcher:
             self._note_inexact(f"{where} was restored from its last episodes, which came out the same, but {doubt}")
         elif not restoring.plan.anchored:
             self.last_episodes_suffice = True
-        self._current[slot] = answer.token
+        self._current[slot], self._restored_at[slot] = answer.token, log.steps
         del self._restoring[slot]
 
     def _note_inexact(self, cause: str) -> None:

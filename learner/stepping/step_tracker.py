@@ -15,7 +15,6 @@ class StepTracker(OrderTracker):
         super().__init__(spec, initial_snapshot(spec), replay=not spec.no_replay)
         self.dispatcher = Dispatcher(spec, incarnation)
         self._answered: dict[str, int] = {}
-        self._doubts = False
 
     @property
     def awaited(self) -> set[int]:
@@ -35,11 +34,8 @@ class StepTracker(OrderTracker):
         self.dispatcher.given_up[slot] = reason
 
     def steps_to_restore(self, slot: int, replayable: bool) -> int | None:
-        log = self.dispatcher.logs[slot]
-        # No episode is risked for the sake of balance.
-        restorable = log.anchored or self.dispatcher.last_episodes_suffice
-        exact = replayable and self._replay and restorable and not (log.lost or self._doubts)
-        return log.replayed_steps if exact else None
+        risk = self.dispatcher.risk_of_restoring(slot, replayable)  # none is taken for the sake of balance
+        return None if risk else self.dispatcher.logs[slot].replayed_steps
 
     def note_answers(self, membership: Membership, now: float) -> bool:
         """An answer shows that a worker lives, even without Redis. True if steps have been made."""
@@ -53,7 +49,7 @@ class StepTracker(OrderTracker):
             worker.note_unanswered(name in overdue and not (worker.busy or worker.report.answering), now)
             for cause in worker.report.inexact_causes if worker.admitted else ():
                 membership.exactness.note(f"{cause:.600}")
-        self._answered, self._doubts = answered, bool(dispatcher.inexact_causes or membership.exactness.causes)
+        self._answered, dispatcher.doubted = answered, bool(membership.exactness.causes)
         return stepped
 
     def give_routes(self, membership: Membership) -> None:

@@ -97,15 +97,23 @@ def statuses(runs: dict[str, Any]) -> None:
         lines += [f"  waiting for {run['waiting_for']}"] * bool(run["waiting_for"])
         lines.append(f"  brokers: {', '.join(run['brokers']) or 'none'}")
         lines.append(f"  slots: {run['slots']}, of which {run['slots_without_worker']} have no worker")
+        lines += _restores(run.get("restores", []), run.get("restoring", 0))
         lines += _table(run["workers"], "worker", "slots") + _table(run["gateways"], "gateway", "ports")
         for line in lines:  # a worker chooses its own name, which must not steer the terminal
             print("".join(character if character.isprintable() else "?" for character in line))
 
 
+def _restores(shown: list[dict[str, Any]], count: int) -> list[str]:
+    lines = [f"  restoring slot {one['slot']}: step {one['step']:,} of {one['steps']:,}" for one in shown]
+    return lines + [f"  restoring {count - len(shown):,} more"] * (0 < len(shown) < count)
+
+
 def _table(processes: list[dict[str, Any]], kind: str, extra: str) -> list[str]:
     keys = ("name", "host", "pid", extra, "version", "steps", "steps_per_second", "restarts")
     rows = [[str(one[key]) if key == "pid" else _number(one[key]) for key in keys] for one in processes]
-    rows[:0] = [[kind, *keys[1:-2], "steps/s", "restarts"]] * bool(rows)
+    for row, one in zip(rows, processes, strict=True):
+        row.append(f"{size / 1e6:,.0f} MB" if (size := one.get("memory_bytes")) else "-")
+    rows[:0] = [[kind, *keys[1:-2], "steps/s", "restarts", "memory"]] * bool(rows)
     return [f"  {line}" for line in _aligned(rows)]
 
 

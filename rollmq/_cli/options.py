@@ -58,7 +58,7 @@ _SECTIONS = {
         "allow_other_code",
         "ranks",
     ),
-    "Recovery": ("checkpoint_seconds", "step_timeout", "worker_timeout", "no_replay", "reseed_steps"),
+    "Recovery": ("checkpoint_seconds", "step_timeout", "worker_timeout", "no_replay", "reseed_steps", "recycle_steps"),
     "External simulators": EXTERNAL_SETTINGS,
 }
 _NEARLY_JSON = re.compile(

@@ -24,7 +24,7 @@ log = logging.getLogger("rollmq")
 OF_THE_POLICY = ("agent_policies", "frame_stack", "drop_obs", "critic_only", "max_items")
 OF_THE_ENV = (
     *("env_args", "wrappers", "episode_keys", "max_episode_steps"),
-    *("envs_per_instance", "env_concurrency", "no_replay", "step_timeout"),
+    *("envs_per_instance", "env_concurrency", "no_replay", "step_timeout", "recycle_steps"),
 )
 _OF_THE_FLEET = ("wait", "worker_timeout", "allow_other_code", "compress", "worker_device")
 _SAMPLE_STEPS = ("ppo", "a2c", "impala", "dqn", "sac")  # another algorithm may ask for whole episodes

@@ -127,7 +127,8 @@ class EvalSettings(EnvSettings):
     seed: Seed = setting(1_000_000, "The seed of the envs and the actions.")
 
     def for_sampler(self) -> SamplingSettings:
-        return SamplingSettings(**{field.name: getattr(self, field.name) for field in dataclasses.fields(EnvSettings)})
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(EnvSettings)}
+        return SamplingSettings(**values | ({"recycle_steps": 0} if self.video else {}))
 
 
 @dataclass(frozen=True)

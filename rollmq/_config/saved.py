@@ -37,7 +37,7 @@ CALLABLE = "<callable>"  # stands for code that has no name
 # What runs had before these settings were stored.
 _LATER_SETTINGS = {"engine": "torch", "frame_stack": 1, "policy_args": {}, "eval_envs": None, "eval_opponent": None}
 _LATER_SETTINGS |= {"wrappers": [], "drop_obs": [], "critic_only": [], "episode_keys": [], "eval_tasks": None}
-_LATER_SETTINGS |= {"init_from": None, "max_items": DEFAULT_MAX_ITEMS}
+_LATER_SETTINGS |= {"init_from": None, "recycle_steps": 0, "max_items": DEFAULT_MAX_ITEMS}
 
 
 def code_name(code: Any) -> Any:

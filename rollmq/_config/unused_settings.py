@@ -88,6 +88,7 @@ def _rules(s: Any, facts: Facts) -> Iterator[Rule]:
     if isinstance(s, SampleSettings):
         yield Rule(not s.policy, ("worker_device",), "without --policy, actions are random, and no network runs")
     if isinstance(s, EvalSettings):
+        yield Rule(s.video and s.recycle_steps, ("recycle_steps",), "a new env would start the video again")
         idle = s.envs - s.envs_per_instance >= s.episodes and not s.adapt_steps
         yield Rule(idle, ("envs",), f"there are only {s.episodes} episodes to play", verb="Not using all of")
     if isinstance(s, BrokerSettings):
@@ -120,11 +121,25 @@ def _sampling_rules(s: SamplingSettings, facts: Facts) -> Iterator[Rule]:
     )
     yield Rule(s.stream, ("lag",), "a stream follows no schedule. Bound its staleness with --max-lag")
     yield Rule(s.pauses_clients and s.max_lag, ("max_lag",), "clients pause for each update, so no row is stale")
+    yield Rule(
+        0 < s.recycle_steps < s.reseed_steps and not (only_clients or isinstance(s, VectorSettings)),
+        ("recycle_steps",),
+        f"an env is recycled only at a seeded reset, and --reseed-steps is {s.reseed_steps:,}. Lower that too",
+        verb="Not keeping to",
+    )
     yield Rule(not s.external, ("episode_timeout",), "only the episodes of --external simulators expire")
     yield Rule(not (s.external or other_ports), ("insecure",), "this run opens no port that it would apply to")
     yield Rule(
         only_clients,
-        ("workers", "max_episode_steps", "env_concurrency", "no_replay", "reseed_steps", "allow_other_code"),
+        (
+            "workers",
+            "max_episode_steps",
+            "env_concurrency",
+            "no_replay",
+            "reseed_steps",
+            "recycle_steps",
+            "allow_other_code",
+        ),
         "with --spaces-from, only the clients step envs. To run workers beside them, name ENV instead",
     )
     yield Rule(

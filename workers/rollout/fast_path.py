@@ -130,6 +130,8 @@ class FastPath:
             return failure_of(error, "step")
         if writer.needs_reset and not self._surely_usable(self._buffer.obs[0][self._buffer.size - 1, ...]):
             self._must_stop = True  # an episode's last observation is not among those of the turn
+        elif writer.needs_reset and instance.recycling_due:
+            self._must_stop = True  # the general loop builds it anew
         elif writer.needs_reset and writer.step < instance.quota.stop_step:
             watchdog.enter(RESET, instance.slot)
             try:

@@ -22,7 +22,7 @@ class State(IntEnum):
     IDLE = 2  # it has finished an order
     READY = 3  # it waits for actions
     STEPPING = 4  # its env is inside `step`
-    RESETTING = 5  # its env is inside `reset`
+    RESETTING = 5  # its env is inside `reset`, or is being built anew before that
     AWAITING_CUT = 6  # in a stream, its episode's rows are to be sent before a reset that may be slow
     RELEASED = 7  # its lease has ended, or its env has failed
 
@@ -79,6 +79,8 @@ class Instance:
         self.history = History(lease.position, count_open_rows(lease.log[-1]) if lease.log else 0)
         self.replay: ReplayLog | None = None  # while it repeats the steps of a lost env
         self.reset_task: int | None = None  # the task of its last reset, for the message if the env rejects it
+        self.built_at = lease.position.step  # the first step that its present env object has made or repeated
+        self.reset_after_build: Reset | None = None  # while it is recycled
 
     def attach(self, writer: TimestepWriter) -> None:
         """Called when its env has been built."""
@@ -115,6 +117,7 @@ class Instance:
     def start_replay(self) -> None:
         self.replay = ReplayLog(self.lease.log, [buffer.layouts for buffer in self.writer.buffers])
         self.writer.step, self.writer.episode_quota = self.lease.position.seeded_at, None
+        self.built_at = self.writer.step
 
     def end_replay(self) -> None:
         self.replay, self.writer.late_rewards = None, 0  # those were counted the first time
@@ -128,6 +131,18 @@ class Instance:
         history.inexact_reason = inexact_reason or history.inexact_reason
         self.writer.restart(history.position)
 
+    @property
+    def _seed_due(self) -> bool:
+        """Whether the next reset is a seeded one."""
+        seeded_at, writer = self.history.seeded_at, self.writer
+        due = seeded_at < 0 or writer.step - seeded_at >= self._spec.reseed_steps
+        return due and len(writer.needs_reset) == self._spec.instance_size
+
+    @property
+    def recycling_due(self) -> bool:
+        """After a seeded reset a fresh env is the same as a used one, so only then can one replace the other."""
+        return 0 < self._spec.recycle_steps <= self.writer.step - self.built_at and self._seed_due
+
     def next_reset(self) -> Reset:
         """Numbers the next episode of each sub-env that needs one, chooses its task, and logs the reset."""
         writer, history, order = self.writer, self.history, self.quota.order
@@ -136,9 +151,7 @@ class Instance:
             index = writer.tasks[sub_env] = self.quota.task_index(sub_env)
             episodes.append(int(writer.episodes[sub_env]) + 1)
             tasks.append(index if order.tasks_name else order.tasks[index] if order.tasks else None)
-        seed_due = history.seeded_at < 0 or writer.step - history.seeded_at >= self._spec.reseed_steps
-        seeded = seed_due and len(sub_envs) == self._spec.instance_size
-        if seeded:
+        if seeded := self._seed_due:
             history.resets.clear()
         history.resets.append(Reset(writer.step, seeded, sub_envs, tuple(episodes), tuple(tasks)))
         return history.resets[-1]

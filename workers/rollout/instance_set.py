@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rollmq.schemas.errors import UsageError
 from rollmq.schemas.fingerprint import listed
 from rollmq.schemas.rows import policy_layouts
-from rollmq.schemas.wire.messages import Failure
+from rollmq.schemas.wire.messages import Failure, Restore
 from rollmq.schemas.wire.orders import Lease
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import EnvSpec
@@ -19,7 +20,7 @@ from rollmq.workers.rollout.buffer import RolloutBuffer
 from rollmq.workers.rollout.buffer_view import BufferView
 from rollmq.workers.rollout.instance import RESTING, WORKING, Instance, State
 from rollmq.workers.rollout.timestep_writers import WRITERS
-from rollmq.workers.supervision.watchdog import BUILD
+from rollmq.workers.supervision.watchdog import BUILD, RESET
 
 log = logging.getLogger("rollmq")
 
@@ -31,7 +32,8 @@ class InstanceSet(LeasedEnvs):
         self.by_slot: dict[int, Instance] = {}
         self._by_state: list[dict[Instance, None]] = [{} for _ in State]  # each in the order of entering the state
         self._new_failures: list[tuple[Instance, EnvFailure]] = []
-        self._warned_of_counters = False
+        self._warned_of_counters = self._warned_of_age = False
+        self.inexact_causes: tuple[str, ...] = ()
 
     @property
     def building(self) -> bool:
@@ -69,6 +71,11 @@ class InstanceSet(LeasedEnvs):
             self._pool.submit(BUILD, [(instance, None)])
 
     def finish_build(self, instance: Instance, env_spec: EnvSpec) -> None:
+        if instance.reset_after_build:
+            self._finish_recycling(instance, env_spec)
+            return
+        if self._spec.recycle_steps:
+            _refuse_to_recycle(env_spec)
         if self.env_spec is None:
             self.buffers = [RolloutBuffer(layouts) for layouts in policy_layouts(env_spec.spaces, self._spec)]
         self._check_built(env_spec)
@@ -82,6 +89,45 @@ class InstanceSet(LeasedEnvs):
             )
         self.move(instance, State.BUILT)
         self._note_ready(instance.lease.token)
+
+    def recycle(self, instance: Instance) -> None:
+        """Builds its env anew, and then makes the seeded reset that is due."""
+        instance.reset_after_build, instance.built_at = instance.next_reset(), instance.writer.step
+        self.move(instance, State.RESETTING)
+        self.close_for_rebuild(instance.slot)
+        self._pool.submit(BUILD, [(instance, None)])
+
+    def _finish_recycling(self, instance: Instance, env_spec: EnvSpec) -> None:
+        assert instance.reset_after_build
+        self._check_built(env_spec)
+        if env_spec.counters:
+            names = listed([f"self.{name}" for name in env_spec.counters])
+            self.inexact_causes = (f"the env counts {names} across its episodes, and --recycle-steps set that back",)
+        reset, instance.reset_after_build = instance.reset_after_build, None
+        self._pool.submit(RESET, [(instance, instance.start_reset(reset))])
+
+    def warn_of_overdue_recycling(self, instances: Sequence[Instance]) -> None:
+        """An env that never comes to a seeded reset is never recycled."""
+        spec = self._spec
+        if not spec.recycle_steps or self._warned_of_age:
+            return
+        for instance in instances:
+            if (age := instance.writer.step - instance.built_at) > 3 * max(spec.recycle_steps, spec.reseed_steps):
+                self._warned_of_age = True
+                together = " of all its sub-envs together" * (spec.instance_size > 1)
+                log.warning(
+                    "The env of slot %d has made %s steps in spite of --recycle-steps, which waits for a reset%s. "
+                    "Bring one about with %s",
+                    *(instance.slot, f"{age:,}", together, "a flush" if together else "--max-episode-steps"),
+                )
+                return
+
+    def _restores(self) -> list[Restore]:
+        return [
+            Restore(one.slot, one.writer.step - one.built_at, one.history.position.step - one.built_at)
+            for one in self.having(*WORKING)
+            if one.replay
+        ]
 
     def drop(self, slots: list[int]) -> None:
         self._release(slots)
@@ -146,6 +192,16 @@ class InstanceSet(LeasedEnvs):
                 self.drop([instance.slot])
                 self.failures[instance.slot] = report
         return bool(unusable)
+
+
+def _refuse_to_recycle(env_spec: EnvSpec) -> None:
+    if not env_spec.seedable:
+        raise UsageError("it cannot be seeded again, so a new copy would change the run. Leave out --recycle-steps")
+    if env_spec.normalisers:
+        raise UsageError(
+            f"a new copy would lose the statistics of its {' and '.join(env_spec.normalisers)}. Leave out that "
+            "wrapper, as rollmq normalises by itself, or leave out --recycle-steps"
+        )
 
 
 def _report(instance: Instance, failure: EnvFailure) -> Failure:

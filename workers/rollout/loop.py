@@ -112,7 +112,8 @@ class Rollout:
         leases.check()
 
     def _inspect_envs(self, order: Order) -> None:
-        self.inexact_causes, refusal = self._pool.inspect(order.tasks)
+        causes, refusal = self._pool.inspect(order.tasks)
+        self.inexact_causes = causes + self.leases.inexact_causes
         for instance in self.leases.built() if refusal else ():
             self.leases.fail(instance, EnvFailure("invalid", refusal, step=instance.writer.step))
 
@@ -219,6 +220,8 @@ class Rollout:
         elif self._streams and instance.uncut_steps and not isinstance(self._pool, InlinePool):
             # Its rows are sent first, because they could go stale during a slow reset.
             self.leases.move(instance, State.AWAITING_CUT)
+        elif instance.recycling_due:
+            self.leases.recycle(instance)
         else:
             self._reset(instance, instance.next_reset())
 
@@ -252,6 +255,7 @@ class Rollout:
                 leaves = zip(*(actions[policy] for actions in logged.values()), strict=True)
                 joined.append([np.concatenate(parts) for parts in leaves])
                 buffer.set_actions(writers[0].gather(writers, policy), joined[-1])
+            self.leases.replayed_steps += len(logged)
             self._send(list(logged), joined)
 
     def _finish_replay(self, instance: Instance, difference: str = "") -> None:
@@ -289,6 +293,7 @@ class Rollout:
         if replaying := [instance for instance in candidates if instance.replay]:
             replay_recovery.retire_replayed_timesteps(self.leases, replaying)
         due = [instance for instance in candidates if instance.uncut_steps and not instance.replay]
+        self.leases.warn_of_overdue_recycling(due)
         parts, groups = min(len(due), self._buffered_bytes // PART_BYTES + 1), []
         for index in range(parts):
             part = due[index * len(due) // parts : (index + 1) * len(due) // parts]

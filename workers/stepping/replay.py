@@ -13,6 +13,10 @@ from rollmq.workers.supervision.watchdog import ACCESS, BUILD, RESET, STEP
 POOL_CALLS = {"reset": RESET, "step": STEP, "autostep": STEP, "access": ACCESS}
 
 
+def count_steps(replay: Replay) -> int:
+    return sum(POOL_CALLS[entry.kind] == STEP for episode in replay.episodes for entry in episode.entries)
+
+
 def repeat(replay: Replay, answer: Answer, env_spec: EnvSpec) -> Generator[tuple[int, Any], Any, Answer | EnvFailure]:
     """Yields calls for the pool, and is sent their results.
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from rollmq.schemas.errors import Error
 from rollmq.schemas.wire import step_messages
-from rollmq.schemas.wire.messages import MAX_MESSAGE_BYTES, Failure
+from rollmq.schemas.wire.messages import MAX_MESSAGE_BYTES, Failure, Restore
 from rollmq.schemas.wire.orders import Lease
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.step_messages import Answer, Reply, Request
 from rollmq.workers.envs.handle import EnvFailure, failure_of
 from rollmq.workers.envs.pools import Pool
 from rollmq.workers.leased_envs import LeasedEnvs
-from rollmq.workers.stepping.replay import POOL_CALLS, repeat
+from rollmq.workers.stepping.replay import POOL_CALLS, count_steps, repeat
 from rollmq.workers.supervision.watchdog import BUILD, STEP
 
 
@@ -25,6 +25,8 @@ class _Env:
     step: int
     used: bool = False
     replay: Generator[tuple[int, Any], Any, Answer | EnvFailure] | None = None
+    replayed: int = 0  # steps, of `to_replay`
+    to_replay: int = 0
 
 
 class StepServer(LeasedEnvs):
@@ -75,6 +77,9 @@ class StepServer(LeasedEnvs):
         for env in list(self._envs.values()) if refusal else ():
             self._fail(env, EnvFailure("invalid", refusal))
 
+    def _restores(self) -> list[Restore]:
+        return [Restore(env.slot, env.replayed, env.to_replay) for env in self._owing if env.replay and env.to_replay]
+
     def _fail(self, env: _Env, failure: EnvFailure) -> None:
         self.drop([env.slot])
         step = env.step + env.used
@@ -102,9 +107,10 @@ class StepServer(LeasedEnvs):
     def _restore(self, env: _Env, argument: bytes) -> None:
         assert self.env_spec
         replay = step_messages.decode_replay(argument)
-        if env.used:  # by a replay that differed
-            self._pool.close([env.slot])
+        if env.used:  # by a replay that differed, or it is being recycled
+            self.close_for_rebuild(env.slot)
         env.step, env.replay = replay.step, repeat(replay, Answer(env.slot, env.token, []), self.env_spec)
+        env.replayed, env.to_replay = 0, count_steps(replay)
         call, first = next(env.replay)
         self._pool.submit(call, [(env, first)])
 
@@ -125,6 +131,8 @@ class StepServer(LeasedEnvs):
 
     def _take_result(self, call: int, env: _Env, result: Any) -> EnvFailure | None:
         if env.replay:
+            env.replayed += call == STEP
+            self.replayed_steps += call == STEP
             try:
                 next_call, argument = env.replay.send(result)
                 self._pool.submit(next_call, [(env, argument)])

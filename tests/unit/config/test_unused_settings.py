@@ -60,6 +60,9 @@ CASES = [
     (TrainSettings, {"env_concurrency": "threads"}, CLIENTS, BESIDE),
     (TrainSettings, {"no_replay": True}, CLIENTS, BESIDE),
     (TrainSettings, {"reseed_steps": 5}, CLIENTS, {"no_replay": True}),  # it still seeds the resets
+    (TrainSettings, {"recycle_steps": 2000}, CLIENTS, {"no_replay": True}),
+    (TrainSettings, {"recycle_steps": 200}, {}, {"reseed_steps": 200}),
+    (EvalSettings, {"recycle_steps": 2000}, {"video": "a.mp4"}, {}),
     (TrainSettings, {"allow_other_code": True}, CLIENTS, {}),
     (TrainSettings, {"env_args": {"a": 1}}, FILE, CLIENTS),
     (TrainSettings, {"envs_per_instance": 2}, FILE, CLIENTS),
