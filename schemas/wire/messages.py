@@ -55,6 +55,7 @@ class Assignment(Struct, frozen=True, tag="plan"):
     credit: int = 0  # in a stream, the steps that it may make beyond those of the messages `received`
     credit_from: int = 0  # the order that it must have before it spends that
     evaluates: bool = False  # its supervisor is to run a second process beside it, for the run's evaluation
+    awaited_clients: tuple[str, ...] = ()  # a gateway sends their steps whatever its credit
 
 
 class Identity(Struct, frozen=True):

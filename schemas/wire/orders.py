@@ -112,6 +112,20 @@ class Lease(Struct, frozen=True):
     no_log: str = ""  # why there is no log, where one is needed
 
 
+class ClientNote(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Whose steps a gateway's fragment has. The numbers are those of the client's events, from protocol 2 on."""
+
+    client: Annotated[str, Meta(min_length=1, max_length=200)]
+    name: Annotated[str, Meta(max_length=200)] = ""  # for people
+    versions: tuple[int, ...] = ()  # of its steps that are still to come
+    rows: tuple[Whole, ...] = ()  # the `act` of each row
+    events: tuple[tuple[Whole, Whole], ...] = ()  # the ranges of all that this fragment accounts for
+    # The first event of each thing that the fragment's fields of these names count.
+    dropped: tuple[Whole, ...] = ()
+    late_rewards: tuple[Whole, ...] = ()
+    expired: tuple[Whole, ...] = ()
+
+
 class Fragment(Struct, frozen=True, array_like=True, gc=False):
     """The steps of one instance from `start` up to `end.step`, all of one order."""
 
@@ -125,6 +139,7 @@ class Fragment(Struct, frozen=True, array_like=True, gc=False):
     late_rewards: Whole = 0  # rewards for agents that had left
     inexact_reason: str = ""  # why it does not continue the instance's history exactly
     expired: Whole = 0  # external episodes that were abandoned
+    client: ClientNote | None = None
 
     @property
     def external(self) -> bool:

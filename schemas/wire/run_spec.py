@@ -68,6 +68,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     info_keys: tuple[str, ...] = ()
     agent_policies: dict[str, str] = {}
     pause: bool = False  # external simulators wait for each new version
+    pace_clients: bool = False  # they wait whenever they are a batch ahead of the learner
+    knows_clients: bool = False  # the learner takes a step only once, though a client sends it to two gateways
     episode_timeout: float = DEFAULT_EPISODE_TIMEOUT
     compress: Compression = "none"
     rank: Whole = 0  # of the learner's processes, each of which has its own share of the slots
