@@ -83,6 +83,10 @@ class Session(ABC):
     def evaluates(self) -> bool:
         return self._assignment.evaluates
 
+    @property
+    def awaited_clients(self) -> tuple[str, ...]:
+        return self._assignment.awaited_clients
+
     def report(self, now: float, leaving: bool = False, urgent: bool = False) -> Report | None:
         """One at once when there is news, and otherwise one for each heartbeat."""
         leases, assignment = self.leases, self._assignment

@@ -182,11 +182,18 @@ class Service:
     def _heartbeat(self) -> float:
         return self._worker.session.run_state.heartbeat if self._worker.session else HEARTBEAT_SECONDS
 
+    @property
+    def _idle_seconds(self) -> float:
+        """A gateway's server cannot end a wait for Redis, so that is short while the learner waits for a client."""
+        return STREAM_LISTEN_SECONDS if self._gateway and self._gateway.awaited else min(self._heartbeat / 2, 2.0)
+
     def _work_and_listen(self) -> None:
         session, seconds, worked = self._worker.session, LISTEN_SECONDS, False
         if isinstance(session, OrderSession):
             seconds = STREAM_LISTEN_SECONDS if session.streaming else LISTEN_SECONDS
+            self._tell_gateway(session)
             worked = session.work(seconds, time.monotonic)
+            self._tell_gateway(session)
             self._send(session)
         elif isinstance(session, StepSession):
             requests = session.requests
@@ -200,7 +207,7 @@ class Service:
             if session and (report := session.report(time.monotonic())):
                 self._control.report(report)
             if not worked or time.monotonic() - self._listened_at >= seconds:
-                self._listen(0 if worked else min(self._heartbeat / 2, 2.0))
+                self._listen(0 if worked else self._idle_seconds)
             self._redis_problem = ""
         except RedisDown as error:
             self._redis_problem = f" (Redis does not answer: {error})"
@@ -208,6 +215,10 @@ class Service:
             time.sleep(0 if worked else 0.1)
             # Steps need no Redis, so one that hangs may take only a small part of their time.
             self._redis_rests_until = time.monotonic() + 10 * (time.monotonic() - started)
+
+    def _tell_gateway(self, session: Session) -> None:
+        if self._gateway:
+            self._gateway.follow(session.run_state.incarnation, session.outbox, session.awaited_clients)
 
     def _answer_requests(self, session: StepSession) -> bool:
         """For a while, or until the learner should hear of a build or a failure. False if it holds no env."""

@@ -21,11 +21,23 @@ def parse_address(address: str, what: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def open_listener(address: str, flag: str, guarded: bool = True) -> socket.socket:
-    """A listening socket. A `guarded` one may face the network only if there is a token."""
-    host, port = parse_address(address, flag)
-    if guarded and not token() and not is_loopback(host, flag):
+def check_exposure(address: str, flag: str, insecure: bool = False, token_in_clear: bool = False) -> None:
+    """A port may face the network if there is a token, and callers need not send that unencrypted."""
+    host, _ = parse_address(address, flag)
+    if insecure or (token() and not token_in_clear) or is_loopback(host, flag):
+        return
+    if not token():
         raise UsageError(f"{flag} {address} faces the network. Set the environment variable {TOKEN} to a secret.")
+    raise UsageError(
+        f"{flag} {address} faces the network, and callers would send the token unencrypted. Add --tls-cert FILE, "
+        "such as the server.pem of `rollmq keygen DIR`. Behind a TLS proxy, or on a trusted network, add --insecure."
+    )
+
+
+def open_listener(address: str, flag: str, guarded: bool = True, token_in_clear: bool = False) -> socket.socket:
+    """A listening socket. A `guarded` one must pass `check_exposure`."""
+    check_exposure(address, flag, not guarded, token_in_clear)
+    host, port = parse_address(address, flag)
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -98,7 +98,7 @@ class BatchWarnings:
             if 2 * self._external_kept < self._external_made:
                 log.warning(
                     "Only %d of %d steps from external simulators were fresh enough to use. Raise --batch-steps, "
-                    "run fewer workers beside them, or stream with a higher --max-lag",
+                    "run fewer workers beside them, stream with a higher --max-lag, or pass --pace-clients",
                     self._external_kept,
                     self._external_made,
                 )

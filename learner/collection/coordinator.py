@@ -3,6 +3,9 @@
 import itertools
 import math
 
+from msgspec.structs import replace
+
+from rollmq.learner.collection.clients.table import ClientTable
 from rollmq.learner.collection.fleet.exactness import Exactness
 from rollmq.learner.collection.fleet.failures import FailureHandler
 from rollmq.learner.collection.fleet.leases import LeaseTable
@@ -34,15 +37,17 @@ class Coordinator:
     def __init__(
         self, learner: LearnerIdentity, settings: SamplingSettings, progress: SamplerProgress, spaces: EnvSpaces | None
     ) -> None:
-        self.incarnation, self.settings, self.spec = learner.incarnation, settings, settings.spec()
+        self.incarnation, self.settings = learner.incarnation, settings
+        self.spec = replace(settings.spec(), knows_clients=settings.external)
         self.notices: Notices = []  # for the user, and for the run's lasting events
         self.closed = False
         self._counter = itertools.count(1)  # of revisions and tokens
         self.profiler = Profiler()
+        self.clients = ClientTable(self.spec.client_wait, self.spec.pace_clients, self.notices)
         self.order_tracker = (
             StepTracker(self.spec, self.incarnation)
             if self.spec.stepped
-            else OrderTracker(self.spec, progress.snapshot, replay=not settings.no_replay)
+            else OrderTracker(self.spec, progress.snapshot, not settings.no_replay, self.clients)
         )
         self.leases = LeaseTable(self.spec, self.order_tracker, self._counter)
         self.exactness = Exactness(learner.fingerprint, progress, settings.allow_other_code, self.notices)
@@ -55,6 +60,7 @@ class Coordinator:
         self._run_state_sent_at = -math.inf
         self._first_order, self._last_order = 0, -1
         self._last_order_flushed = False
+        self._awaited_clients: tuple[str, ...] = ()  # as the gateways were last told
 
     # From the sampler.
 
@@ -96,7 +102,7 @@ class Coordinator:
 
     def accept(self, frames: Frames, now: float) -> None:
         """Takes a data message."""
-        self._now = now
+        self._now = self.clients.now = now
         if self._ingest.accept(frames, now):
             self.failures.note_progress()
 
@@ -114,6 +120,9 @@ class Coordinator:
         self._assign(membership.unbalanced)
         if isinstance(self.order_tracker, StepTracker):
             self.order_tracker.give_routes(membership)
+        self.clients.now = now
+        if self.clients.awaited:
+            self.order_tracker.fill_from_backlog()  # the wait may be over
         if self.order_tracker.stream:
             self._give_credit(self.order_tracker.stream)
         outgoing: list[ToWorker] = [
@@ -142,8 +151,11 @@ class Coordinator:
         ahead = min(order.stream, most_ahead) if order.max_lag and not self._last_order_flushed else 0
         workers = [worker for worker in self.membership.workers.values() if not worker.is_gateway]
         credit_workers(workers, order.stream, missing, spare=ahead - backlog)
-        room = 0 if self.spec.pause else min(most_ahead, MAX_EXTERNAL_STEPS) - backlog
-        credit_gateways(self.membership.gateways, missing, room)
+        room = 0 if self.spec.pause else ahead if self.spec.pace_clients else min(most_ahead, MAX_EXTERNAL_STEPS)
+        credit_gateways(
+            self.membership.gateways, missing, room - backlog, self.clients.awaited != self._awaited_clients
+        )
+        self._awaited_clients = self.clients.awaited
 
     @property
     def _heartbeat(self) -> float:
@@ -182,4 +194,5 @@ class Coordinator:
             # The assignment may arrive before the run state that has the new weights.
             credit_from=self._last_order if self.order_tracker.stream else 0,
             evaluates=worker.evaluates,
+            awaited_clients=self.clients.awaited if worker.is_gateway else (),
         )

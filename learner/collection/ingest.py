@@ -40,6 +40,7 @@ class Ingest:
         worker.note_arrival(message.number, now)
         worker.unacknowledged_bytes += sum(map(len, frames))
         worker.needs_assignment |= worker.unacknowledged_bytes >= CREDIT_BYTES // 4
+        worker.needs_assignment |= worker.is_gateway  # whose clients keep their events until it hears
         if not worker.admitted or not any(worker.holds(one.slot, one.token) for one in message.fragments):
             return False
         try:
@@ -92,3 +93,4 @@ class Ingest:
                 if reason := fragment.inexact_reason:
                     self._membership.notices.append(f"An episode was cut, and the run is no longer bit-exact: {reason}")
             starts = stops
+        self._order_tracker.fill_from_backlog()

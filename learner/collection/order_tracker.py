@@ -1,6 +1,5 @@
 """The run's history as the learner knows it: where each instance stands, and what each open order still lacks."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +8,9 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from rollmq.learner.collection.clients.backlog import Backlog
+from rollmq.learner.collection.clients.repeats import without_repeats
+from rollmq.learner.collection.clients.table import Client, ClientTable
 from rollmq.learner.collection.snapshot import DropCounters, SlotHistory, Snapshot
 from rollmq.schemas.errors import ProtocolError
 from rollmq.schemas.rows import Rows
@@ -65,6 +67,11 @@ class _Arrival(NamedTuple):
     fragment: Fragment
     row_range: RowRange
     history: SlotHistory | None  # after it; a gateway has none
+    client: Client | None = None
+
+    @property
+    def source(self) -> str:
+        return self.client.key if self.client else ""
 
 
 @dataclass(frozen=True)
@@ -83,16 +90,18 @@ class _OpenOrder:
     ends: dict[int, SlotHistory] = field(default_factory=dict)
     drops: DropCounters = field(default_factory=DropCounters)
     fresh_steps: int = 0
+    served: dict[str, int] = field(default_factory=dict)  # of those, by their source
 
 
 class OrderTracker:
-    def __init__(self, spec: RunSpec, snapshot: Snapshot, replay: bool) -> None:
+    def __init__(self, spec: RunSpec, snapshot: Snapshot, replay: bool, clients: ClientTable | None = None) -> None:
+        self.clients = clients or ClientTable()
         self._spec, self._replay = spec, replay
         self._log_bytes = max_log_bytes(spec)
         self._open: dict[int, _OpenOrder] = {}
         self.finished: list[FinishedOrder] = []
         self.stream: Order | None = None  # the last order, if it is a stream's: it stands even when its batch is full
-        self._backlog: deque[_Arrival] = deque()
+        self._backlog: Backlog[_Arrival] = Backlog()
         self.backlog_steps = 0
         self.advances = 0  # it rises whenever an open order lacks less
         self.full_log = ""  # says which replay log was the first to pass its limit
@@ -107,7 +116,7 @@ class OrderTracker:
     @property
     def missing_steps(self) -> int:
         """Of the batch that a stream is filling."""
-        return sum(open_order.order.stream - open_order.fresh_steps for open_order in self._open.values())
+        return sum(max(one.order.stream - one.fresh_steps, 0) for one in self._open.values())
 
     @property
     def awaited(self) -> set[int]:
@@ -139,13 +148,18 @@ class OrderTracker:
         owing = {slot for slot in self.histories if order.stream or order.quota(slot, self._spec.slots)}
         self._open[order.number], self.stream = _OpenOrder(order, owing), order if order.stream else None
         self._external = self.snapshot.drops.external_steps, []
-        self._fill_from_backlog()
+        self.clients.settle_batch()
+        self.fill_from_backlog()
 
     def rewind(self, snapshot: Snapshot) -> None:
         """Withdraws all that came after `snapshot`. External simulators cannot go back, so their rows queue again."""
         before, taken = self._external
-        arrivals = [*(taken if before == snapshot.drops.external_steps else ()), *self._backlog]
-        self._backlog = deque(arrival for arrival in arrivals if arrival.fragment.external)
+        if withdrawn := before == snapshot.drops.external_steps:
+            self.clients.withdraw_batch()
+        arrivals, self._backlog = [*(taken if withdrawn else ()), *self._backlog], Backlog()
+        for arrival in arrivals:
+            if arrival.fragment.external:
+                self._backlog.append(arrival.source, arrival)
         self._open.clear()
         self.finished.clear()
         self.stream, self.backlog_steps = None, sum(arrival.row_range.size for arrival in self._backlog)
@@ -167,12 +181,11 @@ class OrderTracker:
         )
 
     def add(self, fragment: Fragment, row_range: RowRange) -> None:
+        """In a stream it only queues. Call `fill_from_backlog` after a message's last fragment."""
         slot, end = fragment.slot, fragment.end
         if fragment.external:
-            if end.step - fragment.start != row_range.size:
-                raise ProtocolError("a gateway's fragment does not have a row for each step")
-            if self.stream:
-                self._queue(_Arrival(fragment, row_range, None))
+            if self.stream and (arrival := self._from_gateway(fragment, row_range)):
+                self._queue(arrival)
             return
         history = self.histories[slot]
         open_order = next((open_order for open_order in self._open.values() if slot in open_order.owing), None)
@@ -194,34 +207,70 @@ class OrderTracker:
                 if not open_order.owing:
                     self._close_finished()
 
-    def _queue(self, arrival: _Arrival) -> None:
-        self._backlog.append(arrival)
-        self.backlog_steps += self._spec.steps_in(arrival.fragment)
-        self._fill_from_backlog()
+    def _from_gateway(self, fragment: Fragment, row_range: RowRange) -> _Arrival | None:
+        """None if it only says which steps are to come."""
+        if fragment.end.step - fragment.start != row_range.size:
+            raise ProtocolError("a gateway's fragment does not have a row for each step")
+        if not fragment.client:  # a gateway of an earlier release
+            return _Arrival(fragment, row_range, None)
+        client = self.clients.hear(fragment.client)
+        fragment, others = without_repeats(fragment, client.seen, row_range.rows, row_range.starts)
+        if others is not None:
+            row_range = RowRange(fragment.slot, others, [0] * len(others), fragment.rows)
+        if not (row_range.size or fragment.dropped or fragment.late_rewards or fragment.expired):
+            return None
+        return _Arrival(fragment, row_range, None, client)
 
-    def _fill_from_backlog(self) -> None:
-        """Fills a stream's batch with whole fragments, oldest first, so that its snapshot lies between fragments."""
-        while self._backlog and self._open:
-            (open_order,), arrival = self._open.values(), self._backlog.popleft()
-            fragment, row_range, history = arrival
-            order, steps = open_order.order, self._spec.steps_in(fragment)
-            self.backlog_steps -= steps
-            if history:
-                open_order.ends[fragment.slot] = history
-            else:
-                self._external[1].append(arrival)
-            _count_drops(open_order, fragment)
-            if fragment.end.flush_epoch != order.flush_epoch:
-                open_order.drops = open_order.drops.plus(DropCounters(dropped_rows=row_range.size))
-                continue
-            open_order.ranges.append(row_range)
-            if row_range.size:
-                steps = steps * row_range.rows_since(order.version - order.max_lag) // row_range.size
-            open_order.fresh_steps += steps
-            self.advances += steps
-            if open_order.fresh_steps >= order.stream:
+    def _queue(self, arrival: _Arrival) -> None:
+        self._backlog.append(arrival.source, arrival)
+        self.backlog_steps += self._spec.steps_in(arrival.fragment)
+
+    def fill_from_backlog(self) -> None:
+        """Fills a stream's batch with whole fragments, so that its snapshot lies between fragments."""
+        while self.stream and self._open:
+            (open_order,) = self._open.values()
+            is_full = open_order.fresh_steps >= open_order.order.stream
+            if is_full and not self._hold(open_order):
                 open_order.owing.clear()
                 self._close_finished()
+            elif arrival := self._backlog.pop(open_order.served, self.clients.awaited if is_full else None):
+                self._take(open_order, arrival)
+            else:
+                return
+
+    def _hold(self, open_order: _OpenOrder) -> bool:
+        order = open_order.order
+        oldest = order.version - order.max_lag
+
+        def has_queued(client: str) -> bool:
+            ranges = (arrival.row_range for arrival in self._backlog.of(client))
+            return any(rows.rows_since(oldest) > rows.rows_since(oldest + 1) for rows in ranges)
+
+        return self.clients.hold(order, has_queued, may_grow=open_order.fresh_steps < 2 * order.stream)
+
+    def _take(self, open_order: _OpenOrder, arrival: _Arrival) -> None:
+        fragment, row_range, history, client = arrival
+        order, steps = open_order.order, self._spec.steps_in(fragment)
+        self.backlog_steps -= steps
+        if history:
+            open_order.ends[fragment.slot] = history
+        else:
+            self._external[1].append(arrival)
+        _count_drops(open_order, fragment)
+        if fragment.end.flush_epoch != order.flush_epoch:
+            open_order.drops = open_order.drops.plus(DropCounters(dropped_rows=row_range.size))
+            if client:
+                self.clients.count(client, used=0, stale=0, discarded=fragment.dropped + steps)
+            return
+        open_order.ranges.append(row_range)
+        fresh = steps
+        if row_range.size:
+            fresh = steps * row_range.rows_since(order.version - order.max_lag) // row_range.size
+        open_order.fresh_steps += fresh
+        open_order.served[arrival.source] = open_order.served.get(arrival.source, 0) + fresh
+        self.advances += fresh
+        if client:
+            self.clients.count(client, used=fresh, stale=steps - fresh, discarded=fragment.dropped)
 
     def _close_finished(self) -> None:
         while self._open and not self.awaited:

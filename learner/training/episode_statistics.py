@@ -13,8 +13,10 @@ from rollmq.learner.returns import running_returns
 from rollmq.schemas.batch import Batch, layouts_of, rows_of, with_stale_rows
 from rollmq.schemas.rows import Rows
 from rollmq.schemas.wire.episode_values import EPISODE_VALUES, SUCCESS, UNREPORTED, EpisodeKey
+from rollmq.schemas.wire.orders import SLOT_BLOCK
 
 WINDOW = 100
+_STEPS = "steps of "  # begins the keys of `running` that count an episode's rows
 
 # Of the episodes under way: the sum of a key's values, the number of those values, and the number of steps looked at.
 RunningSums = tuple[dict[str, float], dict[str, float], dict[str, float]]
@@ -48,10 +50,21 @@ def finished_episodes(
 ) -> Episodes:
     """Those that end in this batch. `running` has the returns so far of the others. It and the sums are updated."""
     batch = with_stale_rows(batch)  # an episode's return needs all its rows
-    ends = rows_of(batch).episode_ends
+    ends = _whole_episodes(rows_of(batch), running)
     returns = running_returns(rows_of(batch), 1.0, running)
     info = _info_of_episodes(batch, ends, running_sums or {})
     return Episodes(returns[ends].tolist(), (batch["t"][ends] + 1).tolist(), batch["task"][ends].tolist(), info)
+
+
+def _whole_episodes(rows: Rows, running: dict[str, float]) -> np.ndarray:
+    """The ends of those whose rows have all come to one slot. A client's may move to another gateway, or overflow."""
+    ends, slots = rows.episode_ends, rows.columns["slot"]
+    if not len(rows) or slots.max() < SLOT_BLOCK:
+        return ends
+    counted = {key.removeprefix(_STEPS): running.pop(key) for key in list(running) if key.startswith(_STEPS)}
+    steps = running_returns(replace(rows, columns=rows.columns | {"reward": np.ones(len(rows))}), 1.0, counted)
+    running |= {_STEPS + key: count for key, count in counted.items()}
+    return ends[(slots[ends] < SLOT_BLOCK) | (steps[ends] == rows.columns["t"][ends] + 1)]
 
 
 def _info_of_episodes(

@@ -4,7 +4,9 @@ import base64
 import contextlib
 import itertools
 import math
+import os
 import secrets
+import socket
 import threading
 import time
 from collections import OrderedDict
@@ -17,7 +19,7 @@ import numpy as np
 from rollmq._client.connection import GatewayConnection
 from rollmq._client.request_queue import Posted, RequestQueue
 from rollmq.brokers.security import listeners
-from rollmq.schemas.errors import Error, SpaceError, UsageError, sentence
+from rollmq.schemas.errors import Error, SpaceError, Timeout, UsageError, sentence
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import DEFAULT_ADDRESS
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
@@ -32,6 +34,7 @@ from rollmq.workers.inference.onnx_network import OnnxNetwork
 from rollmq.workers.inference.request_runner import RequestRunner
 
 SEND_EVENTS, SEND_SECONDS = 128, 0.1  # what needs no answer is sent when there is this much, or it is this old
+CLOSE_SECONDS = 2.0
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +51,7 @@ class _Episode:
 class _Policies(NamedTuple):
     """Those of one version from one gateway."""
 
-    gateway: str
+    session: str
     version: int
     runners: list[list[RequestRunner]]  # by policy, and then by task
 
@@ -58,6 +61,7 @@ class Client:
 
     With `inference="client"` the policy is fetched as it changes, and runs here. `timeout` bounds each call, which
     meanwhile connects again as often as need be. `token` defaults to the environment variable ROLLMQ_TOKEN.
+    `name` is what `rollmq status` calls this client, by default its host and process id.
     """
 
     def __init__(
@@ -67,17 +71,22 @@ class Client:
         inference: str = "server",
         timeout: float = 60.0,
         token: str | None = None,
+        name: str | None = None,
     ) -> None:
         if inference not in ("server", "client"):
             raise UsageError(f'`inference` is "server" or "client", not {inference!r}.')
         if not (isinstance(timeout, int | float) and 0 < timeout <= 1e9):
             raise UsageError(f"`timeout` is a number of seconds above 0, not {timeout!r}.")
+        name = f"{socket.gethostname():.80}/{os.getpid()}" if name is None else name
+        if not (isinstance(name, str) and len(name) <= client_protocol.MAX_NAME and name.isprintable()):
+            raise UsageError(f"`name` is text of at most {client_protocol.MAX_NAME} characters, not {name!r:.60}.")
         self._episodes: OrderedDict[str, _Episode] = OrderedDict()  # the one longest unused first
         self._lock, self._ids, self._rng = threading.RLock(), itertools.count(), np.random.default_rng()
         self._local, self._closed, self._paused_seconds = inference == "client", False, 0.0
+        self._chose_at = math.inf
         token = listeners.token() if token is None else token
-        hello = client_protocol.Hello(client_protocol.PROTOCOL, secrets.token_hex(16), token)
-        self._requests = RequestQueue(GatewayConnection(address, hello), timeout, self._restarts)
+        hello = client_protocol.Hello(client_protocol.PROTOCOL, secrets.token_hex(16), name=name)
+        self._requests = RequestQueue(GatewayConnection(address, token), hello, timeout)
         self._requests.on_result = self._note
         welcome = self._requests.welcome
         self._spaces = read_spaces(welcome["spaces"])
@@ -146,7 +155,13 @@ class Client:
         seen = {agent: self._read_obs(agent, obs, (masks or {}).get(agent)) for agent, obs in observations.items()}
         if self._local:
             self._send_if_due()
-            return self._choose(episode, state, seen)
+            is_slow = time.monotonic() - self._chose_at >= SEND_SECONDS
+            chosen = self._choose(episode, state, seen)
+            if is_slow:  # the learner waits only for steps of which it has heard
+                with contextlib.suppress(Timeout):
+                    self._requests.wait(seconds=SEND_SECONDS)
+            self._chose_at = time.monotonic()
+            return chosen
         results = self._ask(state, {agent: self._act(episode, agent, *parts) for agent, parts in seen.items()})
         actions = {}
         for (agent, (policy, *_)), result in zip(seen.items(), results, strict=True):
@@ -200,12 +215,11 @@ class Client:
         self._update_policy()
 
     def close(self) -> None:
-        """Tries for two seconds to send what is queued. Episodes that are still running expire."""
+        """Tries for two seconds to get its finished steps to the learner. Episodes that are still running expire."""
         if not self._closed:
             self._closed = True
             with contextlib.closing(self._requests), contextlib.suppress(Error):
-                if self._requests.queued:
-                    self._requests.wait(seconds=2.0)
+                self._requests.drain(CLOSE_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -239,18 +253,13 @@ class Client:
         while self._episodes and self._now - next(iter(self._episodes.values())).used_at > 2 * self._episode_timeout:
             self._episodes.popitem(last=False)
 
-    def _restarts(self) -> list[Start]:
-        with self._lock:
-            self._forget_abandoned()
-            return [Start(name, e.training, e.began) for name, e in self._episodes.items() if e.began and not e.lost]
-
     def _note(self, event: Event, result: Result) -> None:
         with self._lock:
             if not (state := self._episodes.get(event.episode)):
                 return
             if result.error.startswith("unknown episode"):
                 state.lost = result.error
-            elif isinstance(event, Start) and result.began and not event.began:
+            elif isinstance(event, Start) and result.began:
                 state.began, state.task = (result.began[0], result.began[1]), result.task
             elif isinstance(event, End) and event.agent is None and not result.error:
                 del self._episodes[event.episode]
@@ -258,14 +267,18 @@ class Client:
     # Events.
 
     def _policy_of(self, agent: str) -> int:
+        if agent == "" and not self._mapping.patterns:
+            return 0
         with _as_usage_error(""):
             return self._mapping.policy_of(agent, self._spaces.multi_agent)
 
     def _read_obs(self, agent: str, obs: Any, mask: Any) -> tuple[int, Arrays, np.ndarray | None]:
         runner = self._policies.runners[policy := self._policy_of(agent)][0]
-        with _as_usage_error(agent):
+        try:
             leaves = read_value(runner.layouts.obs, obs)
             return policy, leaves, runner.mask(leaves, mask)
+        except SpaceError as error:
+            raise _usage_error(agent, error) from None
 
     def _act(self, episode: str, agent: str, policy: int, obs: Arrays, mask: np.ndarray | None) -> Act:
         packed = write_value(self._layouts[policy].obs, obs, packed=True)
@@ -314,8 +327,8 @@ class Client:
     # Inference here.
 
     def _update_policy(self) -> None:
-        if self._local and (self._policies.gateway, self._policies.version) != (
-            self._requests.gateway,
+        if self._local and (self._policies.session, self._policies.version) != (
+            self._requests.session,
             self._requests.version,
         ):
             reply = self._requests.policy()
@@ -327,7 +340,7 @@ class Client:
                 or [RequestRunner(layouts, None, self._rng)]
                 for name, layouts in zip(self._mapping.names, self._layouts, strict=True)
             ]
-            self._policies = _Policies(self._requests.gateway, reply["version"], runners)
+            self._policies = _Policies(self._requests.session, reply["version"], runners)
             self._requests.version = reply["version"]
 
     def _choose(self, episode: str, state: _Episode, seen: Mapping[str, Any]) -> dict[str, Any]:
@@ -356,7 +369,11 @@ def _as_usage_error(agent: str) -> Any:
     try:
         yield
     except SpaceError as error:
-        raise UsageError(sentence(f"Agent {agent!r}: {error}" if agent else str(error))) from None
+        raise _usage_error(agent, error) from None
+
+
+def _usage_error(agent: str, error: SpaceError) -> UsageError:
+    return UsageError(sentence(f"Agent {agent!r}: {error}" if agent else str(error)))
 
 
 def _number(value: Any, what: str) -> float:

@@ -1,11 +1,10 @@
-"""Brings a client's events to the gateway once each, across threads, timeouts and restarts."""
+"""Brings a client's events to the learner once each, across threads, timeouts and restarts."""
 
-import itertools
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,17 +12,31 @@ import msgspec
 
 from rollmq._client.connection import GatewayConnection
 from rollmq.schemas.errors import Error
-from rollmq.schemas.wire.client_protocol import MAX_EVENTS, Act, Event, Events, GetPolicy, Result, Reward, Start
+from rollmq.schemas.wire.client_protocol import (
+    MAX_EVENTS,
+    Event,
+    Events,
+    GetPolicy,
+    Hello,
+    KeptEvent,
+    Replay,
+    Result,
+    Results,
+)
 
 log = logging.getLogger("rollmq")
 
 T = TypeVar("T")
+ENVELOPE_BYTES = 100  # of a request, or of a replayed event
+DRAIN_POLL_SECONDS = 0.02
+
+_RESULTS = msgspec.json.Decoder(Results)
 
 
 @dataclass(eq=False, slots=True)
 class Posted:
     event: Event
-    data: bytes
+    data: msgspec.Raw
     awaited: bool
     result: Result | None = None
 
@@ -31,25 +44,27 @@ class Posted:
 class RequestQueue:
     """Whichever thread holds the lock sends all that is queued, so calls that overlap share a request."""
 
-    def __init__(self, connection: GatewayConnection, timeout: float, restarts: Callable[[], list[Start]]) -> None:
-        self._connection, self._timeout, self._restarts = connection, timeout, restarts
+    def __init__(self, connection: GatewayConnection, hello: Hello, timeout: float) -> None:
+        self._connection, self._hello, self._timeout = connection, hello, timeout
         self._sending = threading.Lock()  # whoever holds it has a deadline
         self._queue: deque[Posted] = deque()
-        self._in_flight: list[Posted] = []
-        self._numbers, self._number = itertools.count(), 0
+        self._unanswered: tuple[Events, list[Posted]] | None = None
+        self._requests = self._events = 0  # how many have been sent
+        self._kept: dict[int, KeptEvent] = {}  # by number, oldest first
         self.on_result: Callable[[Event, Result], None] = lambda *_: None
         self.version = self.flush_epoch = -1
-        self.gateway = ""
+        self._unacknowledged = 0
+        self.session = ""
+        self.welcome: dict[str, Any] = {}
         self.sent_at = time.monotonic()
         self._retrying(lambda _: None, self.sent_at + timeout)
-        self.welcome = connection.welcome
 
     @property
     def queued(self) -> int:
         return len(self._queue)
 
     def post(self, new: Sequence[Event], awaited: bool = True) -> list[Posted]:
-        posted = [Posted(event, msgspec.json.encode(event), awaited) for event in new]
+        posted = [Posted(event, msgspec.Raw(msgspec.json.encode(event)), awaited) for event in new]
         self._queue.extend(posted)
         return posted
 
@@ -60,8 +75,16 @@ class RequestQueue:
             if not posted:
                 posted = self._queue.copy()
                 self._retrying(self._send, deadline)
-            while any(one.result is None for one in reversed(posted)):
-                self._retrying(self._send, deadline)
+            for one in posted:
+                while one.result is None:
+                    self._retrying(self._send, deadline)
+
+    def drain(self, seconds: float) -> None:
+        """Until the learner has all finished steps, since nobody could send them again after this."""
+        deadline = time.monotonic() + seconds
+        while (self._queue or self._unacknowledged) and (left := deadline - time.monotonic()) > 0:
+            self.wait(seconds=left)
+            time.sleep(DRAIN_POLL_SECONDS * bool(self._unacknowledged))
 
     def policy(self) -> dict[str, Any]:
         with self._sending:
@@ -71,49 +94,66 @@ class RequestQueue:
     def _retrying(self, action: Callable[[float], T], deadline: float) -> T:
         while True:
             try:
-                self._connection.connect(deadline)
-                if self._connection.welcome["gateway"] != self.gateway:
-                    self._switch_gateway(self._connection.welcome)
+                if not self._connection.is_open:
+                    self._connect(deadline)
                 return action(deadline)
             except OSError as error:
                 self._connection.lost(error, deadline)
 
-    def _switch_gateway(self, welcome: dict[str, Any]) -> None:
-        """A new gateway is told of the running episodes. Steps that the old one may have had are not sent again."""
-        if self.gateway:
-            if any(welcome[key] != self.welcome[key] for key in ("spaces", "agent_policies")):
+    def _connect(self, deadline: float) -> None:
+        hello = msgspec.structs.replace(self._hello, session=self.session, sent=self._events)
+        try:
+            welcome = self._connection.connect(hello, deadline)
+            if any(welcome[key] != self.welcome.get(key, welcome[key]) for key in ("spaces", "agent_policies")):
                 raise Error(f"The run at {self._connection.address} now has other spaces. Make a new Client.")
-            waiting = [*self._in_flight, *(self._queue.popleft() for _ in range(len(self._queue)))]
-            kept = [one for one in waiting if not _is_past(one.event)]
-            for one in waiting:
-                one.result = Result() if _is_past(one.event) else None
-            starts = [Posted(start, msgspec.json.encode(start), False) for start in self._restarts()]
-            kept = [one for one in kept if not (isinstance(one.event, Start) and one.event.began)]
-            self._queue.extendleft(reversed(starts + kept))
-            self._in_flight, self.version = [], -1
-        self.gateway = welcome["gateway"]
+            if welcome["session"] != self.session:
+                for events in self._replays(welcome["max_bytes"]):
+                    # Each has the whole timeout, or a long replay would begin again for ever.
+                    self._connection.request(Replay(events), max(deadline, time.monotonic() + self._timeout))
+                self.version = -1
+            self.welcome, self.session = welcome, welcome["session"]
+        except BaseException:
+            self._connection.close()
+            raise
+
+    def _replays(self, max_bytes: int) -> Iterator[list[KeptEvent]]:
+        events: list[KeptEvent] = []
+        room = max_bytes
+        for kept in self._kept.values():
+            size = len(kept.event) + len(kept.keep) + ENVELOPE_BYTES
+            if events and (size > room or len(events) == MAX_EVENTS):
+                yield events
+                events, room = [], max_bytes
+            events.append(kept)
+            room -= size
+        if events:
+            yield events
 
     def _send(self, deadline: float) -> None:
-        if not self._in_flight:
-            self._number, room = next(self._numbers), self._connection.welcome["max_bytes"] - 100
-            while self._queue and len(self._in_flight) < MAX_EVENTS:
-                if (room := room - len(self._queue[0].data) - 1) < 0 and self._in_flight:
-                    break
-                self._in_flight.append(self._queue.popleft())
-        reply = self._connection.request(
-            Events(self._number, [msgspec.Raw(one.data) for one in self._in_flight]), deadline
-        )
-        self.version, self.flush_epoch, self.sent_at = reply["version"], reply["era"], time.monotonic()
-        in_flight, self._in_flight = self._in_flight, []
-        for one, fields in zip(in_flight, reply["results"], strict=True):
-            one.result = Result(**{key: value for key, value in fields.items() if key in Result.__struct_fields__})
-            self.on_result(one.event, one.result)
-            if one.result.error and not one.awaited and not one.result.error.startswith("unknown episode"):
-                log.warning("The gateway refused a step of episode %r: %s", one.event.episode, one.result.error)
+        request, sent = self._unanswered or self._next_request()
+        reply: Results = self._connection.request(request, deadline, _RESULTS)
+        self.version, self.flush_epoch, self.sent_at = reply.version, reply.era, time.monotonic()
+        kept, self._unacknowledged = self._kept, reply.unacknowledged
+        for number, (one, result) in enumerate(zip(sent, reply.results, strict=True), request.first or 0):
+            if result.keep is not None:
+                kept[number] = KeptEvent(number, result.keep, one.data)
+            self.on_result(one.event, result)
+            one.result = result
+            if result.error and not one.awaited and not result.error.startswith("unknown episode"):
+                log.warning("The gateway refused a step of episode %r: %s", one.event.episode, result.error)
+        for start, stop in reply.forget:
+            for number in range(start, min(stop, self._events)):
+                kept.pop(number, None)
+        self._unanswered = None
+
+    def _next_request(self) -> tuple[Events, list[Posted]]:
+        queue, room = self._queue, self.welcome["max_bytes"] - ENVELOPE_BYTES
+        sent: list[Posted] = []
+        while queue and len(sent) < MAX_EVENTS and ((room := room - len(queue[0].data) - 1) >= 0 or not sent):
+            sent.append(queue.popleft())
+        self._unanswered = Events(self._requests, [one.data for one in sent], self._events), sent
+        self._requests, self._events = self._requests + 1, self._events + len(sent)
+        return self._unanswered
 
     def close(self) -> None:
         self._connection.close()
-
-
-def _is_past(event: Event) -> bool:
-    return isinstance(event, Reward) or (isinstance(event, Act) and event.action is not None)

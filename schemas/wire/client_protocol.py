@@ -1,5 +1,7 @@
 """What external simulators and a gateway say to each other. docs/reference/client-protocol.md is the specification."""
 
+import functools
+import hmac
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,11 +13,13 @@ from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import MAX_AGENT_NAME
 
-PROTOCOL = 1
+PROTOCOL = 2
+PROTOCOLS = 1, 2  # that a gateway speaks
 HEADER = 8  # the digits of a message's length
 MAX_FRAME = 10**HEADER - 1
 MAX_EVENTS = 4096
 MAX_ID = 200
+MAX_NAME = 100
 
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID)]
 Agent = Annotated[str, Meta(max_length=MAX_AGENT_NAME)]
@@ -26,7 +30,9 @@ Number = Annotated[float, Meta(ge=-3e38, le=3e38)]  # it fits a float32
 class Start(Struct, tag_field="do", tag="start", forbid_unknown_fields=True, omit_defaults=True):
     episode: Id
     training: bool = True
-    began: tuple[Whole, Whole] | None = None  # as an earlier gateway gave it: the flush epoch and the task
+    began: tuple[Whole, Whole] | None = (
+        None  # in version 1, as an earlier gateway gave it: the flush epoch and the task
+    )
 
 
 class Act(Struct, tag_field="do", tag="act", forbid_unknown_fields=True, omit_defaults=True):
@@ -66,17 +72,41 @@ class Result(Struct, omit_defaults=True):
     began: tuple[int, int] | None = None
     stale: bool = False
     error: str = ""
+    keep: str | None = None  # the client keeps the event with this, until it is told to forget it
 
 
 class Hello(Struct, tag="HELLO"):
     protocol: int
     client: Id
-    token: str = ""
+    token: str = ""  # only in version 1
+    name: Annotated[str, Meta(max_length=MAX_NAME)] = ""
+    session: Annotated[str, Meta(max_length=MAX_ID)] = ""
+    sent: Whole = 0
+    proof: str = ""
 
 
 class Events(Struct, tag="EVENTS"):
     number: Whole
     events: list[Raw]
+    first: Whole | None = None
+
+
+class Results(Struct, tag="RESULTS"):
+    version: int
+    era: int
+    results: list[Result]
+    forget: list[tuple[int, int]] = []
+    unacknowledged: int = 0
+
+
+class KeptEvent(Struct, gc=False):
+    number: Whole
+    keep: str
+    event: Raw
+
+
+class Replay(Struct, tag="REPLAY"):
+    events: list[KeptEvent]
 
 
 class GetPolicy(Struct, tag="GET_POLICY"):
@@ -104,12 +134,21 @@ class _Typed(Struct):
     type: str
 
 
-Request = Hello | Events | GetPolicy | Rllink
-_KINDS = {"HELLO": Hello, "EVENTS": Events, "GET_POLICY": GetPolicy}
+Request = Hello | Events | Replay | GetPolicy | Rllink
+_KINDS: dict[str, Any] = {"HELLO": Hello, "EVENTS": Events, "REPLAY": Replay, "GET_POLICY": GetPolicy}
+_KINDS |= dict.fromkeys(Rllink.__annotations__["type"].__args__, Rllink)
+_decoder = functools.cache(msgspec.json.Decoder)
+
+
+def proof(token: str, nonce: str) -> str:
+    """Shows that a client has the token, without sending it."""
+    return hmac.new(token.encode(errors="surrogateescape"), nonce.encode(), "sha256").hexdigest()
 
 
 def frame(message: Any) -> bytes:
     body = msgspec.json.encode(message)
+    if type(message) is Hello:
+        body += b"\r\n\r\n"  # a web server answers that at once, and would otherwise wait for more
     if len(body) > MAX_FRAME:
         raise ProtocolError(f"a message of {len(body):,} bytes is over the limit of {MAX_FRAME:,}")
     return b"%08d%b" % (len(body), body)
@@ -131,7 +170,7 @@ def body_length(header: bytes, limit: int) -> int:
 
 def parse(data: bytes | Raw, kind: Any) -> Any:
     try:
-        return msgspec.json.decode(data, type=kind)
+        return _decoder(kind).decode(data)
     except msgspec.ValidationError as error:
         raise ProtocolError(f"{error!s:.300}".replace("`", "")) from None
     except RecursionError:
@@ -148,9 +187,9 @@ def parse_request(body: bytes) -> Request:
             "this is RLlink's MessagePack dialect (Ray 2.49 and later), which carries pickles and is not spoken here. "
             "Use its JSON dialect (Ray 2.41 to 2.48) or rollmq.Client"
         )
-    if (name := parse(body, _Typed).type) not in (*_KINDS, *Rllink.__annotations__["type"].__args__):
+    if (name := parse(body, _Typed).type) not in _KINDS:
         raise ProtocolError(f"unknown message type {name!r:.60}")
-    request = parse(body, _KINDS.get(name, Rllink))
+    request = parse(body, _KINDS[name])
     if len(getattr(request, "events", None) or getattr(request, "episodes", ())) > MAX_EVENTS:
         raise ProtocolError(f"a message may have at most {MAX_EVENTS:,} events or episodes")
     return request

@@ -69,6 +69,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     agent_policies: dict[str, str] = {}
     pause: bool = False  # external simulators wait for each new version
     pace_clients: bool = False  # they wait whenever they are a batch ahead of the learner
+    client_wait: float = 0.0  # how long a full batch may wait for the step of a slow client
     knows_clients: bool = False  # the learner takes a step only once, though a client sends it to two gateways
     episode_timeout: float = DEFAULT_EPISODE_TIMEOUT
     compress: Compression = "none"

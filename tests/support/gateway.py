@@ -1,33 +1,43 @@
 """Feeds external simulators' events to a gateway's episode tracker, without sockets."""
 
+import collections
+
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.spaces.spaces_file import read_spaces
 from rollmq.schemas.wire.orders import Order
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.gateway import row_queue
+from rollmq.workers.gateway.client_state import ClientState
 from rollmq.workers.gateway.episode_tracker import EpisodeTracker
+from rollmq.workers.gateway.transition import to_rows
 from support.external import PAIR
 
 
-def new_tracker(multi_agent=False, **order):
-    return EpisodeTracker(
+def new_tracker(multi_agent=False, spaces=PAIR, **order):
+    tracker = EpisodeTracker(
         RunSpec(slots=0),
-        read_spaces(PAIR | {"multi_agent": multi_agent}),
-        Order(1, 1, stream=64, **order),
+        read_spaces(spaces | {"multi_agent": multi_agent}),
+        Order(1, 1, **{"stream": 64} | order),
         {},
     )
+    tracker.test_client = ClientState("c")
+    return tracker
 
 
 def enter(tracker, *events):
     results = []
     for event in events:
-        results.append(tracker.enter("c", event, pending_actions := []))
+        results.append(tracker.enter(tracker.test_client, event, pending_actions := []))
         tracker.answer(pending_actions)
     return results
 
 
-def taken(tracker):
-    return Batch(
-        row_queue.to_rows(tracker.row_queue.take(tracker.row_queue.cut_rows)[0], tracker.layouts[0], 0),
-        tracker.layouts[0],
-    )
+def losses(tracker):
+    """Those that have not been taken."""
+    clients = tracker.row_queue._clients
+    return sum((collections.Counter(client.tally.losses) for client in clients), collections.Counter())
+
+
+def taken(tracker, steps=None):
+    shares = tracker.row_queue.take(steps or tracker.row_queue.cut_rows)
+    transitions = sorted((one for share in shares for one in share.transitions), key=lambda one: (one.slot, one.agent))
+    return Batch(to_rows(transitions, tracker.layouts[0], 0), tracker.layouts[0])

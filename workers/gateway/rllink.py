@@ -4,6 +4,7 @@ import base64
 import functools
 import gzip
 import itertools
+import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,13 +16,17 @@ from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.spaces.json_values import read_action, read_value
 from rollmq.schemas.spaces.layout import Arrays
-from rollmq.schemas.wire.client_protocol import Chunk, Start
+from rollmq.schemas.spaces.leaves import Leaf
+from rollmq.schemas.wire.client_protocol import Chunk, Start, frame_limit
+from rollmq.workers.gateway.client_state import ClientState
 from rollmq.workers.gateway.episode_tracker import EpisodeTracker, Key, LoggedAction
-from rollmq.workers.gateway.row_queue import EarlierSteps
+from rollmq.workers.gateway.transition import EarlierSteps
 
 INPUT = "onnx::Gemm_0"  # Ray's own client has this name built in
 LEAST_FILE_BYTES = 1 << 18  # and reads its temporary file before flushing it, so the file must outgrow the buffer
 MAX_UNFINISHED = 1024
+FLOAT_BYTES = len("-1.2345678901234567e-100, ")
+CHUNK_BYTES = 400  # of a chunk's keys, and of one step's reward and log-probability
 MAX_PIECE = 64  # steps that are entered, cut and dropped together
 
 
@@ -39,15 +44,22 @@ class CheckedChunk:
 class RllinkSession:
     """Chunks name neither episode nor version. One that starts on the last observation of another continues it."""
 
-    def __init__(self, tracker: EpisodeTracker) -> None:
-        self._tracker, self._client, self._ids = tracker, secrets.token_hex(8), itertools.count()
+    def __init__(self, tracker: EpisodeTracker, label: str = "RLlink") -> None:
+        self._tracker, self._client, self._ids = tracker, ClientState(secrets.token_hex(8), label), itertools.count()
         self._unfinished: dict[int, Key] = {}
         self._version: int | None = None
 
     def config(self) -> dict[str, Any]:
         # When a batch is full, each client's chunk under way is lost, so chunks are a small part of a batch.
-        steps = min(max(self._tracker.order.stream // 16, 1), 512)
+        steps = max(min(self._tracker.order.stream // 16, 512, self._steps_that_fit()), 1)
         return {"type": "SET_CONFIG", "env_steps_per_sample": steps, "force_on_policy": self._tracker.spec.pause}
+
+    def _steps_that_fit(self) -> int:
+        """In one request, even if each step is an episode of its own, and so has two observations."""
+        layouts = self._tracker.layouts[0]
+        obs, action = (sum(map(_text_bytes, layout.leaves)) for layout in (layouts.obs, layouts.action))
+        step = 2 * obs + action + FLOAT_BYTES * layouts.action.params_width + CHUNK_BYTES
+        return frame_limit(self._tracker.spaces) // step
 
     def state(self) -> dict[str, Any]:
         self._check_spaces()
@@ -131,6 +143,12 @@ class RllinkSession:
     def close(self) -> None:
         for key in self._unfinished.values():
             self._tracker.close(key, abandoned=True)
+
+
+def _text_bytes(leaf: Leaf) -> int:
+    """The most that it takes as JSON. A client may write a byte as `255.0, `."""
+    lists = sum(math.prod(leaf.shape[:axis]) for axis in range(len(leaf.shape)))
+    return leaf.size * (8 if leaf.dtype.itemsize == 1 else FLOAT_BYTES) + 2 * lists
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,149 +1,135 @@
-"""The finished steps of external simulators, which wait for the learner's credit and are then made into rows."""
+"""The finished steps of external simulators, which wait for the learner's credit. Each client has its own queue."""
 
-from collections import Counter, deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from rollmq.schemas.rows import PolicyLayouts, Rows, no_rows
-from rollmq.schemas.spaces.layout import Arrays
-from rollmq.workers.inference.request_runner import stack_leaves, stacked
-from rollmq.workers.rollout.buffer import RolloutBuffer
-from rollmq.workers.rollout.row_builder import build_rows
+from rollmq.schemas.rows import PolicyLayouts
+from rollmq.workers.gateway.client_state import MAX_KEPT_EVENTS, ClientState, Settled, Tally
+from rollmq.workers.gateway.transition import Transition
 
 MAX_BYTES = 64 << 20
 CUT_BYTES = 8 << 20
 _OVERHEAD = 1000  # of a transition's Python objects
 
 
-@dataclass(frozen=True, slots=True)
-class EarlierSteps:
-    """Plain steps that arrived with the transition after them. Arrays cost far less than a transition for each."""
+class Share(NamedTuple):
+    """One client's part of a data message."""
 
-    obs: Arrays
-    action: Arrays
-    logp: Sequence[float]
-    reward: Sequence[float]
-
-
-@dataclass(eq=False, slots=True)
-class Transition:
-    """One step of one agent. The episode tracker fills it in as the client's events come."""
-
-    policy: int
-    slot: int
-    episode: int
-    agent: str
-    t: int
-    task: int
-    obs: Arrays
-    mask: np.ndarray | None
-    action: Arrays | None = None
-    logp: float = 0.0
-    version: int = -1
-    state: np.ndarray | None = None
-    reward: float = 0.0
-    next_obs: Arrays | None = None
-    next_mask: np.ndarray | None = None
-    end: int = 0
-    earlier: EarlierSteps | None = None
-
-    @property
-    def steps(self) -> int:
-        return 1 + len(self.earlier.reward) if self.earlier else 1
+    client: ClientState
+    transitions: list[Transition]
+    tally: Tally
+    versions: tuple[int, ...]  # of its steps that are still to come, and are not too old yet
+    steps: int
 
 
 class RowQueue:
     def __init__(self, layouts: Sequence[PolicyLayouts]) -> None:
-        self._transitions: deque[Transition] = deque()
+        self._clients: dict[ClientState, None] = {}  # that have something to report; the one served longest ago first
         self.steps = 0
-        self.counts: Counter[str] = Counter()  # of "dropped" rows, "late" rewards and "expired" episodes
         step_bytes = _OVERHEAD + max(2 * one.obs.nbytes + one.action.nbytes for one in layouts)
         self._capacity = max(MAX_BYTES // step_bytes, 1)
-        self.cut_rows = max(CUT_BYTES // step_bytes, 1)  # the most that one fragment should hold
+        self.cut_rows = max(CUT_BYTES // step_bytes, 1)  # the most that one data message should hold
 
-    def add(self, transition: Transition, wanted: bool) -> None:
-        """Clients are never made to wait for room, so a full queue loses its oldest step."""
-        if wanted:
-            self._transitions.append(transition)
-            self.steps += transition.steps
+    def expect(self, client: ClientState, transition: Transition) -> None:
+        """For a step that has got its action. It must later be added or dropped."""
+        client.versions[transition.version] = client.versions.get(transition.version, 0) + 1
+        self._clients[client] = None
+
+    def add(self, client: ClientState, transition: Transition) -> None:
+        """A full queue loses the oldest steps of the client that has the most."""
+        client.queue.append(transition)
+        client.queued_steps += (steps := transition.steps)
+        self.steps += steps
+        self._clients[client] = None
+        if self.steps > self._capacity:
+            while self.steps > self._capacity - self._capacity // 16:
+                longest = max(self._clients, key=attrgetter("queued_steps"))
+                self._drop_oldest(longest, max(min(self._capacity // 16, longest.queued_steps // 4), 1))
+
+    def drop(self, client: ClientState, transition: Transition) -> None:
+        self.settle(client, _dropped(client, transition))
+
+    def settle(self, client: ClientState, settled: Settled, in_turn: bool = True) -> None:
+        if not (settled.events or settled.loss):
+            return
+        self._clients[client] = None
+        if in_turn and settled.events and client.queue:
+            client.queue.append(settled)
+            if len(client.queue) > MAX_KEPT_EVENTS:
+                self._drop_oldest(client, 1)
         else:
-            self.counts["dropped"] += transition.steps
-        while self.steps > self._capacity:
-            self.counts["dropped"] += self._pop().steps
-
-    def _pop(self) -> Transition:
-        transition = self._transitions.popleft()
-        self.steps -= transition.steps
-        return transition
+            client.tally.add(settled)
+            _bound_tally(client)
 
     def drop_all(self) -> None:
-        self.counts["dropped"] += self.steps
-        self._transitions.clear()
-        self.steps = 0
+        for client in self._clients:
+            self._drop_oldest(client, client.queued_steps)
 
-    def take(self, steps: int) -> tuple[list[Transition], Counter[str]]:
-        """The oldest transitions, up to about so many steps, and the counts since the last call."""
-        counts, self.counts = self.counts, Counter()
-        taken, left = [], max(self.steps - steps, 0)
-        while self.steps > left:
-            taken.append(self._pop())
-        return taken, counts
+    def _drop_oldest(self, client: ClientState, steps: int) -> None:
+        for transition in self._pop(client, steps):
+            client.tally.add(_dropped(client, transition))
+        _bound_tally(client)
 
+    def _pop(self, client: ClientState, steps: int) -> list[Transition]:
+        """About so many steps. What makes no row goes to the tally once no row is before it."""
+        queue, popped, count = client.queue, [], 0
+        while queue and (count < steps or isinstance(queue[0], Settled)):
+            if isinstance(item := queue.popleft(), Settled):
+                client.tally.add(item)
+            else:
+                popped.append(item)
+                count += item.steps
+        client.queued_steps -= count
+        self.steps -= count
+        return popped
 
-def to_rows(transitions: Sequence[Transition], layouts: PolicyLayouts, first_slot: int) -> Rows:
-    """One policy's rows, by slot, agent and time."""
-    if not transitions:
-        return no_rows(layouts)
-    buffer, last_timesteps = _as_timesteps(sorted(transitions, key=attrgetter("slot", "agent")), layouts)
-    buffer.meta["slot"] += first_slot
-    before = np.delete(np.arange(buffer.size), last_timesteps)
-    return build_rows(buffer, before, before + 1)
-
-
-def _as_timesteps(transitions: Sequence[Transition], layouts: PolicyLayouts) -> tuple[RolloutBuffer, np.ndarray]:
-    """A transition of n steps becomes n + 1 timesteps. Also returns the index of each transition's last one."""
-
-    def field(name: str) -> list[Any]:
-        return [getattr(transition, name) for transition in transitions]
-
-    lengths = np.array(field("steps")) + 1
-    outcomes = np.cumsum(lengths) - 1
-    own = outcomes - 1  # the timesteps of the transitions' own observations and actions
-    owner = np.repeat(np.arange(len(transitions)), lengths)
-    offset = np.arange(len(owner)) - own[owner]
-
-    buffer = RolloutBuffer(layouts)
-    buffer.skip(len(owner))
-    meta = buffer.meta
-    for name in ("slot", "episode", "task", "version"):
-        meta[name][: buffer.size] = np.array(field(name))[owner]
-    meta["t"][: buffer.size] = np.array(field("t"))[owner] + offset
-    meta["agent"][: buffer.size] = np.array([buffer.agent_number(name) for name in field("agent")])[owner]
-    meta["logp"][own], meta["reward"][outcomes], meta["end"][outcomes] = field("logp"), field("reward"), field("end")
-    _put(buffer.obs, own, stack_leaves(field("obs")))
-    _put(buffer.obs, outcomes, stack_leaves(field("next_obs")))
-    _put(buffer.action, own, stack_leaves(field("action")))
-
-    for indices, name in ((own, "mask"), (outcomes, "next_mask")):
-        if (masks := stacked(field(name), True)) is not None:
-            buffer.set_mask(indices, masks, len(indices))
-    if (states := stacked(field("state"), 0)) is not None:
-        buffer.set_state_width(states.shape[1])
-        buffer.state[own] = states
-
-    if earlier := [steps for steps in field("earlier") if steps]:
-        indices = np.flatnonzero(offset < 0)
-        meta["logp"][indices] = np.concatenate([steps.logp for steps in earlier])
-        meta["reward"][indices + 1] = np.concatenate([steps.reward for steps in earlier])
-        leaves = zip(*(steps.obs + steps.action for steps in earlier), strict=True)
-        _put(buffer.obs + buffer.action, indices, [np.concatenate(parts) for parts in leaves])
-    return buffer, outcomes
+    def take(self, steps: int, oldest_version: int = 0, only: Collection[str] | None = None) -> list[Share]:
+        """About so many steps, in equal parts as far as the clients have them. Others than `only` send no steps."""
+        shares, clients = [], sorted(self._clients, key=attrgetter("queued_steps"))
+        wanted = [client for client in clients if only is None or client.name in only]
+        taken: dict[ClientState, list[Transition]] = {}
+        for index, client in enumerate(wanted):
+            before = self.steps
+            taken[client] = self._pop(client, -(-steps // (len(wanted) - index)))
+            steps -= before - self.steps
+        for client in clients:
+            transitions, tally = taken.get(client, []), Tally()
+            if client in taken:
+                tally, client.tally = client.tally, tally
+            for transition in transitions:
+                _no_longer_expect(client, transition)
+                tally.events += transition.events or ()
+            fresh = {version for version in client.versions if version >= oldest_version}
+            queued = (item.version for item in client.queue if isinstance(item, Transition))
+            versions = tuple(sorted(fresh.intersection(queued) if client.paused else fresh))
+            if transitions or tally.events or tally.losses or versions != client.reported_versions:
+                shares.append(Share(client, transitions, tally, versions, sum(one.steps for one in transitions)))
+                client.reported_versions = versions
+            has_more = bool(fresh or client.queue or client.tally.events or client.tally.losses)
+            if transitions or not has_more:
+                del self._clients[client]
+            if has_more:
+                self._clients[client] = None
+        return shares
 
 
-def _put(columns: Arrays, indices: np.ndarray, values: Arrays) -> None:
-    for column, leaf in zip(columns, values, strict=True):
-        column[indices] = leaf
+def _dropped(client: ClientState, transition: Transition) -> Settled:
+    if transition.void:
+        return Settled(transition.events or ())
+    if transition.action is not None:
+        _no_longer_expect(client, transition)
+    return Settled(transition.events or (), "dropped", transition.steps)
+
+
+def _no_longer_expect(client: ClientState, transition: Transition) -> None:
+    if (left := client.versions.get(transition.version, 0) - 1) > 0:
+        client.versions[transition.version] = left
+    else:
+        client.versions.pop(transition.version, None)
+
+
+def _bound_tally(client: ClientState) -> None:
+    """It grows for as long as the learner takes nothing."""
+    if client.kept and len(client.tally.events) > 2 * MAX_KEPT_EVENTS:
+        client.tally.keep_only(client.kept)

@@ -1,23 +1,29 @@
 """A gateway's source of fragments. It takes the rollout loop's place under the worker's protocol."""
 
 import gc
-import socket
+import hashlib
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
+from rollmq.brokers.security.tls import server_context
+from rollmq.brokers.system import inherited_socket
 from rollmq.schemas.errors import EnvError, Error
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.messages import Failure
-from rollmq.schemas.wire.orders import Fragment, Lease, LogSegment, Order, Position
+from rollmq.schemas.wire.orders import Lease, Order
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.factory import Factory
 from rollmq.workers.envs.handle import EnvHandle, failure_of
+from rollmq.workers.gateway.client_state import ClientState
 from rollmq.workers.gateway.episode_tracker import EpisodeTracker
-from rollmq.workers.gateway.row_queue import to_rows
-from rollmq.workers.gateway.server import GatewayServer
+from rollmq.workers.gateway.fragments import fragments_of
+from rollmq.workers.gateway.server import GatewayServer, Ports
+from rollmq.workers.outbox import Outbox
 from rollmq.workers.rollout.fragments import FragmentGroup
 from rollmq.workers.supervision.launch_spec import GatewayPorts
 from rollmq.workers.supervision.watchdog import BUILD
@@ -59,8 +65,13 @@ class GatewaySource:
         self.steps = self._credit = 0
         self._tracker: EpisodeTracker | None = None
         self._cut_due = threading.Event()
-        native, rllink = (socket.socket(fileno=fd) if fd >= 0 else None for fd in ports.fds)
-        self._server = GatewayServer(native, rllink, self._paused)
+        self._incarnation = ""
+        self._awaited: Collection[str] = ()
+        self._just_cut: list[_Sent] = []
+        self._unacknowledged: deque[tuple[int, list[_Sent]]] = deque()  # by the number of their last data message
+        native, rllink = (inherited_socket(fd) if fd >= 0 else None for fd in ports.fds)
+        tls = server_context(*ports.tls) if ports.tls else None
+        self._server = GatewayServer(Ports(native, rllink, tls, ports.insecure), self._paused)
         self._server.on_rows = self._check_cut_due
 
     def join(self, spec: RunSpec) -> "GatewaySource":
@@ -71,7 +82,8 @@ class GatewaySource:
     def close(self) -> None:
         with self._server.lock:
             self.order = self._tracker = self.leases.current = None
-            self._credit = 0
+            self._credit, self._awaited, self._just_cut = 0, (), []
+            self._unacknowledged.clear()
         self._server.use(None)
 
     @property
@@ -94,6 +106,8 @@ class GatewaySource:
                 self._tracker.switch_order(order, networks)
             else:
                 self._tracker = EpisodeTracker(self.spec, self.leases.spaces, order, networks)
+                if self.spec.knows_clients:
+                    self._tracker.learner = hashlib.sha256(self._incarnation.encode()).hexdigest()[:8]
                 self._server.use(self._tracker)
 
     def run(self, seconds: float, credit: int) -> None:
@@ -117,7 +131,9 @@ class GatewaySource:
         return True
 
     def _paused(self, more_steps: int = 0) -> bool:
-        return bool(self._tracker and self.spec.pause and self._tracker.row_queue.steps + more_steps >= self._credit)
+        if not (self._tracker and (self.spec.pause or self.spec.pace_clients)):
+            return False
+        return self._tracker.row_queue.steps + more_steps >= self._credit
 
     def _check_cut_due(self) -> None:
         if self._tracker and 0 < min(self._credit, _fragment_rows(self._tracker)) <= self._tracker.row_queue.steps:
@@ -128,32 +144,46 @@ class GatewaySource:
         return self._cut_due.is_set()
 
     def cut(self) -> list[FragmentGroup]:
+        """Without credit it sends only the steps for which the learner holds a batch open, and says which are due."""
         tracker, lease = self._tracker, self.leases.current
-        if not (tracker and lease) or self._credit <= 0:
+        if not (tracker and lease):
             return []
         with self._server.lock:
-            transitions, counts = tracker.row_queue.take(_fragment_rows(tracker))
-            steps = sum(transition.steps for transition in transitions)
-            self._credit -= steps
-        if not transitions and not counts.total():
+            order, only = tracker.order, None if self._credit > 0 else self._awaited
+            shares = tracker.row_queue.take(_fragment_rows(tracker), order.version - order.max_lag, only)
+            for share in shares:
+                share.client.sent_steps += share.steps
+                self._credit -= share.steps
+        if not shares:
             return []
-        rows = [
-            to_rows([transition for transition in transitions if transition.policy == policy], layouts, lease.slot)
-            for policy, layouts in enumerate(tracker.layouts)
-        ]
-        fragment = Fragment(
-            slot=lease.slot,
-            token=lease.token,
-            start=self.steps,
-            end=Position(self.steps + steps, flush_epoch=tracker.order.flush_epoch, order=tracker.order.number),
-            rows=tuple(map(len, rows)),
-            log_segment=LogSegment((), (), ()),
-            dropped=counts["dropped"],
-            late_rewards=counts["late"],
-            expired=counts["expired"],
-        )
-        self.steps += steps
-        return [FragmentGroup((fragment,), rows, tracker.layouts)]
+        group = fragments_of(shares, tracker.layouts, lease, order, self.steps)
+        self.steps = group.fragments[-1].end.step
+        self._just_cut += [_Sent(share.client, share.steps, share.tally.events) for share in shares]
+        return [group]
+
+    def follow(self, incarnation: str, outbox: Outbox, awaited: Collection[str]) -> None:
+        """Takes the learner's news: what it has acknowledged, and for which clients it waits."""
+        self._incarnation, self._awaited = incarnation, awaited
+        if self._just_cut:
+            self._unacknowledged.append((outbox.last_number, self._just_cut))
+            self._just_cut = []
+        while self._unacknowledged and self._unacknowledged[0][0] <= outbox.acknowledged:
+            with self._server.lock:
+                for client, steps, events in self._unacknowledged.popleft()[1]:
+                    client.sent_steps -= steps
+                    if client.kept:
+                        client.kept.release(events)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether the learner waits for a step that may come at any moment."""
+        return bool(self._awaited)
+
+
+class _Sent(NamedTuple):
+    client: ClientState
+    steps: int
+    events: list[int]
 
 
 def _fragment_rows(tracker: EpisodeTracker) -> int:

@@ -101,6 +101,8 @@ class GatewayPorts(msgspec.Struct, frozen=True):
     fds: tuple[int, int]  # of the native port and of RLlink's; -1 for one that is closed
     addresses: tuple[str, ...]
     spaces: EnvSpaces | None = None  # without them, those of the launch's env, or else the run's
+    tls: tuple[str, str] | None = None  # the files of the native port's certificate and key
+    insecure: bool = False
 
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """Which worker holds the lease on which instance."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rollmq.learner.collection.fleet import placement
 from rollmq.learner.collection.fleet.worker_state import WorkerState
@@ -18,6 +18,7 @@ class LeaseTable:
         self.free = set(spec.instances)
         self.any_granted = False
         self._holders: dict[int, WorkerState] = {}
+        self._blocks = itertools.count(SLOT_BLOCK, SLOT_BLOCK)  # none is given twice, or two episodes could look as one
 
     def grant(self, slot: int, worker: WorkerState) -> None:
         self.release(slot)
@@ -25,11 +26,9 @@ class LeaseTable:
         self._give(self._order_tracker.lease(slot, next(self._tokens)), worker)
         self._holders[slot], self.any_granted = worker, True
 
-    def grant_block(self, gateway: WorkerState, others: Iterable[WorkerState]) -> None:
+    def grant_block(self, gateway: WorkerState) -> None:
         """A gateway is leased no instance, but a block of slot numbers for its clients' episodes."""
-        taken = {slot for other in others for slot in other.tokens}
-        slot = next(first for first in itertools.count(SLOT_BLOCK, SLOT_BLOCK) if first not in taken)
-        self._give(Lease(slot, next(self._tokens), Position()), gateway)
+        self._give(Lease(next(self._blocks), next(self._tokens), Position()), gateway)
 
     @staticmethod
     def _give(lease: Lease, worker: WorkerState) -> None:

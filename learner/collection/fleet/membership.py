@@ -24,6 +24,7 @@ from rollmq.schemas.wire.wrapper_calls import same_wrappers, wrapper_flags
 BROKER_TIMEOUT = 2.0
 HOLD_SECONDS = 3.0  # how long free slots wait for a local worker that is starting
 GATHER_SECONDS = 0.3  # and for the rest of a fleet, after its first worker
+MAX_SILENT_GATEWAYS = 1024
 ONE_COPY_ADVICE = "If the simulator allows only one copy in a process, pass --env-concurrency processes"
 _CANNOT_CARRY = "its rollmq is too old to carry the run's Text or Sequence observations. Upgrade it"
 
@@ -58,6 +59,7 @@ class Membership:
         self.unbalanced = False
         self.has_lost_own_worker = False
         self._gone: deque[str] = deque(maxlen=4096)
+        self._silent_gateways: dict[str, WorkerState] = {}
         self._hold_until = 0.0
         self._kernels = 0  # the version that workers need, once the run has a native policy
 
@@ -132,7 +134,10 @@ class Membership:
         name = report.worker.name
         if report.incarnation != self.learner.incarnation or name in self._gone:
             return None
-        if not (worker := self.workers.get(name)):
+        if (silent := self._silent_gateways.get(name)) and report.serial > silent.report.serial:
+            self.workers[name], silent.needs_assignment = self._silent_gateways.pop(name), True
+            self.notices.append(Event("joined", f"{_title(silent)} is back."))
+        if not (worker := self.workers.get(name) or silent):
             worker = self._add(report, now)
         elif report.serial <= worker.report.serial:
             return None
@@ -163,7 +168,7 @@ class Membership:
         elif self._cannot_carry(worker):
             self.refuse(worker, _CANNOT_CARRY)
         elif worker.is_gateway:
-            self._leases.grant_block(worker, self.gateways)
+            self._leases.grant_block(worker)
             self.changed = True
         elif self._spec.stepped and identity.step_protocol != STEP_PROTOCOL:
             self.refuse(worker, "its rollmq cannot take a vector env's actions. Install the learner's release there")
@@ -218,6 +223,7 @@ class Membership:
         """For a worker that will never come back, so that its late reports are ignored."""
         if name not in self._gone:
             self._gone.append(name)
+        self._silent_gateways.pop(name, None)
         if worker := self.workers.get(name):
             if died and worker.local:
                 self._hold_until = now + HOLD_SECONDS
@@ -233,11 +239,20 @@ class Membership:
         for worker in [worker for worker in self.workers.values() if now - worker.heard_at > timeout]:
             if not worker.refusal:
                 self.report_loss(worker, f"has been silent for {timeout:g} s (--worker-timeout)")
-            self._remove(worker)
+            if worker.is_gateway and not worker.refusal:
+                self._set_aside(worker)
+            else:
+                self._remove(worker)
+
+    def _set_aside(self, gateway: WorkerState) -> None:
+        """Nobody else takes its lease. If it was only paused, its messages go on from the last that arrived."""
+        self._silent_gateways[gateway.identity.name] = self.workers.pop(gateway.identity.name)
+        if len(self._silent_gateways) > MAX_SILENT_GATEWAYS:
+            del self._silent_gateways[next(iter(self._silent_gateways))]
 
     def report_loss(self, worker: WorkerState, what_happened: str) -> None:
         if worker.is_gateway:
-            outcome = "it was a gateway, so the rows that it had not sent are lost"
+            outcome = "it was a gateway, so its clients send their steps again, unless they speak protocol 1 or RLlink"
         else:
             outcome = f"its {len(worker.tokens) * self._spec.instance_size} envs are rebuilt"
         self.notices.append(Event("died", f"Worker {worker.label} {what_happened}; {outcome}", warning=True))

@@ -66,6 +66,8 @@ def _for_a_worker(coordinator: Coordinator, workers: list[WorkerState], now: flo
 
 
 def _for_steps(coordinator: Coordinator, now: float) -> Waiting:
+    if names := coordinator.clients.awaited_names():
+        return Waiting(f"the step of client {', '.join(map(repr, names[:8]))}, for up to --client-wait")
     if not coordinator.spec.slots:
         if not (gateways := coordinator.membership.gateways):
             return Waiting("this run's gateway to start", True)
@@ -91,6 +93,7 @@ def fleet_status(coordinator: Coordinator) -> dict[str, Any]:
         "brokers": sorted(broker.front for broker in membership.brokers),
         "workers": [_figures(one) | {"slots": len(one.tokens) * spec.instance_size} for one in workers],
         "gateways": [_figures(one) | {"ports": one.identity.ports} for one in membership.gateways],
+        **coordinator.clients.status(),
     } | bottleneck(coordinator.profiler.shares(), most_envs)
 
 

@@ -22,10 +22,9 @@ def credit_workers(workers: Collection[WorkerState], batch: int, missing: int, s
                 worker.credit, worker.needs_assignment, room = credit, True, room - (credit - worker.credit)
 
 
-def credit_gateways(gateways: Collection[WorkerState], missing: int, room: int) -> None:
-    """External simulators cannot be slowed, so their rows are taken while there is `room`: returns need them all."""
+def credit_gateways(gateways: Collection[WorkerState], missing: int, room: int, has_news: bool) -> None:
+    """Rows are taken while there is `room`: returns need them all."""
     for worker in gateways:
         credit = max(missing, room // len(gateways))
-        # Where there is room, a rough figure spares an assignment for each data message.
-        if not (credit // 2 <= worker.credit <= 2 * credit if credit > missing else worker.credit == credit):
+        if worker.credit != credit or has_news:
             worker.credit, worker.needs_assignment = credit, True

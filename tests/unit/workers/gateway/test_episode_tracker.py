@@ -10,7 +10,7 @@ from rollmq.schemas.errors import Error
 from rollmq.schemas.wire.client_protocol import Act, End, Reward, Start
 from rollmq.schemas.wire.orders import Order
 from rollmq.workers.gateway import episode_tracker, row_queue
-from support.gateway import enter, new_tracker, taken
+from support.gateway import enter, losses, new_tracker, taken
 
 
 def test_a_row_has_its_action_all_its_rewards_and_the_next_observation():
@@ -28,7 +28,7 @@ def test_episodes_without_actions_or_without_training_make_no_rows():
     tracker = new_tracker()
     enter(tracker, Start("e"), Reward("e", 0), End("e", obs=[0, 0]))
     enter(tracker, Start("e", training=False), Act("e", [0, 0]), Act("e", [0, 0]), End("e"))
-    assert not tracker.row_queue.steps and not tracker.row_queue.counts.total()
+    assert not tracker.row_queue.steps and not losses(tracker).total()
 
 
 def test_the_loser_of_a_turn_based_game_gets_its_reward_and_its_end():
@@ -57,7 +57,7 @@ def test_a_late_reward_is_added_while_the_row_is_ours_and_counted_after():
     tracker.advance(episode_tracker.LINGER_SECONDS)
     assert taken(tracker)["reward"].tolist() == [7]
     enter(tracker, Reward("e", 1, "A"), End("e"))
-    assert tracker.row_queue.counts["late"] == 1 and not tracker.row_queue.steps
+    assert losses(tracker)["late"] == 1 and not tracker.row_queue.steps
 
 
 def test_new_tasks_make_running_episodes_stale_and_their_rows_are_counted():
@@ -67,7 +67,7 @@ def test_new_tasks_make_running_episodes_stale_and_their_rows_are_counted():
     tracker.switch_order(Order(2, 2, stream=64, tasks=({"a": 3},), flush_epoch=1), {})
     old, _, new, *_ = enter(tracker, Act("x", [0, 0]), End("x"), Start("z"), Act("z", [9, 9]), End("z"))
     assert old.stale and old.action is not None and not new.stale and new.task == {"a": 3}
-    assert tracker.row_queue.counts["dropped"] == 3 and taken(tracker)["obs"].tolist() == [[9, 9]]
+    assert losses(tracker)["dropped"] == 3 and taken(tracker)["obs"].tolist() == [[9, 9]]
 
 
 def test_ten_thousand_abandoned_episodes_are_counted_and_their_memory_returns():
@@ -84,7 +84,7 @@ def test_ten_thousand_abandoned_episodes_are_counted_and_their_memory_returns():
     gc.collect()
     left = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert left < peak / 100 and tracker.row_queue.counts["expired"] == tracker.row_queue.counts["dropped"] == 10_000
+    assert left < peak / 100 and losses(tracker)["expired"] == losses(tracker)["dropped"] == 10_000
     with pytest.raises(Error, match=r"unknown episode '7'.*--episode-timeout"):
         enter(tracker, Reward("7", 1))
 
@@ -97,7 +97,7 @@ def test_limits_bound_episodes_agents_and_waiting_rows(monkeypatch):
     for event in (Start("c"), Act("a", [0, 0], "z")):
         with pytest.raises(Error, match="gateway's limit"):
             enter(tracker, event)
-    assert tracker.row_queue.counts["dropped"] == 2 and taken(tracker)["t"].tolist() == [2, 3, 4]
+    assert losses(tracker)["dropped"] == 2 and taken(tracker)["t"].tolist() == [2, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
 """From RLlink's chunks to rows, without sockets."""
 
+import json
+
 import numpy as np
 import pytest
 
-from rollmq.schemas.batch import Batch
 from rollmq.schemas.wire import client_protocol
 from rollmq.schemas.wire.client_protocol import Act, End, Reward, Start
-from rollmq.workers.gateway import row_queue
 from rollmq.workers.gateway.rllink import RllinkSession
-from support.gateway import enter, new_tracker, taken
+from support.external import PAIR
+from support.gateway import enter, losses, new_tracker, taken
 
 
 def chunk(first, count, **more):
@@ -26,7 +27,7 @@ def test_rllink_chunks_continue_the_episode_that_ended_on_their_first_observatio
     ):
         list(link.enter(link.check(one)))
     link.close()
-    assert tracker.row_queue.counts["expired"] == 1
+    assert losses(tracker)["expired"] == 1
     batch = taken(tracker)
     assert batch["t"].tolist() == [0, 1, 2, 3, 0] and batch["truncated"].tolist() == [0, 0, 0, 1, 0]
     np.testing.assert_allclose(batch["logp"], [-1, -2, np.log(0.5), np.log(0.5), np.log(1 / 3)], rtol=1e-6)
@@ -50,7 +51,22 @@ def test_an_rllink_chunk_makes_the_rows_that_its_steps_would_one_by_one(count):
     assert tracker.row_queue.steps == plain.row_queue.steps == 2 * count
     wanted = taken(plain)
     # Cut in two, so that the first part's last row needs the right next observation.
-    parts = [tracker.row_queue.take(steps)[0] for steps in (1, 2 * count)]
-    got = [Batch(row_queue.to_rows(rows, tracker.layouts[0], 0), tracker.layouts[0]) for rows in parts]
+    got = [taken(tracker, steps) for steps in (1, 2 * count)]
     for name in ("obs", "next_obs", "action", "reward", "logp", "t", "terminated", "truncated", "episode", "version"):
         np.testing.assert_array_equal(np.concatenate([part[name] for part in got]), wanted[name], name)
+
+
+@pytest.mark.parametrize(
+    ("space", "entry", "least"),
+    [
+        ({"shape": [376], "dtype": "float64"}, -1.2345678901234567e-100, 64),
+        ({"shape": [84, 84, 3], "dtype": "uint8", "low": 0, "high": 255}, 255.0, 4),
+        ({"shape": [40_000, 1]}, -1.2345678901234567e-10, 1),
+    ],
+)
+def test_a_gateway_asks_for_no_more_steps_than_it_takes_in_one_request(space, entry, least):
+    tracker = new_tracker(spaces=PAIR | {"observation": {"type": "box"} | space}, stream=8192)
+    steps = RllinkSession(tracker).config()["env_steps_per_sample"]
+    numbers = {"rewards": [entry], "action_logp": [entry], "action_dist_inputs": [[entry] * 3], "actions": [2]}
+    episode = {"obs": np.full([2, *space["shape"]], entry).tolist(), "is_terminated": True, "is_truncated": False}
+    assert steps >= least and steps * len(json.dumps(episode | numbers)) < client_protocol.frame_limit(tracker.spaces)
