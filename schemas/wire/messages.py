@@ -124,6 +124,7 @@ class Report(Struct, frozen=True, tag="report"):
     restoring: Whole = 0  # instances whose replay is under way
     restores: tuple[Restore, ...] = ()  # the few of those that have the furthest to go
     replayed_steps: Whole = 0  # that this process has repeated for this incarnation
+    uncut_steps: Whole = 0  # that it has made, and that are in no fragment yet
 
 
 LOADING = -1  # in place of a slot, for a worker that is busy with a policy

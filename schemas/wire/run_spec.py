@@ -10,9 +10,10 @@ from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.spaces.description import DEFAULT_MAX_ITEMS, DEFAULT_POLICY
 from rollmq.schemas.wire.orders import Fragment, Whole
 
-SPEC_REVISION = 3  # of the fields that a worker knows
+SPEC_REVISION = 4  # of the fields that a worker knows
 VARYING_REVISION = 2  # the first that has `max_items`, and carries texts and sequences
 CHUNKS_REVISION = 3  # the first that reads a policy in chunks
+STORED_TASKS_REVISION = 4  # the first that fetches an order's tasks by their name
 MAX_AGENT_NAME = 100
 DEFAULT_RESEED_STEPS = 1000
 DEFAULT_STEP_TIMEOUT = 600.0
