@@ -4,13 +4,14 @@ import heapq
 import itertools
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import msgpack
 
 from rollmq.learner.collection.order_tracker import MAX_LOG_STEPS
+from rollmq.learner.stepping.large_arguments import LargeArgument, LargeArguments
 from rollmq.schemas.wire import plain_values
 from rollmq.schemas.wire.step_messages import Entry, Episode, Outcome, Replay
 
@@ -29,6 +30,16 @@ class Lasting(NamedTuple):
     entry: Entry
     sets: bool = False  # it only sets an attribute
     for_effect: bool = False  # it called a method that returned nothing
+    large: LargeArgument | None = None  # what its entry names by a hash
+
+    @property
+    def size(self) -> int:
+        """Toward the limit of its name. A large argument lowers no count of calls that a restore would miss."""
+        return len(self.large.data if self.large and not self.for_effect else self.entry.argument)
+
+
+def _large_of(calls: Iterable[Lasting]) -> dict[bytes, bytes]:
+    return {call.large.digest: call.large.data for call in calls if call.large}
 
 
 class _Prelude:
@@ -42,10 +53,10 @@ class _Prelude:
     def add(self, call: Lasting) -> None:
         calls = self._calls.setdefault(call.name, deque())
         calls.append(call)
-        size = self._sizes.get(call.name, 0) + len(call.entry.argument)
+        size = self._sizes.get(call.name, 0) + call.size
         while len(calls) > MAX_LASTING_CALLS or (size > MAX_LASTING_BYTES and len(calls) > 1):
             dropped = calls.popleft()
-            size -= len(dropped.entry.argument)
+            size -= dropped.size
             if dropped.for_effect:
                 self.thinned.add(call.name)
         self._sizes[call.name] = size
@@ -77,8 +88,9 @@ class Plan(NamedTuple):
 
 
 class CallLog:
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, max_bytes: int, large: LargeArguments) -> None:
+        self._max_bytes, self._large = max_bytes, large
+        self.passed_limit: Literal["", "steps", "bytes"] = ""  # within one episode, at some time
         self.steps = 0
         self.last: Outcome | None = None
         self.lost = ""  # why the running episode cannot be repeated
@@ -100,8 +112,10 @@ class CallLog:
         self._size, self.last, self.lost = self._size + size, outcome, ""
         if first:
             self._origin = zlib.crc32(argument + outcome.generator)
-        lasts = first or options
-        self._add(entry, Lasting(next(self._numbers), "" if first else "reset", entry) if lasts else None)
+        if first or options:
+            self._add_lasting(Lasting(next(self._numbers), "" if first else "reset", entry))
+        else:
+            self._add(entry, None)
         self._trim()
 
     def add_step(self, argument: bytes, outcome: Outcome) -> None:
@@ -111,8 +125,11 @@ class CallLog:
         self._add(Entry("step", argument), None)
 
     def add_access(self, argument: bytes, name: str, sets: bool, returned: bool) -> None:
-        entry = Entry("access", argument)
-        self._add(entry, Lasting(next(self._numbers), name, entry, sets, not (sets or returned)))
+        self._add_lasting(Lasting(next(self._numbers), name, Entry("access", argument), sets, not (sets or returned)))
+
+    def _add_lasting(self, call: Lasting) -> None:
+        entry, large = self._large.shortened(call.entry)
+        self._add(entry, call._replace(entry=entry, large=large))
 
     def _add(self, entry: Entry, lasting: Lasting | None) -> None:
         if not self._episodes:
@@ -127,8 +144,10 @@ class CallLog:
         if lasting:
             episode.lasting.append(lasting)
         while self._size > self._max_bytes or self.steps - self._episodes[0].first_step > MAX_LOG_STEPS:
+            has_too_many_bytes = self._size > self._max_bytes
             self._drop_oldest()
             if not self._episodes:
+                self.passed_limit = "bytes" if has_too_many_bytes else "steps"
                 self.lost = f"its episode's replay log passed {MAX_LOG_STEPS:,} steps or {self._max_bytes:,} bytes"
                 return
 
@@ -160,15 +179,18 @@ class CallLog:
             for call in itertools.chain(self._prelude, *(episode.lasting for episode in episodes[:start])):
                 prelude.add(call)
             repeated = [episode.decoded() for episode in episodes[start:]]
-            replay = Replay(self.steps, [call.entry for call in prelude], repeated, episodes[start].first_step > 0)
+            large = _large_of(itertools.chain(prelude, *(episode.lasting for episode in episodes[start:])))
+            skips_steps = episodes[start].first_step > 0
+            replay = Replay(self.steps, [call.entry for call in prelude], repeated, skips_steps, large)
             yield Plan(replay, prelude.thinned | self._prelude.thinned, episodes[start].anchored)
 
     def fresh_start(self, only_attributes: bool) -> Replay:
         """For an env whose episodes are forgotten. It is reset, so that it can answer calls."""
-        entries = [call.entry for call in self._prelude if call.sets or not only_attributes]
+        calls = [call for call in self._prelude if call.sets or not only_attributes]
+        entries = [call.entry for call in calls]
         if self.last:
             entries.append(Entry("reset", plain_values.encode((self.new_seed, None))))
-        return Replay(self.steps, entries, [], skips_steps=False)
+        return Replay(self.steps, entries, [], skips_steps=False, large=_large_of(calls))
 
     @property
     def new_seed(self) -> int:

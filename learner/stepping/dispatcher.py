@@ -9,10 +9,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from rollmq.learner.collection.fleet.worker_state import RESEND_SECONDS
-from rollmq.learner.collection.order_tracker import max_log_bytes
+from rollmq.learner.collection.order_tracker import full_log_notice, max_log_bytes
 from rollmq.learner.stepping.call_log import CallLog, Plan
-from rollmq.schemas.errors import ProtocolError
+from rollmq.learner.stepping.large_arguments import LargeArguments
+from rollmq.schemas.errors import Error, ProtocolError, UsageError
 from rollmq.schemas.wire import plain_values, step_messages
+from rollmq.schemas.wire.messages import MAX_MESSAGE_BYTES
 from rollmq.schemas.wire.orders import NOT_DETERMINISTIC
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.step_messages import TRUNCATED, Answer, Call, Kind, Outcome, Request
@@ -20,6 +22,8 @@ from rollmq.schemas.wire.step_messages import TRUNCATED, Answer, Call, Kind, Out
 RESTARTED = "rollmq_restarted"  # the key in the info of a step that stands for a cut, which has the reason
 MAX_RESEND_SECONDS = 4.0
 SLOWEST_LINK = 1e6  # bytes in a second, so that a large request is not repeated while it is on its way
+REQUEST_BYTES = 32 << 20  # once a request has this much, a worker's other calls wait for the next
+MAX_ARGUMENT_BYTES = MAX_MESSAGE_BYTES - 2 * REQUEST_BYTES
 _OUTCOMES = {"reset": (1,), "step": (1,), "autostep": (1, 2), "access": (0,), "restore": (0,)}
 
 
@@ -54,6 +58,10 @@ class Operation:
 
     def __init__(self, calls: Mapping[int, tuple[Kind, bytes]], name: str = "", sets: bool = False) -> None:
         """`name` is that of an attribute which the calls may change. Without one, an access is not logged."""
+        if (size := max([len(argument) for _, argument in calls.values()], default=0)) > MAX_ARGUMENT_BYTES:
+            raise UsageError(
+                f"An env is given {size:,} bytes, and the limit is {MAX_ARGUMENT_BYTES:,}. Pass a path instead."
+            )
         self.calls, self.name, self.sets = calls, name, sets
         self.answers: dict[int, tuple[Call | None, Answer]] = {}  # each with the call that the env really got
         self.logged: dict[int, Answer] = {}
@@ -67,7 +75,8 @@ class Dispatcher:
         self.routes: dict[int, Route] = {}
         self.given_up: dict[int, str] = {}  # why a slot's episode is not to be repeated
         self.doubted = False  # whether the envs have been found not to repeat themselves
-        self.logs = [CallLog(max_log_bytes(spec)) for _ in range(spec.slots)]
+        large = LargeArguments()
+        self.logs = [CallLog(max_log_bytes(spec), large) for _ in range(spec.slots)]
         self.operation = Operation({})
         self.notices: list[str] = []
         self.inexact_causes: list[str] = []
@@ -82,6 +91,7 @@ class Dispatcher:
         self._restoring: dict[int, _Restoring] = {}
         self._cut: dict[int, str] = {}  # the slots that were not restored, until their next reset
         self._remarks: set[str] = set()
+        self._told_of_full_log = False
 
     @property
     def awaited(self) -> set[int]:
@@ -119,12 +129,16 @@ class Dispatcher:
                 flight.resend_at = now + _patience(flight.resends, flight.data)
                 messages.append((worker, flight.data))
         by_worker: dict[str, dict[int, Call]] = {}
+        sizes: dict[str, int] = {}
         for slot, (kind, argument) in operation.calls.items():
             route = routes.get(slot)
             if not route or route.worker in flights or slot in operation.answers:
                 continue
-            if self._failed.get(slot) != route.token and (call := self._next_call(slot, route, kind, argument)):
+            if (size := sizes.get(route.worker, 0)) >= REQUEST_BYTES or self._failed.get(slot) == route.token:
+                continue
+            if call := self._next_call(slot, route, kind, argument):
                 by_worker.setdefault(route.worker, {})[slot] = call
+                sizes[route.worker] = size + len(call.argument)
         for worker, calls in by_worker.items():
             number = next(self._numbers)
             data = step_messages.encode(Request(self._incarnation, number, list(calls.values())))
@@ -137,7 +151,12 @@ class Dispatcher:
             self._recycle(slot, route)
         if self._current[slot] != route.token:
             if not self.logs[slot].empty:
-                return Call(slot, route.token, "restore", self._replay(slot, route))
+                if len(replay := self._replay(slot, route)) > MAX_ARGUMENT_BYTES:
+                    raise Error(
+                        f"Slot {slot} cannot be restored: the calls that it must repeat take {len(replay):,} bytes, "
+                        f"and the limit is {MAX_ARGUMENT_BYTES:,}. Give the envs paths in place of large values."
+                    )
+                return Call(slot, route.token, "restore", replay)
             self._current[slot] = route.token
             self.given_up.pop(slot, None)
         if slot in self._cut and kind != "access":
@@ -239,7 +258,14 @@ class Dispatcher:
         for slot, (call, answer) in operation.answers.items():
             if slot not in operation.logged:
                 operation.logged[slot] = self._logged(slot, call, answer)
+                if self.logs[slot].passed_limit and not self._told_of_full_log:
+                    self._tell_of_full_log(slot)
         return operation.logged
+
+    def _tell_of_full_log(self, slot: int) -> None:
+        self._told_of_full_log = True
+        if not self._why_no_replay(not (route := self.routes.get(slot)) or route.replayable):
+            self.notices.append(full_log_notice(self._spec, slot, self.logs[slot].passed_limit == "steps"))
 
     def _logged(self, slot: int, call: Call | None, answer: Answer) -> Answer:
         log, operation = self.logs[slot], self.operation

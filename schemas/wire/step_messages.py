@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct, msgpack
 
 from rollmq.schemas.errors import ProtocolError, UsageError
+from rollmq.schemas.wire import plain_values
 
 STEP_PROTOCOL = 1
 TERMINATED, TRUNCATED = 1, 2  # the bits of an end code
@@ -90,6 +91,17 @@ class Replay(Struct, array_like=True):
     prelude: list[Entry]  # calls from before the episodes, whose effects may have lasted
     episodes: list[Episode]
     skips_steps: bool  # the episodes do not reach back to the env's start
+    large: dict[bytes, bytes] = {}  # by their hash: the arguments, and resets' options, that entries name in that way
+
+    def argument_of(self, entry: Entry) -> bytes:
+        if not self.large or entry.kind not in ("reset", "access"):
+            return entry.argument
+        if entry.kind == "access":
+            return self.large.get(entry.argument, entry.argument)
+        seed, options = plain_values.decode(entry.argument)
+        if isinstance(options, bytes) and options in self.large:
+            return plain_values.encode((seed, plain_values.decode(self.large[options])))
+        return entry.argument
 
 
 _decoders: dict[type, msgpack.Decoder] = {kind: msgpack.Decoder(kind) for kind in (Request, Reply, Replay)}

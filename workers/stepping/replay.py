@@ -29,7 +29,7 @@ def repeat(replay: Replay, answer: Answer, env_spec: EnvSpec) -> Generator[tuple
     for number, episode in enumerate([Episode(replay.prelude, 0), *replay.episodes]):
         checksum = 0
         for entry in episode.entries:
-            result = yield POOL_CALLS[entry.kind], (entry.kind, entry.argument, entry.generator)
+            result = yield POOL_CALLS[entry.kind], (entry.kind, replay.argument_of(entry), entry.generator)
             if isinstance(result, EnvFailure):
                 if result.kind == "crashed" or not replay.episodes:
                     return result
