@@ -93,7 +93,7 @@ class Rollout:
     def run(self, seconds: float, credit: int = sys.maxsize) -> None:
         """Works until the order is done here, a cut is due, envs have been built, or time or credit is spent."""
         leases, buffers, deadline = self.leases, self.leases.buffers, time.monotonic() + seconds
-        capacity = CUT_BYTES // max((buffer.timestep_bytes for buffer in buffers), default=1)
+        capacity = self._capacity
         is_first = leases.env_spec is None  # the learner waits for that env's spaces
         while (building := leases.building) or self.working:
             if credit > 0 and (ready := leases.having(State.READY)):
@@ -101,6 +101,8 @@ class Rollout:
             wait = max(deadline - time.monotonic(), 0.0) if credit > 0 or building else 0.0
             if self._take_results(wait):  # a reset that is done at once lets its instance keep up with the others
                 self._take_results(0.0)
+            if self.spec.info_keys:  # the first array under a key widens every timestep
+                capacity = self._capacity
             full = sum([buffer.size for buffer in buffers]) >= capacity
             # Each return costs a look at every instance, so thousands of quick builds must not each cause one.
             has_built = building and (is_first or not leases.building)
@@ -110,6 +112,11 @@ class Rollout:
         if self.order and not leases.building:
             self._inspect_envs(self.order)
         leases.check()
+
+    @property
+    def _capacity(self) -> int:
+        """The timesteps that the buffers may hold."""
+        return CUT_BYTES // max((buffer.timestep_bytes for buffer in self.leases.buffers), default=1)
 
     def _inspect_envs(self, order: Order) -> None:
         causes, refusal = self._pool.inspect(order.tasks)

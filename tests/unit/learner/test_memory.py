@@ -9,7 +9,7 @@ from rollmq.learner import memory
 from rollmq.learner.collection import order_tracker
 from rollmq.schemas.wire import data_messages
 from rollmq.workers import outbox
-from rollmq.workers.rollout import fragments
+from rollmq.workers.rollout import fragments, loop
 from support.envs.single_agent import Counter, counter
 from support.envs.tasks import Echo
 from support.memory_fleet import MemorySampler, fingerprint
@@ -92,3 +92,9 @@ def test_a_log_counts_its_resets_by_their_size_and_says_once_when_it_is_full(mon
     assert all(
         "passed 10,000 bytes" in text and "a resume cuts" in text and "--reseed-steps" in text for text in notices
     )
+
+
+def test_a_worker_cuts_its_fragments_in_time_when_an_info_key_turns_out_to_be_large(monkeypatch):
+    limit_messages(monkeypatch, 200_000)
+    monkeypatch.setattr(loop, "CUT_BYTES", 50_000)
+    assert MemorySampler(mapped(1000), envs=1, info_keys=["map"]).collect(100)["map"].shape == (100, 1000)
