@@ -24,6 +24,7 @@ from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.spaces.layout import Arrays, Layout
 
 CHECK_BYTES = 64 << 10  # of observations in the rows that each publish is checked on
+PERTURBED_AT_ONCE = 1 << 20  # values, so that the noise is no further copy of a large layer
 DRIFT = 1e-4  # a `difference` above this is more than rounding
 TORCH_GLOBALS = threading.RLock()  # the exporter, the default generator and the thread count belong to the process
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
@@ -227,14 +228,19 @@ def perturb(module: nn.Module, rng: np.random.Generator) -> None:
     with torch.no_grad():
         for tensor in module.parameters():
             scale = 0.3 / np.sqrt(tensor[0].numel() if tensor.ndim else 1)
-            tensor.add_(torch.as_tensor(rng.standard_normal(tensor.shape, np.float32) * scale, dtype=tensor.dtype))
+            rows = torch.atleast_1d(tensor)
+            for part in rows.split(max(PERTURBED_AT_ONCE * len(rows) // max(rows.numel(), 1), 1)):
+                part.add_(torch.as_tensor(rng.standard_normal(part.shape, np.float32) * scale, dtype=tensor.dtype))
         for buffer in module.buffers():
             if buffer.is_floating_point():  # upwards, so that variances stay positive
                 buffer.add_(torch.as_tensor(rng.uniform(0.05, 0.2, buffer.shape), dtype=buffer.dtype))
 
 
 def agrees(network: Network, module: Flattened, inputs: Arrays) -> bool:
-    expected = outputs(module, inputs)
+    return gives(network, inputs, outputs(module, inputs))
+
+
+def gives(network: Network, inputs: Arrays, expected: Arrays) -> bool:
     return all(
         close(got, wanted[:count], 1e-3)
         for count in (PROBE_ROWS, 1)

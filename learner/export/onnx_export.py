@@ -5,7 +5,7 @@ import io
 import logging
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,11 @@ import msgspec
 import numpy as np
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rollmq.learner.export import module_validation
 from rollmq.learner.export.module_validation import DRIFT, TORCH_GLOBALS, Flattened
+from rollmq.learner.export.onnx_weights import weight_name, with_weights
 from rollmq.learner.export.probe_rows import PAD_ROWS, batch_invariant_block
 from rollmq.learner.export.trace_key import trace_key
 from rollmq.learner.policies.dtypes import widened
@@ -33,6 +34,7 @@ from rollmq.schemas.spaces.layout import Arrays
 log = logging.getLogger("rollmq")
 
 SPARE_TEMPLATES = 4  # besides the newest of each module that still exists
+LARGE_BYTES = 32 << 20  # of weights, above which they are kept from the exporter, which would make five copies
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class OnnxExporter:
                 return self._traced_as_it_is(policy, template.block)
         model = onnx.load_from_string(template.graph.model)
         self._finish(model, policy, template.block)
-        return _with_weights(model, weights)
+        return with_weights(model, weights)
 
     def _still_fits(self, template: _Template, policy: nn.Module, weights: dict[str, np.ndarray]) -> bool:
         """No key can show all that a forward depends on, so the graph is compared with torch at every publish."""
@@ -109,12 +111,12 @@ class OnnxExporter:
     def _traced_as_it_is(self, policy: nn.Module, block: int) -> bytes:
         trial, rng = module_validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
         model = self._trace(trial, module_validation.probe(policy, self._layouts.obs, rng))
-        network = self._load(model.SerializeToString())
+        network = self._load(_as_traced(model, trial))
         for _ in range(2):  # rounding can tip an argmax on some row, which must not end a run
             rows = module_validation.probe(policy, self._layouts.obs, rng)
             if _close(network.run(rows), module_validation.outputs(trial, rows)):
                 self._finish(model, policy, block)
-                return model.SerializeToString()
+                return _as_traced(model, trial)
         raise self._disagreement()
 
     def _disagreement(self) -> UsageError:
@@ -125,28 +127,10 @@ class OnnxExporter:
 
     def _template(self, policy: nn.Module, weights: dict[str, np.ndarray], held: list[Any]) -> _Template:
         """Exporters merge, fold and rename tensors, and workers would keep old weights unnoticed. So it is tried."""
-        trial, rng = module_validation.trial_copy(policy, self._layouts.obs), np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         inputs = module_validation.probe(policy, self._layouts.obs, rng)
-        module_validation.perturb(trial, rng)
-        module_validation.check_width(trial, inputs, self._layouts)
-        model = self._trace(trial, inputs)
-        try:
-            network = self._load(model.SerializeToString())
-            agrees = module_validation.agrees(network, trial, inputs)
-        except Error as error:
-            raise UsageError(f"The policy's ONNX export does not run: {error!s:.600}.{self._advice}") from None
-        if not agrees:
-            raise self._disagreement()
-        if not self._warned and module_validation.looks_at_values(trial, inputs):
-            problem = "The policy's forward turns its inputs into Python values, and ONNX keeps only one branch."
-            if self._optional:
-                raise UsageError(problem)
-            self._warned = True
-            log.warning("%s That is harmless for an assertion. Otherwise use torch.where.%s", problem, self._advice)
-        block = batch_invariant_block(network, inputs, (0, PAD_ROWS))
-        module_validation.perturb(trial, rng)
-        swapped = self._load(_with_weights(model, module_validation.arrays_of(trial.policy)))
-        if module_validation.agrees(swapped, trial, inputs):
+        model, block = self._checked_trace(policy, inputs, rng)
+        if self._can_swap(model, policy, inputs, rng):
             graph, rows = self._without_weights(model, weights), self._check_rows(policy)
             got = graph.run(rows, weights)
             wanted = module_validation.outputs(module_validation.trial_copy(policy, self._layouts.obs), rows)
@@ -157,12 +141,49 @@ class OnnxExporter:
                 )
         return _Template(None, block, weakref.ref(policy), held)
 
+    def _perturbed_copy(self, policy: nn.Module, rng: np.random.Generator) -> Flattened:
+        module_validation.perturb(trial := module_validation.trial_copy(policy, self._layouts.obs), rng)
+        return trial
+
+    def _checked_trace(
+        self, policy: nn.Module, inputs: Arrays, rng: np.random.Generator
+    ) -> tuple[onnx.ModelProto, int]:
+        """The model, and the size of the blocks that it must be run in."""
+        trial = self._perturbed_copy(policy, rng)
+        module_validation.check_width(trial, inputs, self._layouts)
+        model = self._trace(trial, inputs)
+        graph, expected = _as_traced(model, trial), module_validation.outputs(trial, inputs)
+        looks_at_values = not self._warned and module_validation.looks_at_values(trial, inputs)
+        del trial  # the runtime makes two more copies of the weights as it loads them
+        try:
+            network = self._load(graph)
+            agrees = module_validation.gives(network, inputs, expected)
+        except Error as error:
+            raise UsageError(f"The policy's ONNX export does not run: {error!s:.600}.{self._advice}") from None
+        if not agrees:
+            raise self._disagreement()
+        if looks_at_values:
+            problem = "The policy's forward turns its inputs into Python values, and ONNX keeps only one branch."
+            if self._optional:
+                raise UsageError(problem)
+            self._warned = True
+            log.warning("%s That is harmless for an assertion. Otherwise use torch.where.%s", problem, self._advice)
+        return model, batch_invariant_block(network, inputs, (0, PAD_ROWS))
+
+    def _can_swap(self, model: onnx.ModelProto, policy: nn.Module, inputs: Arrays, rng: np.random.Generator) -> bool:
+        """Whether the model, given other weights than it was traced with, computes what torch does with those."""
+        trial = self._perturbed_copy(policy, rng)
+        graph = with_weights(model, module_validation.arrays_of(trial.policy))
+        expected = module_validation.outputs(trial, inputs)
+        del trial
+        return module_validation.gives(self._load(graph), inputs, expected)
+
     def _without_weights(self, model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> _Swappable:
         graph, leaves = model.graph, len(self._layouts.obs.leaves)
-        swapped = [tensor for tensor in graph.initializer if _weight_name(tensor) in weights]
+        swapped = [tensor for tensor in graph.initializer if weight_name(tensor) in weights]
         for tensor in swapped:
             tensor.raw_data = b""
-        bare, names = model.SerializeToString(), [_weight_name(tensor) for tensor in swapped]
+        bare, names = model.SerializeToString(), [weight_name(tensor) for tensor in swapped]
         for port, tensor in zip(policy_file.input_names(leaves + len(swapped), 0)[leaves:], swapped, strict=True):
             graph.input.append(onnx.helper.make_tensor_value_info(port, tensor.data_type, list(tensor.dims)))
             graph.node.insert(0, onnx.helper.make_node("Identity", [port], [tensor.name]))
@@ -179,12 +200,15 @@ class OnnxExporter:
             with TORCH_GLOBALS, quiet, torch.random.fork_rng([]), warnings.catch_warnings(), torch.no_grad():
                 warnings.simplefilter("ignore")
                 _make_buffers_persistent(module)
+                tensors = module.state_dict()
+                leaves_out = _may_leave_out(tensors, module)
                 # The TorchScript exporter, because it is a hundred times faster to start than the dynamo one.
                 torch.onnx.export(
                     module,
                     tuple(widened(torch.from_numpy(array[:3])) for array in inputs),
                     file,  # type: ignore[arg-type]
                     dynamo=False,
+                    export_params=not leaves_out,
                     opset_version=17,
                     do_constant_folding=False,
                     input_names=names,
@@ -195,6 +219,8 @@ class OnnxExporter:
             problem = f"{type(error).__name__}: {error!s:.600}".rstrip(". \n")
             raise UsageError(f"The policy cannot be exported to ONNX: {problem}.{self._advice}") from error
         model = onnx.load_from_string(file.getvalue())
+        if leaves_out:
+            _inputs_to_initializers(model.graph, names, tensors)
         for node in model.graph.node:
             node.doc_string = ""  # these hold paths of this machine
         _restore_input_types(model.graph, dict(zip(names, inputs, strict=True)))
@@ -265,12 +291,23 @@ def _rename_input(graph: onnx.GraphProto, old: str, new: str) -> None:
             _rename_input(attribute.g, old, new)
 
 
-def _weight_name(tensor: onnx.TensorProto) -> str:
-    return tensor.name.removeprefix("policy.")
+def _may_leave_out(tensors: Mapping[str, Any], module: Flattened) -> bool:
+    """Whether the tensors are large, and each can be put back later as it is and under its name."""
+    own = {f"policy.{name}" for name in module_validation.tensors_of(module.policy)}
+    plain = tensors.keys() == own and all(tensor.dtype != torch.bfloat16 for tensor in tensors.values())
+    return plain and sum(tensor.nbytes for tensor in tensors.values()) > LARGE_BYTES
 
 
-def _with_weights(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> bytes:
-    for tensor in model.graph.initializer:
-        if (value := weights.get(_weight_name(tensor))) is not None:
-            tensor.raw_data = value.tobytes()
-    return model.SerializeToString()
+def _inputs_to_initializers(graph: onnx.GraphProto, names: Collection[str], tensors: Mapping[str, Tensor]) -> None:
+    """An export without parameters has an input for each. They become initializers that have no data yet."""
+    for port in [port for port in graph.input if port.name not in names]:
+        dims, data_type = tensors[port.name].shape, port.type.tensor_type.elem_type
+        graph.initializer.add(name=port.name, dims=dims, data_type=data_type)
+        graph.input.remove(port)
+
+
+def _as_traced(model: onnx.ModelProto, trial: Flattened) -> bytes:
+    """With the values that it was traced with, also where the exporter was told to leave them out."""
+    empty = {weight_name(tensor) for tensor in model.graph.initializer if not tensor.HasField("raw_data")}
+    arrays = module_validation.arrays_of(trial.policy)
+    return with_weights(model, {name: value for name, value in arrays.items() if name in empty})

@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 import torch
@@ -152,3 +153,13 @@ def test_publishing_again_and_again_keeps_no_copies_of_the_weights():
     for _ in range(200):
         publish(policy)
     assert process.memory_info().rss - before < 50 * size
+
+
+@pytest.mark.parametrize("recurrent", [None, "lstm"])
+def test_large_weights_are_kept_from_the_exporter_and_give_the_same_file(monkeypatch, recurrent):
+    policy = rollmq.Policy(BOX, CHOICE, hidden=[200], recurrent=recurrent)
+    usual, export, given = exporter(BOX, CHOICE)(policy), torch.onnx.export, []
+    monkeypatch.setattr(onnx_export, "LARGE_BYTES", 0)
+    monkeypatch.setattr(torch.onnx, "export", lambda *a, **k: given.append(k["export_params"]) or export(*a, **k))
+    assert exporter(BOX, CHOICE)(policy) == usual == onnx.load_from_string(usual).SerializeToString()
+    assert given == [False]
