@@ -144,7 +144,15 @@ class EnvSettings(FleetSettings):
 
 
 @dataclass(frozen=True)
-class ListenerSettings:
+class TlsSettings:
+    tls_cert: str | None = setting(
+        None, "Speak TLS at --listen with this PEM certificate, such as keygen's server.pem.", "FILE", fixed=False
+    )
+    tls_key: str | None = setting(None, "Its private key, if that is in another file.", "FILE", fixed=False)
+
+
+@dataclass(frozen=True)
+class ListenerSettings(TlsSettings):
     listen: str | None = setting(
         None, f"The address that external simulators connect to. Default: {DEFAULT_ADDRESS}.", "HOST:PORT", fixed=False
     )
@@ -177,9 +185,15 @@ class SamplingSettings(ListenerSettings, EnvSettings):
         "SECONDS",
         fixed=False,
     )
+    pace_clients: bool = setting(
+        False, "Make clients that outrun the learner wait, in place of dropping their rows.", fixed=False
+    )
+    client_wait: Annotated[float, Meta(ge=0, le=1e9)] = setting(
+        10.0, "How long a full batch may wait for a slow client's step. 0 never waits.", "SECONDS", fixed=False
+    )
 
     def __post_init__(self) -> None:
-        for name in ("listen", "rllink", "spaces_from", "batch_steps"):
+        for name in ("listen", "rllink", "spaces_from", "batch_steps", "pace_clients", "tls_cert", "tls_key"):
             if getattr(self, name) and not self.external:
                 raise UsageError(f"--{name.replace('_', '-')} is for external simulators. Add --external.")
         if self.external and self.worker_device:
@@ -230,6 +244,8 @@ class SamplingSettings(ListenerSettings, EnvSettings):
             info_keys=tuple(dict.fromkeys(self.info_keys)),
             agent_policies=self.agent_policies,
             pause=self.pauses_clients,
+            pace_clients=self.pace_clients,
+            client_wait=self.client_wait,
             episode_timeout=self.episode_timeout,
             compress=self.compress,
             worker_device=self.worker_device or "",

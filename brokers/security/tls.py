@@ -2,11 +2,12 @@
 
 import hashlib
 import re
+import socket
 import ssl
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rollmq.brokers.security.listeners import parse_address
+from rollmq.brokers.security.listeners import address_of, open_listener, parse_address
 from rollmq.schemas.errors import UsageError
 
 SCHEME = "tls://"
@@ -67,6 +68,22 @@ def _read(path: str) -> bytes:
             return file.read(MAX_FILE_BYTES)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check --tls-cert and --tls-key.") from None
+
+
+class HttpPort(NamedTuple):
+    listener: socket.socket
+    url: str
+    tls_options: dict[str, Any]  # for uvicorn's Config
+
+
+def open_http_port(address: str, chain: str | None, key: str | None, insecure: bool) -> HttpPort:
+    """Callers of HTTP send the token itself, so a port that faces the network needs TLS too."""
+    found = find_certificate(chain, key)
+    listener = open_listener(address, "--listen", guarded=not insecure, token_in_clear=not found)
+    if not found:
+        return HttpPort(listener, f"http://{address_of(listener)}", {})
+    options = {"ssl_certfile": found.chain, "ssl_keyfile": found.key, "ssl_ciphers": "ECDHE+AESGCM:ECDHE+CHACHA20"}
+    return HttpPort(listener, f"https://{address_of(listener)}", options)
 
 
 def client_address(address: str, certificate: Certificate | None) -> str:

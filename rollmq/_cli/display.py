@@ -99,6 +99,7 @@ def statuses(runs: dict[str, Any]) -> None:
         lines.append(f"  slots: {run['slots']}, of which {run['slots_without_worker']} have no worker")
         lines += _restores(run.get("restores", []), run.get("restoring", 0))
         lines += _table(run["workers"], "worker", "slots") + _table(run["gateways"], "gateway", "ports")
+        lines += _clients(run.get("clients", []), run.get("clients_omitted", 0))
         for line in lines:  # a worker chooses its own name, which must not steer the terminal
             print("".join(character if character.isprintable() else "?" for character in line))
 
@@ -115,6 +116,16 @@ def _table(processes: list[dict[str, Any]], kind: str, extra: str) -> list[str]:
         row.append(f"{size / 1e6:,.0f} MB" if (size := one.get("memory_bytes")) else "-")
     rows[:0] = [[kind, *keys[1:-2], "steps/s", "restarts", "memory"]] * bool(rows)
     return [f"  {line}" for line in _aligned(rows)]
+
+
+def _clients(clients: list[dict[str, Any]], omitted: int) -> list[str]:
+    rows = [[one["name"], *(_number(one[key]) for key in ("used", "dropped", "silent_seconds"))] for one in clients]
+    lines = _aligned([["client", "used", "dropped", "silent (s)"], *rows]) if rows else []
+    lines += [f"and {omitted:,} more clients, which have been silent for longer"] * bool(omitted)
+    for reason in dict.fromkeys(one["reason"] for one in clients if one["reason"]):
+        names = ", ".join(repr(one["name"]) for one in clients if one["reason"] == reason)
+        lines.append(f"most steps of {names} are dropped, because {reason}")
+    return [f"  {line}" for line in lines]
 
 
 def table(rows: list[list[Any]]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from rollmq.brokers.security.listeners import address_of, is_loopback, open_listener, parse_address
+from rollmq.brokers.security.tls import client_address, find_certificate
 from rollmq.learner.storage.file_io import read_bytes
 from rollmq.schemas.errors import SpaceError, UsageError, sentence
 from rollmq.schemas.settings import DEFAULT_ADDRESS, ListenerSettings
@@ -32,15 +33,17 @@ def open_listeners(
         raise UsageError("RLlink has no token, so anybody who reaches it can feed the run. Add --insecure if so.")
     if settings.rllink and not importlib.util.find_spec("onnx"):
         raise UsageError("--rllink needs onnx, which the slim install leaves out. Run `pip install onnx`.")
-    fds, ports = [-1, -1], []
+    fds, ports, certificate = [-1, -1], [], find_certificate(settings.tls_cert, settings.tls_key)
     native = settings.listen or (None if settings.rllink else DEFAULT_ADDRESS)
+    if certificate and not native:
+        raise UsageError("RLlink's clients cannot speak TLS, so --tls-cert is for --listen. Add that, or leave it out.")
     for index, (address, flag) in enumerate(((native, "--listen"), (settings.rllink, "--rllink"))):
         if address:
             listener = stack.enter_context(open_listener(address, flag, guarded=not index and not settings.insecure))
             fds[index] = listener.fileno()
-            ports.append(address_of(listener))
+            ports.append(client_address(address_of(listener), None if index else certificate))
             log.info("%s connect to %s", ("Clients", "RLlink's clients")[index], ports[-1])
-    return GatewayPorts((fds[0], fds[1]), tuple(ports), spaces)
+    return GatewayPorts((fds[0], fds[1]), tuple(ports), spaces, certificate, settings.insecure)
 
 
 def spaces_source(given: Any, spec: RunSpec, env_args: dict[str, Any]) -> tuple[EnvSource | None, EnvSpaces | None]:

@@ -85,7 +85,8 @@ class DeploySettings(TrainSettings):
     learner_image: str = setting("rollmq-learner", "The image of the learner.", "NAME")
 
 
-NOT_SWEPT = ("ranks", "external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout")
+NOT_SWEPT: tuple[str, ...] = ("ranks", "external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout")
+NOT_SWEPT += ("pace_clients", "client_wait", "tls_cert", "tls_key")
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ CALLABLE = "<callable>"  # stands for code that has no name
 # What runs had before these settings were stored.
 _LATER_SETTINGS = {"engine": "torch", "frame_stack": 1, "policy_args": {}, "eval_envs": None, "eval_opponent": None}
 _LATER_SETTINGS |= {"wrappers": [], "drop_obs": [], "critic_only": [], "episode_keys": [], "eval_tasks": None}
-_LATER_SETTINGS |= {"init_from": None, "recycle_steps": 0, "max_items": DEFAULT_MAX_ITEMS}
+_LATER_SETTINGS |= {"init_from": None, "recycle_steps": 0, "max_items": DEFAULT_MAX_ITEMS, "client_wait": 0.0}
 
 
 def code_name(code: Any) -> Any:
@@ -131,6 +131,8 @@ def to_store(env: Any, settings: TrainSettings, hyperparameters: Any) -> dict[st
     values |= {name: code_name(values[name]) for name in NAMES_CODE}
     values["env_args"] = encode_arguments(settings.env_args)
     values["wrappers"] = with_absolute_paths(settings.wrappers)
+    for name in ("tls_cert", "tls_key"):
+        values[name] = values[name] and str(Path(values[name]).expanduser().absolute())
     values["set"] = dataclasses.asdict(hyperparameters)
     return json.loads(json.dumps({"env": code_name(env)} | {k: v for k, v in values.items() if k not in NOT_STORED}))
 

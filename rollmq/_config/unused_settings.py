@@ -128,6 +128,7 @@ def _sampling_rules(s: SamplingSettings, facts: Facts) -> Iterator[Rule]:
         verb="Not keeping to",
     )
     yield Rule(not s.external, ("episode_timeout",), "only the episodes of --external simulators expire")
+    yield Rule(not s.external, ("client_wait",), "a batch waits only for --external simulators")
     yield Rule(not (s.external or other_ports), ("insecure",), "this run opens no port that it would apply to")
     yield Rule(
         only_clients,

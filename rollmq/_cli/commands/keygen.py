@@ -1,14 +1,18 @@
 """`rollmq keygen`: writes a fleet's key files, or changes which workers they admit."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from rollmq.brokers.security.certificates import server_files
 from rollmq.brokers.security.key_generation import amended_key_files, new_key_files, shares_a_hash
 from rollmq.learner.storage.file_io import replace_file
 from rollmq.schemas.errors import Error, UsageError
 
 
-def keygen(folder: Path, add: list[str], revoke: list[str], upgrade: bool = False) -> list[str]:
+def keygen(
+    folder: Path, add: list[str], revoke: list[str], upgrade: bool = False, hosts: Sequence[str] = ()
+) -> list[str]:
     """Makes a new set, or changes which workers one admits. Returns what to tell the user."""
     for name in (*add, *revoke):
         if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name) or name in ("broker", "learner", "default"):
@@ -18,10 +22,12 @@ def keygen(folder: Path, add: list[str], revoke: list[str], upgrade: bool = Fals
     folder, new = folder.expanduser(), not (folder.expanduser() / "broker.key").exists()
     if new and (add or revoke or upgrade):
         raise UsageError(f"{folder} holds no keys to change. Name the set's folder, or make one without these flags.")
-    if not (new or add or revoke or upgrade):
+    amends = add or revoke or upgrade
+    if not (new or amends or hosts):
         raise UsageError(f"{folder} already holds keys. Change them with --add or --revoke, or name a new folder.")
     try:
-        files = new_key_files() if new else amended_key_files(folder, add, revoke, upgrade)
+        files = new_key_files() if new else amended_key_files(folder, add, revoke, upgrade) if amends else {}
+        files |= server_files(hosts) if new or hosts else {}
         for name in files.keys() - (set() if new else {"broker.key", "redis.conf"}):
             if (folder / name).exists():
                 raise UsageError(f"{folder / name} would be overwritten. Move it away, or name another folder.")
@@ -33,6 +39,8 @@ def keygen(folder: Path, add: list[str], revoke: list[str], upgrade: bool = Fals
     except OSError as error:
         raise Error(f"Cannot use {error.filename or folder}: {error.strerror}.") from None
     advice = "Give each machine only its role's file, as --keys FILE." if new else "Restart the brokers and Redis."
-    if shares_a_hash(files["redis.conf"]):
+    if not (new or amends):
+        advice = "Give server.pem to a server as --tls-cert, and server.crt to its callers."
+    elif shares_a_hash(files["redis.conf"]):
         advice += " In this set a worker's key can still report in another's name. End that with --upgrade."
     return [*(f"Wrote {folder / name}" for name in sorted(files)), advice]

@@ -53,6 +53,7 @@ CASES = [
     (TrainSettings, {"lag": 0}, {"stream": True}, BESIDE),
     (SamplerSettings, {"max_lag": 2}, BESIDE, {}),
     (SampleSettings, {"episode_timeout": 300}, {}, BESIDE),
+    (SampleSettings, {"client_wait": 1}, {}, BESIDE),
     (TrainSettings, {"insecure": True}, REDIS, {"prometheus": "127.0.0.1:0"}),
     (SamplerSettings, {"insecure": True}, {}, BESIDE),
     (BrokerSettings, {"insecure": True}, {"keys": "keys"}, {}),
@@ -85,6 +86,7 @@ ALWAYS_HEEDED = """
     engine tensorboard threads video wait worker_timeout
     critic_only drop_obs episode_keys eval_every frame_stack init_from keep_every mlflow policy_args stop_at wandb
     max_items relay_port wrappers direction metric parallel prune seeds space trials
+    pace_clients tls_cert tls_key
 """
 
 

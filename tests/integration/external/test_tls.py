@@ -1,0 +1,101 @@
+"""TLS and tokens at the ports that other programs connect to."""
+
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+from cryptography.hazmat.primitives import serialization
+
+import rollmq
+from rollmq._cli.commands.keygen import keygen
+from rollmq.brokers.security.certificates import server_files
+from rollmq.brokers.security.tls import find_certificate
+from rollmq.schemas.wire.client_protocol import proof
+from support.external import RawClient, collecting, external, opened
+
+SECRET = "a sécret of this test"
+
+
+def test_a_client_trusts_a_gateway_by_its_fingerprint_or_by_an_authority(keys, monkeypatch):
+    monkeypatch.setenv("ROLLMQ_TOKEN", SECRET)
+    wide = {"observation": {"type": "box", "shape": [50_000]}, "action": {"type": "discrete", "n": 2}}
+    with external(spaces_from=wide, tls_cert=str(keys / "server.pem")) as sampler, collecting(sampler, 2) as batches:
+        unpinned = sampler.address.partition("#")[0]
+        for address, options, message in [
+            (unpinned, {}, "not trusted.*#FINGERPRINT"),
+            (f"{unpinned}#{'0' * 64}", {}, "has the fingerprint"),
+            (f"{unpinned}#abc", {}, "64 hexadecimal digits"),
+            (unpinned.removeprefix("tls://"), {}, "speaks only TLS"),
+            (sampler.address, {"token": "guess"}, "token is wrong"),
+        ]:
+            with pytest.raises(rollmq.Error, match=message):
+                rollmq.Client(address, **options)
+        monkeypatch.setenv("SSL_CERT_FILE", str(keys / "server.crt"))
+        for count, address in enumerate((sampler.address, unpinned)):
+            with rollmq.Client(address) as client:
+                client.get_action(episode := client.start_episode(), [count] * 50_000)
+                client.end_episode(episode)
+    assert batches[0]["obs"][:, -1].tolist() == [0, 1]
+
+
+def test_without_tls_the_token_is_proved_and_a_proof_works_only_once(monkeypatch):
+    monkeypatch.setenv("ROLLMQ_TOKEN", SECRET)
+    hello = {"type": "HELLO", "protocol": 2, "client": "c"}
+    with external() as sampler, RawClient(opened(sampler).address) as first, RawClient(sampler.address) as second:
+        proved = hello | {"proof": proof(SECRET, first.ask(hello)["nonce"])}
+        assert first.ask(proved)["type"] == "WELCOME"
+        assert second.ask(proved | {"token": SECRET})["type"] == "CHALLENGE"
+        assert "token is wrong" in second.ask(proved)["message"]
+        with pytest.raises(rollmq.Error, match="leave out tls://"):
+            rollmq.Client(f"tls://{sampler.address}")
+
+
+def test_a_client_does_not_send_its_token_to_whoever_listens():
+    heard = []
+
+    def listen():
+        with server.accept()[0] as link:
+            for answer in (b'{"type":"CHALLENGE","nonce":"1"}', b'{"type":"OTHER"}'):
+                heard.append(link.recv(4096))
+                link.sendall(b"%08d%b" % (len(answer), answer))
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        (thread := threading.Thread(target=listen)).start()
+        with pytest.raises(rollmq.Error, match="not a rollmq gateway"):
+            rollmq.Client(f"127.0.0.1:{server.getsockname()[1]}", token="hunter2")
+        thread.join()
+    assert b"hunter2" not in b"".join(heard) and proof("hunter2", "1").encode() in heard[1]
+
+
+def test_a_certificate_that_cannot_work_is_refused_with_the_cause(keys):
+    pem, certificate = (keys / "server.pem").read_text(), str(keys / "server.crt")
+    key = serialization.load_pem_private_key(pem.encode(), None)
+    formats = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    Path("locked").write_bytes(key.private_bytes(*formats, serialization.BestAvailableEncryption(b"x")))
+    Path("other").write_text(server_files()["server.pem"])
+    Path("own").write_bytes(key.private_bytes(*formats, serialization.NoEncryption()))
+    for files, message in [
+        (("missing", None), "Cannot read"),
+        ((None, "own"), "Add --tls-cert"),
+        (("own", None), "holds no certificate"),
+        ((certificate, None), "holds no private key"),
+        ((certificate, "other"), "its own key"),
+        ((certificate, "locked"), "has a password"),
+    ]:
+        with pytest.raises(rollmq.UsageError, match=message):
+            find_certificate(*files)
+    assert find_certificate(certificate, "own") == (certificate, str(Path("own").absolute()))
+
+
+def test_keygen_adds_a_certificate_to_a_set_and_replaces_none(keys):
+    with pytest.raises(rollmq.UsageError, match="would be overwritten"):
+        keygen(keys, [], [], hosts=["sim.example"])
+    for name in ("server.pem", "server.crt"):
+        (keys / name).unlink()
+    with pytest.raises(rollmq.UsageError, match="without a port"):
+        keygen(keys, [], [], hosts=["sim.example:80"])
+    conf = (keys / "redis.conf").read_text()
+    keygen(keys, [], [], hosts=["sim.example", "192.0.2.1"])
+    assert "PRIVATE" not in (keys / "server.crt").read_text() and (keys / "redis.conf").read_text() == conf
+    assert find_certificate(str(keys / "server.pem"), None)
