@@ -21,8 +21,8 @@ class _Unacknowledged:
 
 
 class Outbox:
-    def __init__(self, worker: str) -> None:
-        self._worker = worker
+    def __init__(self, worker: str, ticket: str = "") -> None:
+        self._worker, self._ticket = worker, ticket
         self._messages: deque[_Unacknowledged] = deque()
         self.last_number = 0
         self.acknowledged = 0
@@ -54,6 +54,7 @@ class Outbox:
             seconds=seconds,
             codec=data_messages.codec_for(run_state.spec, group.layouts),
             inexact_causes=inexact_causes,
+            ticket=self._ticket,
         )
         # The rows' size in memory bounds what the learner gets when it inflates and pads them.
         frames = data_messages.encode(header, group.rows, group.layouts) if group.nbytes <= MAX_ROWS_BYTES else ()

@@ -1,5 +1,6 @@
 """Takes in workers' data messages: each once, in order, and only the fragments whose lease is still held."""
 
+import hmac
 import math
 
 from msgspec.structs import replace
@@ -34,8 +35,13 @@ class Ingest:
             membership.notices.append(f"Dropped a message from an unknown sender: {error}")
             return False
         worker = membership.workers.get(message.worker)
-        if message.incarnation != membership.learner.incarnation or not worker or message.number != worker.received + 1:
-            return False  # an earlier learner's, a repeat, or one that overtook a lost message and will be sent again
+        if message.incarnation != membership.learner.incarnation or not worker:
+            return False
+        if not hmac.compare_digest(message.ticket.encode(), worker.identity.ticket.encode()):
+            membership.notices.append(f"Dropped a message in the name of worker {worker.label}, which did not send it")
+            return False
+        if message.number != worker.received + 1:
+            return False  # a repeat, or one that overtook a lost message and will be sent again
         worker.heard_at = now
         worker.note_arrival(message.number, now)
         worker.unacknowledged_bytes += sum(map(len, frames))

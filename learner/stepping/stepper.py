@@ -32,6 +32,7 @@ class Stepper:
         assert isinstance(tracker, StepTracker)
         self._dispatcher = tracker.dispatcher
         self._brokers: list[Broker] = []
+        self._names: dict[str, str] = {}  # of the workers, by routing id
         self.closed = False
 
     @property
@@ -55,13 +56,17 @@ class Stepper:
                 log.warning("%s", self._dispatcher.notices.pop(0))
 
     def _exchange(self) -> None:
-        for worker, data in self._link.receive(POLL_SECONDS):
-            self._dispatcher.receive(worker, data)
+        for routing_id, data in self._link.receive(POLL_SECONDS):
+            if name := self._names.get(routing_id):
+                self._dispatcher.receive(name, data)
         self._send()
 
     def _send(self) -> None:
         if (brokers := list(self._membership.brokers)) != self._brokers:
             self._link.connect({broker.back: broker.key for broker in brokers})
             self._brokers = brokers
-        for worker, data in self._dispatcher.outgoing(self._clock()):
-            self._link.send(worker, data)
+        for name, data in self._dispatcher.outgoing(self._clock()):
+            if worker := self._membership.workers.get(name):
+                if worker.identity.routing_id not in self._names:
+                    self._names = {one.identity.routing_id: key for key, one in self._membership.workers.copy().items()}
+                self._link.send(worker.identity.routing_id, data)

@@ -72,6 +72,12 @@ class Identity(Struct, frozen=True):
     wrappers: tuple[str, ...] = ()  # that its own command line names
     pair: str = ""  # it shares this with the process that evaluates beside it, also after either is replaced
     step_protocol: int = 0  # the version in which it takes actions from the learner, or 0 if it cannot
+    ticket: str = ""  # a secret that no other worker can read, by which it proves its name on the data path
+
+    @property
+    def routing_id(self) -> str:
+        """At a relay, which would give this worker's requests to anybody who knew it."""
+        return self.ticket or self.name
 
 
 class Failure(Struct, frozen=True):
@@ -187,6 +193,7 @@ class DataMessage(Struct, frozen=True, tag="parcel"):
     sizes: tuple[Whole, ...] = ()  # of the other frames before they were compressed
     inexact_causes: tuple[str, ...] = ()  # why the worker's envs would not give these rows again
     episode_values: tuple[bytes, ...] = ()  # for each policy; none if the sender does not look at `info`
+    ticket: str = ""  # as in the sender's identity
 
 
 ToLearner = Report | Busy | Death | Broker | NewTasks
