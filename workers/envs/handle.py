@@ -118,6 +118,9 @@ class EnvHandle:
 
     def close(self) -> bool:
         env, self._env = self._env, None
+        # The env is freed now. At the exit, thousands would outlast the deadline with no sign of progress.
+        self.calls[RESET:] = self._reset, None, None
+        vars(self).pop("_adapter", None)
         self._observer.closed(self.slot)
         try:
             if hasattr(env, "close"):
