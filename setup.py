@@ -1,5 +1,7 @@
 """Builds the compiled kernels. All else about the package is in pyproject.toml."""
 
+import os
+import shutil
 import sys
 from glob import glob
 
@@ -22,6 +24,11 @@ if __name__ == "__main__":
         py_limited_api=True,
         optional=True,  # without a compiler, rollmq still installs, and has the torch engine
     )
-    # Microsoft's compiler lacks the vector types in which the kernels are written.
-    compiler = {"build_ext": {"compiler": "mingw32"}} if windows else {}
-    setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}, **compiler})
+    options = {"bdist_wheel": {"py_limited_api": "cp311"}}
+    if not windows:
+        setup(ext_modules=[kernels], options=options)
+    elif shutil.which("gcc") or "CC" in os.environ:  # Microsoft's compiler lacks the kernels' vector types
+        setup(ext_modules=[kernels], options=options | {"build_ext": {"compiler": "mingw32"}})
+    else:
+        print("warning: MinGW-w64's gcc is not on PATH, so the native engine is left out", file=sys.stderr)
+        setup()
