@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import errno
-import fcntl
 import json
 import logging
 import os
@@ -13,6 +12,7 @@ from typing import IO, Any
 
 import msgspec
 
+from rollmq.brokers.system import remove_lock_file, try_lock
 from rollmq.learner.algorithms.common.replay_buffer import ReplayBuffer
 from rollmq.learner.collection.snapshot import SamplerProgress
 from rollmq.learner.storage import checkpoint, recording, replay_buffer_files
@@ -105,11 +105,9 @@ class RunFolder:
                 raise UsageError(f"{path} is a file. Give --out a folder.")
             path.mkdir(parents=True, exist_ok=True)
             self._lock: IO[str] = (path / LOCK).open("a")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(self._lock):
             self._lock.close()
-            raise Error(f"Another learner is running in {path}. Stop it, or choose another --out.") from None
+            raise Error(f"Another learner is running in {path}. Stop it, or choose another --out.")
         if (path / WEIGHTS).exists() and (path / SETTINGS).exists() and not (path / CURRENT).exists():
             self.close()
             raise UsageError(
@@ -218,7 +216,8 @@ class RunFolder:
         with self._writing(), (self.path / METRICS).open("rb+", buffering=0) as file:
             start = file.seek(-len(before), os.SEEK_END)
             if (written := file.write(after)) < len(after):
-                os.pwrite(file.fileno(), before, start)
+                file.seek(start)
+                file.write(before)
             file.truncate(start + len(after if written == len(after) else before))
             if written < len(after):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -229,8 +228,8 @@ class RunFolder:
         with self._writing():
             # A checkpoint must not be ahead of any of these after a power cut.
             for name in (METRICS, TASKS):
-                with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
-                    os.fsync(file.fileno())
+                with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb+") as file:
+                    os.fsync(file.fileno())  # which Windows refuses for a file that is only read
             self._recorder.flush(state.state.iteration)
             for name, buffer in buffers.items():
                 replay_buffer_files.save(self.path / BUFFERS / name, buffer)
@@ -258,7 +257,7 @@ class RunFolder:
             ) from None
 
     def close(self) -> None:
-        with contextlib.suppress(OSError), self._lock:
-            (self.path / LOCK).unlink()
+        with contextlib.suppress(OSError):
+            remove_lock_file(self._lock)
             if self._new:
                 self.path.rmdir()  # fails, as it should, unless the run never started
