@@ -24,6 +24,7 @@ class LeasedEnvs:
         self.build_seconds: dict[int, float] = {}  # by token
         self.failures: dict[int, Failure] = {}  # by slot
         self.replayed_steps = 0
+        self._has_garbage = False
         self._building_since = self._collect_after = 0.0
 
     @property
@@ -34,10 +35,15 @@ class LeasedEnvs:
     def replayable(self) -> bool:
         return not self.env_spec or self.env_spec.replayable
 
-    def close_for_rebuild(self, slot: int) -> None:
+    def _note_rebuilt(self) -> None:
+        """The observer holds on to an env until the next one is built, so only now can it be freed."""
+        self._has_garbage = self._spec.concurrency != "processes"
+        self.free_replaced_envs()
+
+    def free_replaced_envs(self) -> None:
         """An env in a cycle of references keeps its memory until a full collection, which may be long in coming."""
-        self._pool.close([slot])
-        if self._spec.concurrency != "processes" and (started := time.monotonic()) >= self._collect_after:
+        if self._has_garbage and (started := time.monotonic()) >= self._collect_after:
+            self._has_garbage = False
             gc.collect()
             self._collect_after = started + 10 * (time.monotonic() - started)  # thousands may be due at once
 

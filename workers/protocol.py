@@ -13,11 +13,12 @@ from rollmq.schemas.errors import Error
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.wire import step_messages
-from rollmq.schemas.wire.messages import Assignment, Identity, Report, RunState, ToWorker
+from rollmq.schemas.wire.messages import Assignment, Identity, Memory, Report, RunState, ToWorker
 from rollmq.schemas.wire.orders import Order, Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.stored_tasks import decode_tasks
 from rollmq.workers.fragment_source import FragmentSource, Leases
+from rollmq.workers.leased_envs import LeasedEnvs
 from rollmq.workers.outbox import Outbox
 from rollmq.workers.stepping.server import StepServer
 
@@ -57,6 +58,7 @@ class Session(ABC):
         self.identity, self.run_state, self.leases = identity, run_state, leases
         self.outbox = Outbox(identity.name)
         self._assignment = Assignment(run_state.incarnation, identity.name, 0, {}, (), 0, admitted=False)
+        self.memory = Memory()  # whoever does the I/O measures it
         self._reports = 0
         self._first_fingerprint: Fingerprint | None = None
         self._last_news: object = None
@@ -112,7 +114,9 @@ class Session(ABC):
             replayable=leases.replayable,
             leaving=leaving,
             fingerprint=None if learner_knows_code else leases.fingerprint,
+            memory=self.memory,
             **self._progress(),
+            **(leases.restore_progress() if isinstance(leases, LeasedEnvs) else {}),
         )
 
     @abstractmethod

@@ -27,6 +27,7 @@ from rollmq.workers.envs.subprocess_pool import ProcessPool
 from rollmq.workers.fragment_source import FragmentSource
 from rollmq.workers.inference import policy_disk_cache
 from rollmq.workers.inference.loading import load_network
+from rollmq.workers.memory_gauge import WorkerMemory
 from rollmq.workers.protocol import OrderSession, Session, StepSession, Worker
 from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.stepping.server import StepServer
@@ -86,6 +87,7 @@ class Service:
             step_protocol=STEP_PROTOCOL,
         )
         self._worker = Worker(identity, self._make_source, self._fetch, self._fetch_tasks)
+        self._memory = WorkerMemory(os.getpid())
         self._deserialise: Callable[[bytes], Network] | None = None
         self._clock = PausableClock(time.monotonic())
         self._heard_at = self._listened_at = self._logged_at = self._redis_rests_until = 0.0
@@ -156,9 +158,10 @@ class Service:
         with self._watchdog.loading_policy():
             if (graph := self._graph(name)) is None:
                 return None
-            if self._deserialise and graph.startswith(TORCH_PREFIX):
-                return self._deserialise(graph)
-            return load_network(graph)
+            in_torch = self._deserialise if graph.startswith(TORCH_PREFIX) else None
+            network = (in_torch or load_network)(graph)
+        self._memory.note_policy(time.monotonic())
+        return network
 
     def _fetch_tasks(self, name: str) -> bytes | None:
         with self._watchdog.loading_policy():
@@ -203,6 +206,8 @@ class Service:
                 if time.monotonic() < self._redis_rests_until:
                     return
         started = time.monotonic()
+        if session:
+            session.memory = self._memory.read(session.leases.build_seconds, session.leases.building, started)
         try:
             if session and (report := session.report(time.monotonic())):
                 self._control.report(report)

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from rollmq.learner.collection.clients.table import ClientTable
 from rollmq.learner.collection.fleet.exactness import Exactness
-from rollmq.learner.collection.fleet.failures import FailureHandler
 from rollmq.learner.collection.fleet.leases import LeaseTable
 from rollmq.learner.collection.fleet.membership import LearnerIdentity, Membership
 from rollmq.learner.collection.fleet.profiler import Profiler
@@ -22,6 +21,7 @@ from rollmq.learner.collection.ingest import Ingest
 from rollmq.learner.collection.order_tracker import OrderTracker
 from rollmq.learner.collection.snapshot import SamplerProgress, Snapshot
 from rollmq.learner.events.event import Notices
+from rollmq.learner.recovery.failures import FailureHandler
 from rollmq.learner.stepping.step_tracker import StepTracker
 from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces
@@ -52,7 +52,7 @@ class Coordinator:
         self.leases = LeaseTable(self.spec, self.order_tracker, self._counter)
         self.exactness = Exactness(learner.fingerprint, progress, settings.allow_other_code, self.notices)
         self.membership = Membership(learner, settings, self.leases, self.exactness, self.notices)
-        self.failures = FailureHandler(self.membership, self.leases, self.order_tracker)
+        self.failures = FailureHandler(self.spec, self.membership, self.leases, self.order_tracker)
         self._ingest = Ingest(self.spec, self.membership, self.order_tracker, self.profiler)
         if spaces:
             self.membership.set_spaces(spaces)
@@ -96,6 +96,7 @@ class Coordinator:
         elif isinstance(message, Death):
             self.failures.worker_died(message, now)
         elif worker := self.membership.hear_report(message, now):
+            self.failures.watch_memory(worker)
             for failure in message.failures:
                 if worker.holds(failure.slot, failure.token):
                     self.failures.env_failed(worker, failure, now)
@@ -113,7 +114,8 @@ class Coordinator:
         self._now, membership = now, self.membership
         if isinstance(self.order_tracker, StepTracker) and self.order_tracker.note_answers(membership, now):
             self.failures.note_progress()
-        membership.expire(now)
+        membership.expire(now, self.failures.worker_lost)
+        self.failures.tell_of_restores(now)
         for worker in membership.workers.values():
             if now >= worker.resend_at and membership.brokers:
                 worker.ask_for_resend(next(self._counter), now)

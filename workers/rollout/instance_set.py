@@ -94,11 +94,12 @@ class InstanceSet(LeasedEnvs):
         """Builds its env anew, and then makes the seeded reset that is due."""
         instance.reset_after_build, instance.built_at = instance.next_reset(), instance.writer.step
         self.move(instance, State.RESETTING)
-        self.close_for_rebuild(instance.slot)
+        self._pool.close([instance.slot])
         self._pool.submit(BUILD, [(instance, None)])
 
     def _finish_recycling(self, instance: Instance, env_spec: EnvSpec) -> None:
         assert instance.reset_after_build
+        self._note_rebuilt()
         self._check_built(env_spec)
         if env_spec.counters:
             names = listed([f"self.{name}" for name in env_spec.counters])

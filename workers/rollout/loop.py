@@ -109,6 +109,7 @@ class Rollout:
             if not wait or has_built or full or leases.count(State.AWAITING_CUT):
                 break
         self._record_logp()
+        leases.free_replaced_envs()
         if self.order and not leases.building:
             self._inspect_envs(self.order)
         leases.check()

@@ -73,6 +73,7 @@ class StepServer(LeasedEnvs):
 
     def inspect(self) -> None:
         """Looks for state that the envs share. That may play further envs, so it is done between requests."""
+        self.free_replaced_envs()
         self.inexact_causes, refusal = self._pool.inspect(())
         for env in list(self._envs.values()) if refusal else ():
             self._fail(env, EnvFailure("invalid", refusal))
@@ -108,7 +109,7 @@ class StepServer(LeasedEnvs):
         assert self.env_spec
         replay = step_messages.decode_replay(argument)
         if env.used:  # by a replay that differed, or it is being recycled
-            self.close_for_rebuild(env.slot)
+            self._pool.close([env.slot])
         env.step, env.replay = replay.step, repeat(replay, Answer(env.slot, env.token, []), self.env_spec)
         env.replayed, env.to_replay = 0, count_steps(replay)
         call, first = next(env.replay)
@@ -131,6 +132,8 @@ class StepServer(LeasedEnvs):
 
     def _take_result(self, call: int, env: _Env, result: Any) -> EnvFailure | None:
         if env.replay:
+            if call == BUILD and self._spec.recycle_steps:
+                self._note_rebuilt()
             env.replayed += call == STEP
             self.replayed_steps += call == STEP
             try:

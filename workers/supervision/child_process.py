@@ -9,6 +9,7 @@ from typing import IO, Any
 import msgspec
 
 from rollmq.brokers.security.senders import owned_name
+from rollmq.workers.memory_gauge import MemoryGauge
 from rollmq.workers.supervision import watchdog
 from rollmq.workers.supervision.fork_start import Fork
 from rollmq.workers.supervision.launch_spec import Launch
@@ -55,6 +56,12 @@ class WorkerChild(Child):
     def __init__(self, tree_tag: str, launch: Launch) -> None:
         super().__init__("gateway" if launch.gateway_ports else "worker", tree_tag, python_command("rollmq.workers"))
         self.launch, self.local = launch, bool(launch.parent)  # a local run's learner tells of deaths itself
+
+    def start(self, now: float, fork: Fork | None = None) -> None:
+        super().start(now, fork)
+        assert self.process
+        # A dead process has no memory to measure, and one that grows quickly dies between two of its own reports.
+        self.memory = MemoryGauge(self.process.pid, with_subprocesses=False)
 
     def _prepare(self) -> tuple[bytes, dict[str, Any]]:
         self.name = owned_name(self.launch.redis, self.name)

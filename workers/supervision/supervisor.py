@@ -140,6 +140,7 @@ class Supervisor:
         elif (status := child.process.poll()) is not None:
             self._died(child, now, status, describe_exit(status))
         elif isinstance(child, WorkerChild):
+            child.memory.read(now)
             seconds, (slot, call, _) = child.unchanged_for(now), child.call
             loads = 0.3 < (loading := child.watchdog.loading_seconds) < (child.watchdog.timeout or math.inf)
             if loads:  # past the deadline nobody speaks for it, and it loses its leases
@@ -222,8 +223,8 @@ def _death(worker: WorkerChild, status: int | None, how: str, report: str) -> De
         slot, call = culprit or 0, "its thread"  # the watchdog shows only the oldest call of all threads
     # A signal from another process finds a worker in some env by chance.
     if slot >= 0 and status not in system.ENDED_BY_OTHERS:
-        return Death(worker.name, slot, f"{how} in {call}", report)
-    return Death(worker.name, None, how, report)
+        return Death(worker.name, slot, f"{how} in {call}", report, worker.memory.last.peak)
+    return Death(worker.name, None, how, report, worker.memory.last.peak)
 
 
 def _stopped(pid: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rollmq.learner.collection.fleet.exactness import Exactness
@@ -229,7 +230,7 @@ class Membership:
                 self._hold_until = now + HOLD_SECONDS
             self._remove(worker)
 
-    def expire(self, now: float) -> None:
+    def expire(self, now: float, on_loss: Callable[[WorkerState, str, float], None]) -> None:
         """Removes the brokers and workers that have been silent for too long. They may come back."""
         for broker in [broker for broker, heard_at in self.brokers.items() if now - heard_at > BROKER_TIMEOUT]:
             self.notices.append(f"Lost the broker at {broker.front}")
@@ -238,7 +239,7 @@ class Membership:
         timeout = self._settings.worker_timeout
         for worker in [worker for worker in self.workers.values() if now - worker.heard_at > timeout]:
             if not worker.refusal:
-                self.report_loss(worker, f"has been silent for {timeout:g} s (--worker-timeout)")
+                on_loss(worker, f"has been silent for {timeout:g} s (--worker-timeout)", now)
             if worker.is_gateway and not worker.refusal:
                 self._set_aside(worker)
             else:

@@ -1,13 +1,18 @@
 """The state of the fleet in words and figures, for a caller that waits and for `rollmq status`."""
 
-from collections.abc import Mapping
+import heapq
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+from msgspec.structs import asdict, astuple
 
 from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import ONE_COPY_ADVICE
 from rollmq.learner.collection.fleet.profiler import bottleneck
 from rollmq.learner.collection.fleet.worker_state import WorkerState
-from rollmq.schemas.wire.messages import LOADING
+from rollmq.schemas.wire.messages import LOADING, Restore
+
+SHOWN_RESTORES = 8
 
 
 class Waiting(NamedTuple):
@@ -53,6 +58,8 @@ def _for_a_worker(coordinator: Coordinator, workers: list[WorkerState], now: flo
     for worker in workers:
         if worker.tokens and (silence := now - worker.heard_at) > max(coordinator.settings.worker_timeout / 3, 1):
             return Waiting(f"worker {worker.label}, which has been silent for {silence:.0f} s")
+    if restoring := _for_a_restore(workers):
+        return restoring
     if calls := [(worker.busy, worker) for worker in workers if worker.busy and worker.busy.seconds > 0.5]:
         busy, worker = max(calls, key=lambda call: call[0].seconds)
         if busy.slot == LOADING:
@@ -63,6 +70,24 @@ def _for_a_worker(coordinator: Coordinator, workers: list[WorkerState], now: flo
             what += f". {ONE_COPY_ADVICE}"
         return Waiting(what)
     return None
+
+
+def _for_a_restore(workers: list[WorkerState]) -> Waiting | None:
+    if not (restores := _restores(workers)):
+        return None
+    (slot, step, steps), worker = astuple(restores[0][0]), restores[0][1]
+    what = f"worker {worker.label}, which is restoring slot {slot}: step {step:,} of {steps:,}"
+    if (others := sum(one.report.restoring for one in workers) - 1) > 0:
+        what += f" (and {others:,} more are being restored)"
+    if worker.busy and worker.busy.seconds >= 3 and worker.busy.slot != LOADING:
+        what += f". The env of slot {worker.busy.slot} is in {worker.busy.call} ({worker.busy.seconds:.0f} s so far)"
+    return Waiting(what)
+
+
+def _restores(workers: Iterable[WorkerState]) -> list[tuple[Restore, WorkerState]]:
+    """Those that have the furthest to go."""
+    found = [(one, worker) for worker in workers for one in worker.report.restores if one.slot in worker.tokens]
+    return heapq.nsmallest(SHOWN_RESTORES, found, key=lambda pair: (pair[0].step - pair[0].steps, pair[0].slot))
 
 
 def _for_steps(coordinator: Coordinator, now: float) -> Waiting:
@@ -86,6 +111,7 @@ def fleet_status(coordinator: Coordinator) -> dict[str, Any]:
     spec, membership = coordinator.spec, coordinator.membership
     workers = [one for _, one in sorted(membership.workers.items()) if not (one.refusal or one.is_gateway)]
     most_envs = max((len(one.tokens) for one in workers), default=0) or len(spec.instances)
+    restores = [asdict(one) | {"worker": worker.identity.name} for one, worker in _restores(workers)]
     return {
         "slots": len(spec.instances) * spec.instance_size,
         "slots_without_worker": len(coordinator.leases.free) * spec.instance_size,
@@ -93,11 +119,14 @@ def fleet_status(coordinator: Coordinator) -> dict[str, Any]:
         "brokers": sorted(broker.front for broker in membership.brokers),
         "workers": [_figures(one) | {"slots": len(one.tokens) * spec.instance_size} for one in workers],
         "gateways": [_figures(one) | {"ports": one.identity.ports} for one in membership.gateways],
+        "restoring": sum(one.report.restoring for one in workers),
+        "restores": restores,
         **coordinator.clients.status(),
-    } | bottleneck(coordinator.profiler.shares(), most_envs)
+    } | bottleneck({} if restores else coordinator.profiler.shares(), most_envs)  # no advice would shorten a replay
 
 
 def _figures(worker: WorkerState) -> dict[str, Any]:
     identity = {key: getattr(worker.identity, key) for key in ("name", "host", "pid", "restarts")}
-    rate = round(worker.steps_per_second, 1)
-    return identity | {"version": worker.report.version, "steps": worker.steps, "steps_per_second": rate}
+    rate, report = round(worker.steps_per_second, 1), worker.report
+    reported = {"version": report.version, "memory_bytes": report.memory.now, "restoring": report.restoring}
+    return identity | reported | {"steps": worker.steps, "steps_per_second": rate}

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
+from rollmq.learner.recovery.leaks import Growth
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.wire.messages import Busy, Identity, Report
 from rollmq.schemas.wire.orders import Lease
@@ -23,6 +24,7 @@ class WorkerState:
     fingerprint: Fingerprint | None = None  # as it was last checked
     refusal: str = ""
     busy: Busy | None = None  # what its supervisor last said while it was inside an env
+    growth: Growth = field(default_factory=Growth)  # of its memory
 
     # Its leases.
     tokens: dict[int, int] = field(default_factory=dict)  # by slot

@@ -66,10 +66,11 @@ def test_an_env_that_refers_to_itself_is_freed():
 
     def make():
         envs.append(weakref.ref(env := Aged(gym.make("CartPole-v1"), [])))
-        gc.collect()  # which moves it to the oldest generation, as a long life does
+        if len(envs) == 1:
+            gc.collect()  # which moves it to the oldest generation, as a long life does
         return env
 
-    sampler = MemorySampler(make, envs=1, reseed_steps=0, recycle_steps=20, max_episode_steps=5)
+    sampler = MemorySampler(make, watch=True, envs=1, reseed_steps=0, recycle_steps=20, max_episode_steps=5)
     sampler.collect(30)
     assert [env() is None for env in envs] == [True, False]
 
