@@ -1,6 +1,7 @@
 """Feeds external simulators' events to a gateway's episode tracker, without sockets."""
 
 import collections
+import weakref
 
 from rollmq.schemas.batch import Batch
 from rollmq.schemas.spaces.spaces_file import read_spaces
@@ -11,22 +12,22 @@ from rollmq.workers.gateway.episode_tracker import EpisodeTracker
 from rollmq.workers.gateway.transition import to_rows
 from support.external import PAIR
 
+_clients = weakref.WeakKeyDictionary()  # the one client of each tracker
+
 
 def new_tracker(multi_agent=False, spaces=PAIR, **order):
-    tracker = EpisodeTracker(
+    return EpisodeTracker(
         RunSpec(slots=0),
         read_spaces(spaces | {"multi_agent": multi_agent}),
         Order(1, 1, **{"stream": 64} | order),
         {},
     )
-    tracker.test_client = ClientState("c")
-    return tracker
 
 
 def enter(tracker, *events):
     results = []
     for event in events:
-        results.append(tracker.enter(tracker.test_client, event, pending_actions := []))
+        results.append(tracker.enter(_clients.setdefault(tracker, ClientState("c")), event, pending_actions := []))
         tracker.answer(pending_actions)
     return results
 

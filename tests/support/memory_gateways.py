@@ -1,5 +1,6 @@
 """The real client, gateway protocol and coordinator, joined in memory so that a test decides what is lost."""
 
+import contextlib
 import itertools
 import types
 from collections import deque
@@ -34,7 +35,7 @@ class Server:
     alive, shared = True, None
 
     def __init__(self, ports, paused):
-        self.lock, self.paused, self.waiting = mock.MagicMock(), paused, []
+        self.lock, self.paused, self.waiting = contextlib.nullcontext(), paused, []
 
     def use(self, tracker):
         self.shared, self.waiting = tracker and Shared(Sessions(tracker), self.paused), []

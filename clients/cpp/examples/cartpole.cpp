@@ -10,7 +10,7 @@ struct CartPole {
   double place, speed, angle, spin;
 
   std::array<double, 4> obs() const { return {place, speed, angle, spin}; }
-  bool has_fallen() const { return std::fabs(place) > 2.4 || std::fabs(angle) > 12 * M_PI / 180; }
+  bool has_fallen() const { return std::fabs(place) > 2.4 || std::fabs(angle) > 12 * std::acos(-1.0) / 180; }
 
   void push(double force) {
     constexpr double gravity = 9.8, pole = 0.1, both = 1.1, arm = 0.5, tick = 0.02;

@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
 
 import rollmq
+from rollmq.schemas.wire.client_protocol import proof
 from support.external import PAIR, collecting, external, gateway_of, opened
 from support.processes import free_port, needs_cpp, until
 
@@ -18,6 +21,7 @@ pytestmark = [needs_cpp, pytest.mark.xdist_group("cpp")]
 @pytest.fixture
 def cpp(cpp_program, monkeypatch):
     monkeypatch.setenv("ROLLMQ_TOKEN", "a secret of this test")
+    monkeypatch.setenv("SSL_CERT_FILE", str(Path("trusted.crt").absolute()))
 
     def call(name, **arguments):
         print(json.dumps({"call": name} | arguments), file=process.stdin, flush=True)
@@ -77,6 +81,7 @@ def test_a_refused_call_changes_nothing(cpp):
         cpp("end")
         with pytest.raises(rollmq.UsageError, match="is over"):
             cpp("act", obs=[1, 2])
+        cpp("close")
     assert batches[0]["obs"].tolist() == [[1, 2]] and batches[0]["action"] == action
 
 
@@ -113,12 +118,44 @@ def test_an_episode_outlives_a_timeout_and_its_gateway_and_no_step_comes_twice(c
                 cpp("act", obs=[0, 1])
             gateway.resume()
             second = patiently("act", obs=[0, 1])
-            patiently("act", obs=[0, 2])
+            third = patiently("act", obs=[0, 2])
         assert batches[0]["obs"].tolist() == [[0, 0], [0, 1]] and batches[0]["next_obs"][:, 1].tolist() == [1, 2]
         assert batches[0]["action"].tolist() == [first, second] and batches[0]["reward"].tolist() == [1, 0]
         gateway.kill()
-        with collecting(sampler, 1) as batches:
-            cpp("reward", reward=5)  # its row died with the gateway
+        with collecting(sampler, 2) as batches:
+            cpp("reward", reward=5)
             patiently("act", obs=[0, 3])
             patiently("end")
-        assert batches[0]["obs"].tolist() == [[0, 3]] and batches[0]["reward"] == 0 and batches[0]["terminated"]
+            cpp("close")
+        assert batches[0]["obs"].tolist() == [[0, 2], [0, 3]] and batches[0]["reward"].tolist() == [5, 0]
+        assert batches[0]["action"][0] == third and batches[0]["t"].tolist() == [2, 3]
+
+
+def test_its_proof_of_a_token_is_pythons_at_every_length(cpp):
+    for length in range(140):
+        token, nonce = "é" + "t" * length, "n" * length
+        assert cpp("prove", token=token, nonce=nonce) == proof(token, nonce)
+
+
+def test_it_speaks_tls_and_accepts_only_the_right_certificate(cpp, keys):
+    if not (cpp("has_tls") or os.environ.get("CI")):
+        pytest.skip("install libssl-dev")
+    with external(tls_cert=str(keys / "server.pem")) as sampler, collecting(sampler, 1) as batches:
+        unpinned = sampler.address.partition("#")[0]
+        for address, message in [
+            (f"{unpinned}#{'0' * 64}", "has the fingerprint"),
+            (f"{unpinned}#abc", "64 hexadecimal digits"),
+            (unpinned.removeprefix("tls://"), "speaks only TLS"),
+            (unpinned, "not trusted"),
+        ]:
+            with pytest.raises(rollmq.Error, match=message):
+                cpp("connect", address=address)
+        Path("trusted.crt").write_text((keys / "server.crt").read_text())
+        cpp("connect", address=unpinned)
+        cpp("connect", address=sampler.address)
+        cpp("start")
+        cpp("act", obs=[1, 2])
+        cpp("reward", reward=1, times=3000)  # many records of TLS
+        cpp("end")
+        cpp("close")
+    assert batches[0]["reward"] == 3000

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import re
 import signal
 import socket
 import threading
+from base64 import b64decode, b64encode
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +51,10 @@ def test_training_goes_on_with_the_same_client_after_the_learner_is_killed(cli):
     first = cli("train", "--external", "--spaces-from", "spaces.json", "--iterations", 10**6, *flags)
     with running(counting(address, 0, timeout=90)):
         until(lambda: len(metrics("run")) >= 3)
-        assert re.search(f"gateway .*\n.* {address} ", cli("status", "run").wait().out)
+        status = cli("status", "run").wait().out
+        assert re.search(f"gateway .*\n.* {address} ", status) and re.search(
+            r"client +used.*\n +\S+/\d+ +[1-9]", status
+        )
         first.signal(signal.SIGKILL)
         first.process.wait()
         until(
@@ -166,6 +171,26 @@ def test_the_stored_spaces_file_and_conversation_of_version_1_still_hold():
     batch = batches[0]["pilot"]
     assert batch["next_obs"]["place"].tolist() == [[3, 4], [5, 6]] and batch["action"].tolist() == [-1, 1]
     assert batch["reward"].tolist() == [0.5, 0] and batch["logp"].tolist() == [0, -2] and batch["truncated"][1]
+
+
+def test_the_stored_conversation_of_version_2_still_holds():
+    """It replays what an earlier gateway of this learner gave its client to keep."""
+    with external() as sampler:
+        sampler.publish()
+        with collecting(sampler, 3) as batches, RawClient(sampler.address) as wire:
+            lines = (FIXTURES / "clients-2.jsonl").read_text().splitlines()
+            mark = wire.ask(json.loads(lines[0])[0])["session"][:8].encode()
+            for request, expected in map(json.loads, lines[1:]):
+                for entry in request["events"] if request["type"] == "REPLAY" else ():
+                    entry["keep"] = b64encode(b64decode(entry["keep"]).replace(b"00000000", mark)).decode()
+                answer = wire.ask(request)
+                assert {key: answer.get(key) for key in expected} == expected
+            forgotten, numbers = list(answer["forget"]), itertools.count(9)
+            while sum(stop - start for start, stop in forgotten) < 8:
+                forgotten += wire.ask({"type": "EVENTS", "number": next(numbers), "first": 8, "events": []})["forget"]
+    batch = batches[0]
+    assert batch["action"].tolist() == [2, 0, 1] and batch["logp"].tolist() == [-0.5, -2, -1]
+    assert batch["reward"].tolist() == [0.5, 0, 3] and batch["next_obs"][:, 1].tolist() == [1, 2, 3]
 
 
 def test_nobody_waits_in_silence():

@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import socket
 import threading
+from functools import partial
+from pathlib import Path
 
+import gymnasium
 import numpy as np
-import psutil
 import pytest
 import torch
 
 import rollmq
-from support.external import PAIR, collecting, counter, external, gateway_of, opened, running
-from support.processes import until
+from support.external import PAIR, collecting, counter, external, opened, running
+from support.policies import save_policy
+from support.processes import free_port, started, until
 
 
 def hang_up(client):
@@ -139,27 +142,35 @@ def test_threads_and_coroutines_share_a_client():
     assert (batch["reward"] == batch["action"]).all() and (batch["t"] == batch["obs"][:, 1]).all()
 
 
-def test_a_client_outlives_its_gateway_and_no_step_comes_twice():
-    steps = []
+def test_clients_that_number_their_steps_lose_and_repeat_none_when_gateways_and_brokers_are_killed():
+    log, batches = {}, []
 
-    def hear_from_both():
-        names = set()
-        while names != {1, 2}:
-            obs = sampler.collect(200, timeout=60)["obs"]
-            steps.extend(map(tuple, obs.tolist()))
-            names.update(obs[:, 0].tolist())
+    def collect_beyond_all_so_far():
+        wanted = set(log.copy()) | {(1, 0), (2, 0)}
+        while not wanted <= {tuple(obs) for batch in batches for obs in batch["obs"].tolist()}:
+            assert len(batches) < 500, "steps were lost"
+            batches.append(sampler.collect(200, timeout=60))
 
     with (
-        external(lag=0) as sampler,
-        running(counting(sampler.address, 1), counting(sampler.address, 2, inference="client")),
+        external(pace_clients=True) as sampler,
+        running(counting(sampler.address, 1, log), counting(sampler.address, 2, log, inference="client")),
     ):
+        for victim in ("rollmq.workers", "rollmq.brokers", "rollmq.workers"):
+            collect_beyond_all_so_far()
+            until(partial(started, victim))[0].kill()  # the only worker is the gateway
         for _ in range(2):
-            hear_from_both()
-            psutil.Process(pid := gateway_of(sampler)).kill()
-            until(lambda: gateway_of(sampler) != pid)
-            hear_from_both()  # what was in flight may be enough for that, but not for the next
-            hear_from_both()
-    assert len(set(steps)) == len(steps)
+            collect_beyond_all_so_far()
+    obs, action, reward = (np.concatenate([batch[name] for batch in batches]) for name in ("obs", "action", "reward"))
+    for name in (1, 2):
+        assert sorted(obs[obs[:, 0] == name, 1]) == list(range(sum(obs[:, 0] == name)))
+    assert [log[tuple(step)] for step in obs.tolist()] == action.tolist() == reward.tolist()
+
+
+def test_a_client_at_the_port_of_serve_is_told_that_it_is_no_gateway(cli):
+    save_policy(Path("run"), gymnasium.spaces.Box(0, 1, (2,)), gymnasium.spaces.Discrete(2))
+    cli("serve", "run", "--listen", address := f"127.0.0.1:{free_port()}")
+    with pytest.raises(rollmq.Error, match="not a rollmq gateway: it speaks HTTP"):
+        rollmq.Client(address)
 
 
 def test_a_clients_slips_are_named():

@@ -14,8 +14,11 @@ std::map<std::string, rollmq::Episode> episodes;
 Json call(Json a) {
   std::string name = a["call"], id = a.value("episode", ""), agent = a.value("agent", "");
   if (name == "connect") return client.emplace(a["address"], a.value("timeout", 60.0)).spaces();
+  if (name == "prove") return rollmq::detail::hexadecimal(rollmq::detail::hmac_sha256(a["token"], a["nonce"]));
+  if (name == "has_tls") return rollmq::detail::kHasTls;
   if (name == "start") return episodes.insert_or_assign(id, client->start_episode(a.value("training", true))).first->second.task();
   if (name == "flush") return client->flush(), client->version();
+  if (name == "close") return episodes.clear(), client.reset(), nullptr;
   if (name == "drop") return episodes.erase(id);
   auto& episode = episodes.at(id);
   if (name == "act") return episode.get_action(a["obs"], agent, a["mask"]);

@@ -19,9 +19,6 @@ class Episode {
     std::swap(state_, other.state_);
     return *this;
   }
-  ~Episode() {
-    if (requests_) requests_->running.erase(state_.id);
-  }
 
   // Null if the run has no tasks.
   const Json& task() const { return state_.task; }
@@ -66,7 +63,7 @@ class Episode {
   // Ends all agents that are left. Only a run without agents takes `obs` here.
   void end(const Json& obs = nullptr, bool truncated = false) {
     ask({event("end", {{"obs", obs}, {"truncated", truncated}})});
-    requests_->running.erase(state_.id);
+    state_.over = true;
   }
 
  private:
@@ -75,10 +72,9 @@ class Episode {
   Episode(std::shared_ptr<detail::RequestQueue> requests, std::string id, bool training)
       : requests_(std::move(requests)) {
     state_.id = std::move(id);
-    Json start = {{"do", "start"}, {"episode", state_.id}, {"training", training}}, result = ask({start})[0];
-    state_.flush_epoch = (start["began"] = result["began"])[0];
+    Json result = ask({event("start", {{"training", training}})})[0];
+    state_.flush_epoch = result["began"][0];
     state_.task = result["task"];
-    requests_->running[state_.id] = start;
   }
 
   static Json number(double value, const std::string& what) {
@@ -95,7 +91,7 @@ class Episode {
   Json event(const char* kind, Json fields) const {
     for (const auto& field : fields.items())
       if (!finite(field.value())) throw UsageError(field.key() + " must be finite, but it holds NaN or infinity.");
-    if (!requests_ || !requests_->running.count(state_.id)) throw UsageError("This episode is over. Start another.");
+    if (!requests_ || state_.over) throw UsageError("This episode is over. Start another.");
     fields["do"] = kind;
     fields["episode"] = state_.id;
     return fields;
@@ -124,6 +120,7 @@ class Episode {
     std::string id;
     long long flush_epoch = -1;
     Json task;
+    bool over = false;
     detail::Post unanswered;
   } state_;
 };
@@ -132,9 +129,10 @@ class Episode {
 class Client {
  public:
   // Waits for a run that has not started yet. `timeout`, in seconds, bounds each wait for an answer.
+  // `name` is what `rollmq status` calls this client.
   explicit Client(const std::string& address = "127.0.0.1:7878", double timeout = 60,
-                  const char* token = std::getenv("ROLLMQ_TOKEN"))
-      : requests_(std::make_shared<detail::RequestQueue>(address, timeout, token ? token : "")) {}
+                  const char* token = std::getenv("ROLLMQ_TOKEN"), const std::string& name = "")
+      : requests_(std::make_shared<detail::RequestQueue>(address, timeout, token ? token : "", name)) {}
   Client(Client&&) = default;
   Client& operator=(Client&&) = default;
 
