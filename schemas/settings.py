@@ -358,4 +358,4 @@ class TrainSettings(RunSettings):
         return int(os.environ.get("RANK", 0)) if self.ranks > 1 else 0
 
     def spec(self) -> RunSpec:
-        return msgspec.structs.replace(super().spec(), rank=self.rank, ranks=self.ranks)
+        return msgspec.structs.replace(super().spec(), rank=self.rank, ranks=self.ranks, record=self.record)

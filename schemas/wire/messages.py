@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from rollmq.schemas.errors import ProtocolError, VersionMismatch
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.spaces.description import EnvSpaces
-from rollmq.schemas.wire.orders import Fragment, Lease, Order, Task, Whole
+from rollmq.schemas.wire.orders import Fragment, Lease, Order, Task, Trace, Whole
 from rollmq.schemas.wire.run_spec import RunSpec
 
 PROTOCOL = 1
@@ -89,6 +89,7 @@ class Failure(Struct, frozen=True):
     traceback: str = ""
     task: int | None = None  # the task that a failed reset was given
     order: int = -1  # whose task that is
+    trace: Trace | None = None  # unless the env is not to blame, or its calls are too many
 
 
 class Restore(Struct, frozen=True, array_like=True):
@@ -153,6 +154,7 @@ class Death(Struct, frozen=True, tag="death"):
     summary: str
     traceback: str = ""
     memory: Whole = 0  # the resident bytes of the worker's own process, shortly before
+    trace: Trace | None = None  # of that slot, if its lease asked for a journal
 
 
 class Broker(Struct, frozen=True, tag="broker"):

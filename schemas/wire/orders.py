@@ -1,11 +1,13 @@
 """The units of work: orders, leases on env instances, and the fragments that workers make of them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 SLOT_BLOCK = 1 << 20  # a run's own slots lie in the first block of numbers, and each gateway is leased another
+MAX_TRACE_BYTES = 4 << 20
 
 Task = dict[str, Any]
 Whole = Annotated[int, Meta(ge=0)]
@@ -102,6 +104,20 @@ class LogSegment(Struct, frozen=True, array_like=True, gc=False):
     carry: tuple[bytes, ...] = ()  # for each policy, what replay cannot rebuild: open rows' logp, and recurrent state
 
 
+def joined(segments: Sequence[LogSegment]) -> LogSegment:
+    """The resets and actions of consecutive segments, as one. One that has only resets may leave out its actions."""
+    columns = zip(*(segment.actions for segment in segments if segment.actions), strict=True)
+    return LogSegment(tuple(reset for one in segments for reset in one.resets), tuple(map(b"".join, columns)), ())
+
+
+class Trace(Struct, frozen=True):
+    """An instance's calls from its last seeded reset up to one that failed, for a crash file."""
+
+    flush_epoch: int
+    step: Whole  # once the last call has been made
+    log: LogSegment
+
+
 class Lease(Struct, frozen=True):
     """A worker's right to step one instance, and what it needs to bring a fresh env to the instance's position."""
 
@@ -110,6 +126,7 @@ class Lease(Struct, frozen=True):
     position: Position
     log: tuple[LogSegment, ...] = ()  # since the last seeded reset
     no_log: str = ""  # why there is no log, where one is needed
+    journal_until: Whole = 0  # up to this step each call is first written down, as the env has crashed its worker
 
 
 class ClientNote(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -140,6 +157,7 @@ class Fragment(Struct, frozen=True, array_like=True, gc=False):
     inexact_reason: str = ""  # why it does not continue the instance's history exactly
     expired: Whole = 0  # external episodes that were abandoned
     client: ClientNote | None = None
+    earlier: LogSegment | None = None  # in a recorded run, the calls before the seeded reset of `log_segment`
 
     @property
     def external(self) -> bool:

@@ -86,6 +86,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     max_items: Annotated[int, Meta(ge=1)] = DEFAULT_MAX_ITEMS
     episode_keys: tuple[str, ...] = ()
     first_slot: Whole = 0  # what a factory is told that slot 0 is, so that evaluation's envs take other ports
+    record: bool = False  # fragments carry all their calls, so that any episode can be replayed later
     stepped: bool = False  # the learner sends each action, and gives no orders
 
     @property
