@@ -4,7 +4,15 @@ from typing import Any
 
 import yaml
 
-from rollmq.deploy.deployment_spec import ALIVE, BROKER_PORT, GRACE_SECONDS, REDIS_PORT, DeploymentSpec, secret_files
+from rollmq.deploy.deployment_spec import (
+    ALIVE,
+    BROKER_PORT,
+    GRACE_SECONDS,
+    REDIS_PORT,
+    DeploymentSpec,
+    Part,
+    secret_files,
+)
 
 FILE = "compose.yaml"
 
@@ -14,27 +22,33 @@ def steps(deployment: DeploymentSpec, file: str) -> list[str]:
 
 
 def render(deployment: DeploymentSpec) -> str:
-    services = {
-        role: _service(deployment, role, words) for role, words in deployment.in_containers("redis", "broker").items()
-    }
-    services["worker"]["deploy"]["replicas"] = deployment.workers
-    services["learner"]["volumes"] = ["runs:/runs"]
-    if deployment.gpu:
-        services["learner"]["deploy"]["resources"]["reservations"] = {
-            "devices": [{"count": 1, "capabilities": ["gpu"]}]
-        }
+    services = {part.name: _service(deployment, part) for part in deployment.parts}
+    for part in deployment.parts_of("worker"):
+        services[part.name]["deploy"]["replicas"] = deployment.workers // deployment.ranks
+    learner = services["learner"]
+    learner["volumes"] = ["runs:/runs"]
+    if deployment.listeners:
+        learner["ports"] = [f"{deployment.listeners[name]}:{port}" for name, port in deployment.client_ports.items()]
+    if deployment.resources("learner").gpus > 1:
+        learner["shm_size"] = "1gb"  # for NCCL
     folder = deployment.keys.replace("$", "$$")
-    secrets = {name: {"file": f"{folder}/{name}"} for role in services for name in secret_files(role)}
+    secrets = {name: {"file": f"{folder}/{name}"} for part in deployment.parts for name in secret_files(part.role)}
     document = {"name": deployment.name, "services": services, "secrets": secrets, "volumes": {"runs": {}}}
     return yaml.safe_dump(document, sort_keys=False)
 
 
-def _service(deployment: DeploymentSpec, role: str, command: list[str]) -> dict[str, Any]:
-    (cpus, memory), port = deployment.limits(role), {"redis": REDIS_PORT, "broker": BROKER_PORT}.get(role)
+def _service(deployment: DeploymentSpec, part: Part) -> dict[str, Any]:
+    role = part.role
+    (cpus, memory, gpus), port = deployment.resources(role), {"redis": REDIS_PORT, "broker": BROKER_PORT}.get(role)
     probe = ["bash", "-c", f": </dev/tcp/127.0.0.1/{port}"] if port else ALIVE
+    resources: dict[str, Any] = {"limits": {"cpus": str(cpus), "memory": f"{memory}M"}}
+    if gpus:
+        resources["reservations"] = {"devices": [{"count": gpus, "capabilities": ["gpu"]}]}
+    variables = deployment.secret_variables(role)
     return {
         "image": deployment.image(role),
-        "command": command,
+        "command": deployment.in_container(part),
+        **({"environment": variables} if variables else {}),
         "user": "${ROLLMQ_UID:-1000}",  # Compose mounts a secret as it is, so this must be its owner
         "init": True,
         "read_only": True,
@@ -44,5 +58,5 @@ def _service(deployment: DeploymentSpec, role: str, command: list[str]) -> dict[
         "restart": "on-failure:20" if role == "learner" else "on-failure",
         "stop_grace_period": f"{GRACE_SECONDS}s",
         "healthcheck": {"test": ["CMD", *probe], "interval": "20s", "start_period": "5m"},
-        "deploy": {"resources": {"limits": {"cpus": str(cpus), "memory": f"{memory}M"}}},
+        "deploy": {"resources": resources},
     }

@@ -10,9 +10,8 @@ import typer
 
 from rollmq._cli import display
 from rollmq._cli.interrupts import handle_interrupts
-from rollmq._cli.options import EXTERNAL_SETTINGS, SectionedCommand, with_settings
+from rollmq._cli.options import SectionedCommand, with_settings
 from rollmq._config.per_command_settings import (
-    NOT_DEPLOYED,
     NOT_SWEPT,
     SET_BY_DEPLOY,
     BrokerSettings,
@@ -266,15 +265,12 @@ def keygen(
     print(*_implementation("keygen").keygen(folder, add or [], revoke or []), sep="\n")
 
 
-_UNDEPLOYED = {*EXTERNAL_SETTINGS, *NOT_DEPLOYED, *SET_BY_DEPLOY}
-
-
 @command()
-@with_settings(DeploySettings, only=DeploySettings.__dataclass_fields__.keys() - _UNDEPLOYED)
+@with_settings(DeploySettings, only=DeploySettings.__dataclass_fields__.keys() - set(SET_BY_DEPLOY))
 def deploy(
     given: dict[str, Any],
     platform: Annotated[str, typer.Argument(metavar="PLATFORM", help="compose, kubernetes, slurm or ray.")],
-    env: Env,
+    env: OptionalEnv = None,
 ) -> None:
     """Write the file that starts a run on a cluster.
 

@@ -69,8 +69,6 @@ class SampleSettings(RunSettings):
     out: str | None = setting(None, "Write the rows to this folder, as Parquet.", "DIR")
 
 
-# What `deploy` cannot lay out, and what it sets itself.
-NOT_DEPLOYED = ("redis", "external", "ranks", "worker_device")
 SET_BY_DEPLOY = ("resume", "heartbeat", "connect_timeout")
 
 
@@ -78,6 +76,8 @@ SET_BY_DEPLOY = ("resume", "heartbeat", "connect_timeout")
 class DeploySettings(TrainSettings):
     out: str | None = setting(None, "The folder to write the platform's file to. Default: this one.", "DIR")
     keys: str | None = setting(None, "The folder from `rollmq keygen`. Default: keys.", "DIR")
+    redis: str | None = setting(None, "A Redis of your own. Without one, the file starts one.", "URL")
+    ranks: Count = setting(1, "How many learner processes run, on one machine. Each has its share of --workers.")
     workers: Count = setting(2, "How many containers, tasks or actors run workers.")
     procs: Count = setting(1, "How many worker processes each of them runs.")
     worker_memory: Count = setting(1024, "A container's memory limit for each worker process.", "MIB")

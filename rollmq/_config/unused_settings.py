@@ -76,7 +76,7 @@ def _rules(s: Any, facts: Facts) -> Iterator[Rule]:
     if isinstance(s, SamplingSettings):
         yield from _sampling_rules(s, facts)
     if isinstance(s, DeploySettings):
-        yield from _deploy_rules(facts)
+        yield from _deploy_rules(s, facts)
     elif isinstance(s, EnvSettings):
         yield from _fleet_rules(s)
     if isinstance(s, TrainSettings):
@@ -148,7 +148,8 @@ def _sampling_rules(s: SamplingSettings, facts: Facts) -> Iterator[Rule]:
     )
 
 
-def _deploy_rules(facts: Facts) -> Iterator[Rule]:
+def _deploy_rules(s: DeploySettings, facts: Facts) -> Iterator[Rule]:
+    yield Rule(s.spaces_from is not None, ("procs", "worker_memory"), "with --spaces-from, the run has no workers")
     yield Rule(True, ("heartbeat", "connect_timeout"), "`deploy` sets its own. Edit the file that it writes")
     yield Rule(
         not facts.containers, ("worker_memory", "worker_image", "learner_image"), "this platform has no containers"

@@ -3,7 +3,9 @@
 import ast
 import json
 import os
+import re
 import subprocess
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,8 @@ from support.paths import ROOT
 
 SAMPLE = {"steps": 200_000, "envs": 32, "lag": 1, "workers": 2, "run": "sample"}
 NASTY = "a b'\"$(touch hit)`touch hit`${HOME}$$ #:{x}%j\\é\n#SBATCH --x"
+CONTAINERS = pytest.mark.parametrize("engine", ["compose", "kubernetes"])
+Service = namedtuple("Service", "image command variables replicas gpus")
 
 
 def written(engine, env="CartPole-v1", **settings):
@@ -73,7 +77,25 @@ def test_a_config_file_becomes_flags_and_a_changed_file_is_kept(keys):
     [
         ("kubernets", {}, "Did you mean 'kubernetes'"),
         ("slurm", {"keys": "nowhere"}, "rollmq keygen"),
-        ("slurm", {"redis": "redis://hub"}, "Leave out --redis"),
+        ("slurm", {"redis": "rediss://me:secret@hub"}, "Take the password out"),
+        ("slurm", {"redis": "rediss://me:sec/r@t@hub"}, "Take the password out"),
+        ("slurm", {"redis": "rediss://hub?password=secret"}, "Take the password out"),
+        ("ray", {"redis": "unix:///run/redis"}, "all parts can reach"),
+        ("ray", {"redis": "hub:6379"}, "all parts can reach"),
+        ("compose", {"redis": "redis://localhost"}, "its container"),
+        ("kubernetes", {"redis": "redis+cluster://hub:1,[::1]:2"}, "its container"),
+        ("slurm", {"ranks": 2, "workers": 3}, "multiple of --ranks"),
+        ("slurm", {"ranks": 3}, "cannot be shared evenly"),
+        ("slurm", {"ranks": 2, "external": True}, "equal shares"),
+        ("slurm", {"ranks": 2, "algo": "maml"}, "equal shares"),
+        ("ray", {"ranks": 2, "device": "cuda:0"}, "Give --device cuda"),
+        ("slurm", {"device": "cuda:1"}, "Give --device cuda"),
+        ("ray", {"worker_device": "cuda:1"}, "Give --worker-device cuda"),
+        ("ray", {"external": True, "listen": "127.0.0.1:0"}, "fixed port"),
+        ("ray", {"external": True, "spaces_from": "CartPole-v1"}, "Leave out one"),
+        ("compose", {"external": True, "listen": "hub:7000", "insecure": True}, "IP address"),
+        ("compose", {"external": True, "rllink": "127.0.0.1:7000"}, "RLlink has no token"),
+        ("compose", {"eval_every": 9, "eval_tasks": [{}]}, "Save the eval_tasks as JSON"),
         ("ray", {"envs": 3, "envs_per_instance": 2}, "multiple"),
         ("ray", {"set": {"lrr": 1}}, "Did you mean 'lr'"),
         ("ray", {"prometheus": "0.0.0.0:9000"}, "Add --insecure"),
@@ -92,3 +114,84 @@ def test_workers_get_the_wrappers_and_no_other_change_of_the_env(engine, keys):
     text = written(engine, wrappers=["ClipAction", "own.py:Noisy(a=1)"], frame_stack=4)
     assert text.count("--wrapper=ClipAction") == text.count("--wrapper=own.py:Noisy(a=1)") == 2
     assert text.count("--frame-stack=4") == 1
+
+
+def services(engine, env="CartPole-v1", **settings):
+    """By each part's name: its image, command, variables, replicas and GPUs."""
+    documents = list(yaml.safe_load_all(written(engine, env, **settings)))
+    found = {}
+    for name, one in documents[0].get("services", {}).items():
+        gpus = one["deploy"]["resources"].get("reservations", {"devices": [{"count": 0}]})["devices"][0]["count"]
+        found[name] = Service(
+            one["image"], one["command"], one.get("environment", []), one["deploy"].get("replicas", 1), gpus
+        )
+    for one in documents:
+        if pod := one.get("spec", {}).get("template"):
+            (box,), name = pod["spec"]["containers"], pod["metadata"]["labels"]["app.kubernetes.io/component"]
+            variables, gpus = (
+                [item["name"] for item in box.get("env", [])],
+                box["resources"]["limits"].get("nvidia.com/gpu", 0),
+            )
+            found[name] = Service(box["image"], box["command"], variables, one["spec"].get("replicas", 1), int(gpus))
+    return found
+
+
+@CONTAINERS
+def test_a_redis_of_the_users_own_replaces_the_runs(engine, keys):
+    found = services(engine, redis=(url := "rediss+sentinel://me@a:1,b:2/main"))
+    assert (
+        list(found) == ["broker", "worker", "learner"] and "redis.pem" not in Path(PLATFORMS[engine].FILE).read_text()
+    )
+    for one in found.values():
+        assert [word for word in one.command if word.startswith("--redis")] == [f"--redis={url}"]
+        assert one.variables == ["ROLLMQ_REDIS_PASSWORD", "ROLLMQ_SENTINEL_PASSWORD"]
+
+
+@CONTAINERS
+def test_each_rank_has_a_gpu_a_broker_and_its_share_of_the_workers(engine, keys):
+    found = services(engine, ranks=2, workers=6, device="cuda", run="a")
+    sizes = {name: (one.replicas, one.gpus) for name, one in found.items()}
+    assert sizes == dict.fromkeys(["redis", "broker-0", "broker-1"], (1, 0)) | {
+        "worker-0": (3, 0),
+        "worker-1": (3, 0),
+        "learner": (1, 2),
+    }
+    assert "--run=a/1" in found["broker-1"].command and "--run=a/1" in found["worker-1"].command
+    assert found["learner"].command[0] == "torchrun" and {"--nproc-per-node=2", "--run=a"} <= set(
+        found["learner"].command
+    )
+
+
+@CONTAINERS
+def test_workers_with_a_device_get_torch_the_factory_and_a_gpu(engine, keys):
+    found = services(engine, worker_device="cuda", policy="own.py:Net", learner_image="mine")
+    assert (found["worker"].image, found["worker"].gpus, found["learner"].gpus) == ("mine", 1, 0)
+    assert "--policy=own.py:Net" in found["worker"].command and "--worker-device=cuda" in found["learner"].command
+    worker = services(engine, worker_device="cpu", worker_image="other", out="cpu")["worker"]
+    assert (worker.image, worker.gpus) == ("other", 0)
+    assert "--policy=own.py:Net" not in services(engine, policy="own.py:Net", out="onnx")["worker"].command
+
+
+@CONTAINERS
+def test_external_simulators_get_a_port_and_only_the_learner_their_token(engine, keys):
+    found = services(engine, None, external=True, spaces_from="spaces.json", listen="[::]:7000", insecure=True)
+    assert {name: one.variables for name, one in found.items()} == {
+        "redis": [],
+        "broker": [],
+        "learner": ["ROLLMQ_TOKEN"],
+    }
+    assert found["learner"].command[2].startswith("--") and "--listen=0.0.0.0:7000" in found["learner"].command
+    assert {"compose": "'[::]:7000:7000'", "kubernetes": "port: 7000"}[engine] in Path(
+        PLATFORMS[engine].FILE
+    ).read_text()
+
+
+def test_a_slurm_job_asks_for_the_learners_needs_apart_from_the_workers(keys):
+    text = written("slurm", device="cuda", ranks=2, threads=3, workers=8, procs=4)
+    learner, workers = (set(re.findall(r"#SBATCH (--\S+)", part)) for part in text.split("#SBATCH hetjob"))
+    assert {"--ntasks=1", "--cpus-per-task=9", "--gpus-per-node=2"} <= learner
+    assert workers == {"--ntasks=8", "--cpus-per-task=4"}
+    plain = written("slurm", threads=3, workers=8, procs=4, out="plain")
+    assert {"--ntasks=10", "--mincpus=5", "--no-kill"} <= set(re.findall(r"#SBATCH (--\S+)", plain))
+    assert '"$SLURM_PROCID" -lt 2 ]' in plain and "hetjob" not in plain
+    assert "hetjob" not in written("slurm", None, external=True, spaces_from="CartPole-v1", out="clients")
