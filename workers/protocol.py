@@ -20,6 +20,7 @@ from rollmq.schemas.wire.stored_tasks import decode_tasks
 from rollmq.workers.fragment_source import FragmentSource, Leases
 from rollmq.workers.leased_envs import LeasedEnvs
 from rollmq.workers.outbox import Outbox
+from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.stepping.server import StepServer
 
 Fetch = Callable[[str], Network | None]  # by a graph's name; None if it cannot be had now
@@ -220,7 +221,11 @@ class OrderSession(Session):
         return replace(order, tasks=self._tasks[name])
 
     def _load_networks(self, order: Order) -> bool:
-        for name in order.graphs - self._networks.keys():
+        missing = order.graphs - self._networks.keys()
+        if missing and isinstance(self.source, Rollout) and not self.source.working:
+            self.source.release_networks()  # so that a large policy's old weights are gone when its new ones come
+            self._networks = {name: network for name, network in self._networks.items() if name in order.graphs}
+        for name in missing:
             if (network := self._fetch(name)) is None:
                 return False
             self._networks[name] = network
@@ -240,7 +245,8 @@ class OrderSession(Session):
     def _progress(self) -> dict[str, Any]:
         source = self.source
         version = source.order.version if source.order else 0
-        return {"step_seconds": self._time.total / max(source.steps, 1), "version": version}
+        step_seconds = self._time.total / max(source.steps, 1)
+        return {"step_seconds": step_seconds, "version": version, "uncut_steps": source.uncut_steps}
 
     def close(self) -> None:
         self.source.close()

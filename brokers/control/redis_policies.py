@@ -25,6 +25,10 @@ class StoredPolicies:
         self._chunks: dict[str, int] = {}  # how many have been written
         self.losses = 0  # how often Redis was found to have lost some
 
+    @property
+    def chunks_written(self) -> Mapping[str, int]:
+        return self._chunks
+
     def next_chunks(self, policies: Mapping[str, bytes]) -> Iterator[Write]:
         """Each counts as written, unless `failed` or `lost` is called."""
         for name, graph in policies.items():

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 from rollmq.learner.collection.collector_thread import SLOW_WAIT_SECONDS, CollectorThread, ServedRun, Submission
 from rollmq.learner.collection.control_link import LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.deadline import Deadline
 from rollmq.learner.collection.order_tracker import FinishedOrder
 from rollmq.schemas.errors import Error, Timeout, UsageError
 from rollmq.schemas.pausable_clock import PausableClock
@@ -52,17 +53,15 @@ class ThreadCollector:
         timeout: float | None = None,
         pause: Callable[[], None] | None = None,
     ) -> T:
-        outcome, limit, started = self._run.outcome, self.coordinator.settings.wait, time.monotonic()
-        clock, stuck_since, log_at = PausableClock(started), 0.0, SLOW_WAIT_SECONDS
+        outcome, started = self._run.outcome, time.monotonic()
+        clock, log_at = PausableClock(started), SLOW_WAIT_SECONDS
+        deadline = Deadline(self.coordinator.settings, self.coordinator.progress, clock.now)
         while (found := result()) is None:
             self._raise_any_error(order)
             now, (what, stuck) = clock.advance(time.monotonic()), outcome.waiting
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise Timeout(f"No {'answer' if pause else 'batch'} after {timeout:g} s. Still waiting for {what}")
-            if not stuck:
-                stuck_since = now
-            if now - stuck_since >= limit:
-                raise Timeout(f"Gave up after {limit:g} s (--wait) of waiting for {what}")
+            deadline.check(now, what, stuck)
             if now >= log_at:
                 log.warning("Waiting (%.0f s) for %s", now, what)
                 log_at += min(now, 60)

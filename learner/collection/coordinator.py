@@ -6,6 +6,7 @@ import math
 from msgspec.structs import replace
 
 from rollmq.learner.collection.clients.table import ClientTable
+from rollmq.learner.collection.deadline import Progress
 from rollmq.learner.collection.fleet.exactness import Exactness
 from rollmq.learner.collection.fleet.leases import LeaseTable
 from rollmq.learner.collection.fleet.membership import LearnerIdentity, Membership
@@ -42,7 +43,7 @@ class Coordinator:
         self.notices: Notices = []  # for the user, and for the run's lasting events
         self.closed = False
         self._counter = itertools.count(1)  # of revisions and tokens
-        self.profiler = Profiler()
+        self.profiler, self.progress = Profiler(), Progress(settings.step_timeout)
         self.clients = ClientTable(self.spec.client_wait, self.spec.pace_clients, self.notices)
         self.order_tracker = (
             StepTracker(self.spec, self.incarnation)
@@ -71,6 +72,8 @@ class Coordinator:
         self._last_order = order.number
         if order.native:
             self.membership.require_kernels()
+        if order.tasks_name:
+            self.membership.require_stored_tasks()
         if rewind_to is not None:
             self._first_order = order.number
             self.order_tracker.rewind(rewind_to)
@@ -93,10 +96,13 @@ class Coordinator:
             self.membership.hear_broker(message, now)
         elif isinstance(message, Busy):
             self.membership.hear_busy(message, now)
+            if worker := self.membership.workers.get(message.worker):
+                self.progress.note_busy(worker, message, now)
         elif isinstance(message, Death):
             self.failures.worker_died(message, now)
         elif worker := self.membership.hear_report(message, now):
             self.failures.watch_memory(worker)
+            self.progress.note_report(worker)
             for failure in message.failures:
                 if worker.holds(failure.slot, failure.token):
                     self.failures.env_failed(worker, failure, now)
@@ -120,6 +126,8 @@ class Coordinator:
             if now >= worker.resend_at and membership.brokers:
                 worker.ask_for_resend(next(self._counter), now)
         self._assign(membership.unbalanced)
+        self.progress.note_deliveries(self.order_tracker.advances)
+        self.progress.note_level("leases", len(self.order_tracker.histories) - len(self.leases.free))
         if isinstance(self.order_tracker, StepTracker):
             self.order_tracker.give_routes(membership)
         self.clients.now = now
@@ -171,7 +179,7 @@ class Coordinator:
             revision=next(self._counter),
             spec=self.spec,
             brokers=tuple(sorted(broker.front for broker in membership.brokers)),
-            orders=self.order_tracker.orders,
+            orders=tuple(replace(one, tasks=()) if one.tasks_name else one for one in self.order_tracker.orders),
             closed=self.closed,
             spaces=None if all(gateway.admitted for gateway in membership.gateways) else membership.spaces,
             broker_keys={broker.front: broker.key for broker in membership.brokers if broker.key},

@@ -49,6 +49,7 @@ class StepTracker(OrderTracker):
             worker.note_unanswered(name in overdue and not (worker.busy or worker.report.answering), now)
             for cause in worker.report.inexact_causes if worker.admitted else ():
                 membership.exactness.note(f"{cause:.600}")
+        self.advances += stepped
         self._answered, dispatcher.doubted = answered, bool(membership.exactness.causes)
         return stepped
 

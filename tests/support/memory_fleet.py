@@ -16,7 +16,9 @@ from rollmq._config.per_command_settings import SamplerSettings
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.control_link import Endpoint, LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
+from rollmq.learner.collection.deadline import Deadline
 from rollmq.learner.collection.fleet.membership import LearnerIdentity
+from rollmq.learner.collection.fleet.status import waiting
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.events.event import as_event
 from rollmq.learner.export.serialiser import PolicySerialiser
@@ -45,6 +47,7 @@ from rollmq.workers.user_code.side_by_side import try_copies
 
 TICK = 0.1
 MAX_SLOWED_TURNS = 5
+COMMANDS = {"worker": "rollmq worker", "broker": "rollmq broker"}
 
 
 @dataclass(frozen=True)
@@ -173,7 +176,7 @@ class Fleet:
 
         current = {"kernels": kernels_version(), "spec_revision": SPEC_REVISION, "step_protocol": STEP_PROTOCOL}
         identity = Identity(name, "here", 0, **current | identity)
-        self.workers[name] = protocol.Worker(identity, rollout, self.fetch)
+        self.workers[name] = protocol.Worker(identity, rollout, self.fetch, lambda name: self.graphs.get(name))
         return name
 
     def fetch(self, name):
@@ -270,11 +273,13 @@ class Fleet:
             self.join()
 
     def wait(self, result, order=-1, timeout=None, pause=None):
-        deadline = self.now + (timeout or 3000)
+        give_up_at = self.now + (timeout or 3000)
+        deadline = Deadline(self.coordinator.settings, self.coordinator.progress, self.now)
         while (found := result()) is None:
             if self.coordinator.failures.error:
                 raise self.coordinator.failures.error
-            if self.now > deadline:
+            deadline.check(self.now, *waiting(self.coordinator, COMMANDS, self.now)[:2])
+            if self.now > give_up_at:
                 raise TimeoutError(f"no batch; notices: {self.notices[-3:]}")
             (pause or self.tick)()
         return found

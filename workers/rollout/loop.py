@@ -55,7 +55,7 @@ class Rollout:
 
     def begin(self, order: Order, networks: Mapping[str, Network], earlier: Sequence[Order] = ()) -> None:
         """Sets to work every resting instance that owes this order, and none of the `earlier` ones."""
-        if self.order is None or self.order.number != order.number:
+        if self.order is None or self.order.number != order.number or not self._selectors:
             assert order.stream or not self.working
             policies = zip(self.leases.buffers, self.spec.policies.names, strict=True)
             self.order = order
@@ -73,6 +73,10 @@ class Rollout:
             if instance.state is State.BUILT and instance not in flushed:
                 replay_recovery.restore(instance, self.spec)
             self._advance(instance)
+
+    def release_networks(self) -> None:
+        """Only while nothing is at work. `begin` brings the next."""
+        self._selectors = []
 
     def _switch_in_flight(self, order: Order) -> None:
         """A stream's instances take up new weights as they go. For a flush they stop, and join again after a cut."""

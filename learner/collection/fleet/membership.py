@@ -18,7 +18,7 @@ from rollmq.schemas.settings import SamplingSettings
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.messages import Broker, Busy, Report
-from rollmq.schemas.wire.run_spec import VARYING_REVISION
+from rollmq.schemas.wire.run_spec import STORED_TASKS_REVISION, VARYING_REVISION
 from rollmq.schemas.wire.step_messages import STEP_PROTOCOL
 from rollmq.schemas.wire.wrapper_calls import same_wrappers, wrapper_flags
 
@@ -27,6 +27,7 @@ HOLD_SECONDS = 3.0  # how long free slots wait for a local worker that is starti
 GATHER_SECONDS = 0.3  # and for the rest of a fleet, after its first worker
 MAX_SILENT_GATEWAYS = 1024
 ONE_COPY_ADVICE = "If the simulator allows only one copy in a process, pass --env-concurrency processes"
+_CANNOT_FETCH = "its rollmq is too old to fetch the run's tasks, which are too large to go with each order. Upgrade it"
 _CANNOT_CARRY = "its rollmq is too old to carry the run's Text or Sequence observations. Upgrade it"
 
 
@@ -63,6 +64,7 @@ class Membership:
         self._silent_gateways: dict[str, WorkerState] = {}
         self._hold_until = 0.0
         self._kernels = 0  # the version that workers need, once the run has a native policy
+        self._has_stored_tasks = False
 
     def set_spaces(self, spaces: EnvSpaces) -> None:
         self.layouts = policy_layouts(spaces, self._spec)  # first, because another thread waits for `spaces`
@@ -73,6 +75,13 @@ class Membership:
 
     def _cannot_carry(self, worker: WorkerState) -> bool:
         return bool(self.spaces and self.spaces.varies) and worker.identity.spec_revision < VARYING_REVISION
+
+    def require_stored_tasks(self) -> None:
+        if not self._has_stored_tasks:
+            self._has_stored_tasks = True
+            for worker in self.workers.values():
+                if not worker.refusal and worker.identity.spec_revision < STORED_TASKS_REVISION:
+                    self.refuse(worker, _CANNOT_FETCH)
 
     def require_kernels(self) -> None:
         if not self._kernels:
@@ -168,6 +177,8 @@ class Membership:
             self.refuse(worker, "it is a gateway, and the run was started without --external")
         elif self._cannot_carry(worker):
             self.refuse(worker, _CANNOT_CARRY)
+        elif self._has_stored_tasks and identity.spec_revision < STORED_TASKS_REVISION:
+            self.refuse(worker, _CANNOT_FETCH)
         elif worker.is_gateway:
             self._leases.grant_block(worker)
             self.changed = True
