@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shlex
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +15,7 @@ from rollmq.brokers.data.sockets import validation_error
 from rollmq.brokers.security.credentials import Credentials
 from rollmq.brokers.security.senders import overreach
 from rollmq.learner.collection.coordinator import Coordinator
-from rollmq.learner.events.event import Event
+from rollmq.learner.events.event import EventQueue
 from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.schemas.wire import messages
 from rollmq.schemas.wire.messages import Assignment, Broker, Busy, Death, Message, NewTasks, Report, ToWorker
@@ -49,7 +48,7 @@ class LiveStatus:
     training: dict[str, Any] = field(default_factory=dict)  # what the training loop adds to it
     new_tasks: NewTasks | None = None  # the last request of `rollmq tasks`
     pace: Callable[[], dict[str, Any]] = dict  # a training run's share done, present speed and time left
-    events: deque[Event] = field(default_factory=lambda: deque(maxlen=10_000))  # until the run's folder has them
+    events: EventQueue = field(default_factory=EventQueue)
 
 
 def _problem_with(broker: Broker, keys: Credentials | None) -> str:

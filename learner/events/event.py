@@ -1,7 +1,8 @@
 """One thing that has happened to a run."""
 
-from collections import Counter
-from collections.abc import Iterable
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -16,7 +17,7 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     key: str = ""  # a later event of this kind and key takes this one's place, as work goes on
     share: float | None = None  # of that work, from 0 to 1
     command: str = ""  # that the user may want to run
-    # These are set when it is written.
+    # These are set when it joins the queue.
     time: float = 0.0
     steps: int = 0
 
@@ -26,6 +27,17 @@ Notices = list[str | Event]  # a plain text is a warning of the kind "notice"
 
 def as_event(notice: str | Event) -> Event:
     return notice if isinstance(notice, Event) else Event("notice", notice, warning=True)
+
+
+class EventQueue(deque[Event]):
+    """Events on their way to the run's folder. Any thread may append one."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=10_000)  # a Sampler has no folder, so nothing takes its events
+        self.steps: Callable[[], int] = int
+
+    def append(self, event: Event) -> None:
+        super().append(msgspec.structs.replace(event, time=time.time(), steps=self.steps()))
 
 
 def kept(events: Iterable[Event]) -> list[Event]:

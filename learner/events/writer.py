@@ -6,14 +6,13 @@ import socket
 import threading
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from rollmq.learner.events.event import Event, storable
+from rollmq.learner.events.event import Event, EventQueue, storable
 from rollmq.learner.events.event_file import EventFile
 from rollmq.learner.events.run_state import RunState, State, pid_namespace, read_state, write_state
 from rollmq.schemas.errors import Error
@@ -29,17 +28,18 @@ class EventWriter:
     def __init__(self, folder: Path, figures: Callable[[], dict[str, Any]]) -> None:
         """`figures` returns the state's steps, share and speed. It is called on the writer's thread."""
         self._folder, self._figures, self._file = folder, figures, EventFile(folder)
-        self._queue: deque[Event] = deque()
+        self._queue, self._created = EventQueue(), time.time()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._main, name="rollmq-events", daemon=True)
         self._has_warned = False
 
-    def follow(self, events: deque[Event]) -> None:
+    def follow(self, events: EventQueue) -> None:
         """Takes what is in this queue, and whatever any thread adds to it."""
-        self._queue = events
+        self._queue, events.steps = events, lambda: self._figures()["steps"]
 
     def begin(self, first: Event) -> None:
         if self._thread.ident is None:
+            first = msgspec.structs.replace(first, time=self._created, steps=self._figures()["steps"])
             self._write([*self._earlier_kill(), self._stamped(first)], self._state("running", ""))
             self._thread.start()
 
@@ -78,7 +78,9 @@ class EventWriter:
 
     def _stamped(self, event: Event) -> Event:
         texts = {name: storable(getattr(event, name)) for name in ("text", "key", "command")}
-        return msgspec.structs.replace(event, **texts, time=round(time.time(), 3), steps=self._figures()["steps"])
+        if not event.time:
+            event = msgspec.structs.replace(event, time=time.time(), steps=self._figures()["steps"])
+        return msgspec.structs.replace(event, **texts, time=round(event.time, 3))
 
     def _state(self, state: State, reason: str) -> RunState:
         here = storable(socket.gethostname()), os.getpid(), pid_namespace()

@@ -1,6 +1,7 @@
 """Changes of tasks in a live run, from `set_tasks` or `rollmq tasks`. An env may reject one, which undoes it."""
 
 import logging
+import reprlib
 from typing import Any
 
 from rollmq.learner.collection.control_link import LiveStatus
@@ -29,7 +30,7 @@ class TaskChanges:
 
     def announce(self, iteration: int, tasks: Tasks) -> None:
         more = f" and {len(tasks) - 3:,} more" * (len(tasks) > 3)
-        shown = ", ".join(f"{task!r:.100}" for task in tasks[:3])
+        shown = ", ".join(map(reprlib.repr, tasks[:3]))
         self._status.events.append(Event("tasks", f"The tasks from iteration {iteration:,} on are {shown}{more}."))
 
     def take_request(self, iteration: int) -> None:

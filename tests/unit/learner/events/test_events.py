@@ -1,18 +1,22 @@
 """A run's lasting events and its state."""
 
+import errno
 import os
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
 import pytest
 
 import rollmq
 from rollmq.learner.events import event_file, run_state
-from rollmq.learner.events.event import KEPT_OF_A_KIND, MAX_TEXT, Event, storable
+from rollmq.learner.events.event import KEPT_OF_A_KIND, MAX_TEXT, Event, EventQueue, storable
 from rollmq.learner.events.event_file import EventFile, read_events
 from rollmq.learner.events.run_state import RunState, pid_namespace, read_state, write_state
+from rollmq.learner.events.writer import EventWriter
 from rollmq.learner.training.trainer import Trainer
+from support.paths import FIXTURES
 
 SMALL = {"envs": 2, "horizon": 8, "out": "run", "set": {"epochs": 1}}
 RUN, HERE = Path("run"), Path()
@@ -72,6 +76,28 @@ def test_a_torn_line_costs_no_other_event():
         file.write(b'\xff\n[]\n{"kind":"b","te')
     EventFile(HERE).add([Event("c", "")])
     assert [event.kind for event in read_events(HERE)] == ["a", "c"]
+
+
+def test_the_files_of_format_1_are_read():
+    state, events = read_state(FIXTURES / "events-1"), read_events(FIXTURES / "events-1")
+    assert (state.state, state.reason) == ("stopped", "It was interrupted by Ctrl-C or a signal.")
+    assert " ".join(event.kind for event in events) == "started joined joined died joined restore crash stopped"
+    assert (events[3].steps, events[3].warning, events[5].share) == (3840, True, 0.5)
+    assert events[6].command == "rollmq replay run/crashes/1.json"
+
+
+def test_an_event_has_the_steps_at_which_it_happened_and_a_full_disk_ends_no_run(monkeypatch, caplog):
+    figures, queue = {"steps": 1}, EventQueue()
+    writer = EventWriter(HERE, lambda: figures)
+    writer.follow(queue)
+    queue.append(Event("joined", ""))
+    figures["steps"] = 2
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+        writer.begin(Event("started", ""))
+    writer.end("stopped", "")
+    assert [(event.kind, event.steps) for event in read_events(HERE)] == [("started", 2), ("joined", 1), ("stopped", 2)]
+    assert caplog.text.count("No space left") == 1
 
 
 def test_any_text_can_be_stored():
