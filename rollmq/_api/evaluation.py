@@ -29,6 +29,7 @@ from rollmq.schemas.errors import UsageError
 from rollmq.schemas.fingerprint import listed
 from rollmq.schemas.run_file_names import METRICS, TASKS
 from rollmq.schemas.settings import TrainSettings
+from rollmq.workers.envs.godot.sizing import with_game_size
 
 log = logging.getLogger("rollmq")
 
@@ -81,7 +82,8 @@ def summary_of(policy: Any, env: Any, keywords: dict[str, Any]) -> dict[str, Any
         how = f"rollmq eval {folder} path/to/file.py:factory, or in Python" if folder else "as in"
         raise UsageError(f"The policy does not know its env's name. Add it: {how} evaluate(policy, env).")
     same_env = env is None or origin.env is None or env is origin.env or _same_name(origin.env, env)
-    env, settings = origin.env if env is None else env, with_inherited(given, origin.settings, same_env)
+    sized = given if same_env else with_game_size(env, given)
+    env, settings = origin.env if env is None else env, with_inherited(sized, origin.settings, same_env)
 
     schedule = task_schedule(resolve_tasks(settings.tasks), settings.seed)
     tasks = schedule.tasks_for(max(schedule.planned, default=1)) or (origin.tasks if same_env else None)

@@ -15,7 +15,7 @@ from rollmq._config.algorithm_lookup import BUILT_IN_ALGORITHMS, find_algorithm
 from rollmq.schemas import settings
 from support.output import check_output
 from support.paths import ROOT
-from support.platforms import needs_godot
+from support.platforms import needs_dotnet, needs_godot
 from support.processes import free_port, needs_cpp
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -25,6 +25,7 @@ SOURCES = ["rollmq", "schemas", "brokers", "workers", "learner", "deploy", "clie
 SOURCES += [".ci", "run", "pyproject.toml", "constraints.txt", "requirements-worker.txt"]
 MARKS = {
     "install.md": [pytest.mark.fresh_interpreter],
+    "csharp-client.md": [*needs_dotnet, pytest.mark.xdist_group("dotnet")],
     "godot.md": needs_godot,
     "cpp-client.md": [needs_cpp, pytest.mark.xdist_group("cpp")],
 }
