@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium
@@ -241,14 +242,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000, help="over all runs")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--parallel", type=int, default=1, help="how many runs go on at one time")
     parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS, metavar="RUN")
     parser.add_argument("--learn", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.learn:
         return learn(*options.learn)
     struck, runs, targets = collections.Counter(), {}, {}
-    for name in options.only:
-        faults, run = storm(name, options.faults // len(options.only), random.Random(f"{options.seed} {name}"))
+    each = options.faults // len(options.only)
+    with ThreadPoolExecutor(options.parallel) as pool:
+        results = pool.map(lambda name: storm(name, each, random.Random(f"{options.seed} {name}")), options.only)
+    for name, (faults, run) in zip(options.only, results, strict=True):
         struck, runs[name] = struck + faults, run
         is_calm = run["weights_sha256"] == run["calm_weights_sha256"] and not run["inexact_reasons"]
         targets[f"{name}: the calm run's weights"] = is_calm
