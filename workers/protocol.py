@@ -13,7 +13,7 @@ from rollmq.schemas.errors import Error
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.wire import step_messages
-from rollmq.schemas.wire.messages import Assignment, Identity, Memory, Report, RunState, ToWorker
+from rollmq.schemas.wire.messages import HEARTBEAT_SECONDS, Assignment, Identity, Memory, Report, RunState, ToWorker
 from rollmq.schemas.wire.orders import Order, Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.stored_tasks import decode_tasks
@@ -29,6 +29,8 @@ MakeSource = Callable[[RunSpec], FragmentSource | StepServer]
 
 CUT_SECONDS = 1.0  # a long order is delivered in parts, so that a crash costs little of it
 STREAM_CUT_SECONDS = 0.1
+# A cut and a report each name every instance. For thousands they are made less often, by so many seconds for each.
+CUT_PACE, REPORT_PACE = 500e-6, 25e-6
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Session(ABC):
 
     def __init__(self, identity: Identity, run_state: RunState, leases: Leases) -> None:
         self.identity, self.run_state, self.leases = identity, run_state, leases
-        self.outbox = Outbox(identity.name)
+        self.outbox = Outbox(identity.name, identity.ticket)
         self._assignment = Assignment(run_state.incarnation, identity.name, 0, {}, (), 0, admitted=False)
         self.memory = Memory()  # whoever does the I/O measures it
         self._reports = 0
@@ -95,7 +97,8 @@ class Session(ABC):
         leases, assignment = self.leases, self._assignment
         confirms = assignment.revision if assignment.leases else 0
         news = confirms, bool(leases.build_seconds), leases.building, tuple(leases.failures), leases.fingerprint
-        heartbeat_due = now - self._last_report_at >= self.run_state.heartbeat
+        heartbeat, paced = self.run_state.heartbeat, REPORT_PACE * len(leases.build_seconds)
+        heartbeat_due = now - self._last_report_at >= max(heartbeat, min(paced, 4 * HEARTBEAT_SECONDS))
         if not (news != self._last_news or heartbeat_due or leaving or urgent):
             return None
         self._last_news, self._last_report_at = news, now
@@ -168,7 +171,8 @@ class OrderSession(Session):
         out_of_credit = self._credit <= 0
         if order:
             self._time.add(clock() - started, self._networks.values())
-            overdue = clock() - self._last_cut_at >= (STREAM_CUT_SECONDS if self.streaming else CUT_SECONDS)
+            interval = max(CUT_SECONDS, CUT_PACE * len(source.leases.build_seconds))
+            overdue = clock() - self._last_cut_at >= (STREAM_CUT_SECONDS if self.streaming else interval)
             if source.cut_due or superseded or out_of_credit or overdue:
                 self._last_cut_at = clock()
                 self._cut()

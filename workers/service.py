@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import socket
 import time
 from collections.abc import Callable
@@ -85,6 +86,7 @@ class Service:
             wrappers=launch.env.wrappers if launch.env else (),
             pair=launch.pair,
             step_protocol=STEP_PROTOCOL,
+            ticket=secrets.token_hex(16),
         )
         self._worker = Worker(identity, self._make_source, self._fetch, self._fetch_tasks)
         self._memory = WorkerMemory(os.getpid())
@@ -228,10 +230,11 @@ class Service:
     def _answer_requests(self, session: StepSession) -> bool:
         """For a while, or until the learner should hear of a build or a failure. False if it holds no env."""
         server, sender, run_state = session.server, self._sender, session.run_state
+        name = session.identity.routing_id
         if own := self._launch.learner_address:
-            sender.connect(own, 0, name=self._launch.name)
+            sender.connect(own, 0, name=name)
         elif relay := session.outbox.choose_broker(run_state.brokers):
-            sender.connect(relay, session.outbox.attempt, run_state.broker_keys.get(relay, ""), self._launch.name)
+            sender.connect(relay, session.outbox.attempt, run_state.broker_keys.get(relay, ""), name)
         news, deadline = (server.building, len(server.failures)), time.monotonic() + LISTEN_SECONDS
         while (holds_envs := server.building or bool(server.build_seconds)) or server.answering:
             if (left := deadline - time.monotonic()) <= 0 or news != (server.building, len(server.failures)):
