@@ -32,6 +32,7 @@ from rollmq.schemas.wire.orders import Order
 
 HEARTBEATS_PER_SECOND = 250  # of a whole fleet: a larger one repeats itself less often, to spare Redis
 MAX_HEARTBEAT_SECONDS = 10.0
+QUEUED_SECONDS = 0.5e-3  # for each worker: a message that seems lost may only wait behind those of the others
 
 
 class Coordinator:
@@ -122,8 +123,9 @@ class Coordinator:
             self.failures.note_progress()
         membership.expire(now, self.failures.worker_lost)
         self.failures.tell_of_restores(now)
+        overdue = now - QUEUED_SECONDS * len(membership.workers)
         for worker in membership.workers.values():
-            if now >= worker.resend_at and membership.brokers:
+            if overdue >= worker.resend_at and membership.brokers:
                 worker.ask_for_resend(next(self._counter), now)
         self._assign(membership.unbalanced)
         self.progress.note_deliveries(self.order_tracker.advances)
