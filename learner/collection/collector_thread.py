@@ -209,13 +209,15 @@ class CollectorThread:
                 run.hand_over()
 
     def _accept(self, frames: Frames | None, receiver: Receiver, now: float) -> None:
-        """Takes messages until the next tick is due, an order is finished, or the caller has news."""
+        """Takes messages until the next tick is due, or an order is finished."""
         tick_at = time.monotonic() + self._run.interval(TICK_PACE)
         while frames:
             for run in self._all:  # each takes only what its own workers have sent
                 run.coordinator.accept(frames, now)
-            left = tick_at - time.monotonic()
-            frames = receiver.receive(left) if left > 0 and not self._run.coordinator.order_tracker.finished else None
+            if (left := tick_at - time.monotonic()) <= 0 or self._run.coordinator.order_tracker.finished:
+                return
+            if not (frames := receiver.receive(0.0)) and left > 0.001:
+                time.sleep(left)  # several in a row cost less than waking for each
 
     def _connect_to_brokers(self, receiver: Receiver) -> None:
         coordinator = self._run.coordinator
