@@ -204,8 +204,9 @@ class Membership:
 
     def _admit(self, worker: WorkerState, spaces: EnvSpaces) -> None:
         try:
-            policy_layouts(spaces, self._spec)
-            theirs = format_spaces(spaces)
+            if spaces != self.spaces:  # which have been checked, and take long to format
+                policy_layouts(spaces, self._spec)
+                theirs = format_spaces(spaces)
         except ProtocolError as error:
             self.refuse(worker, str(error))
             return
