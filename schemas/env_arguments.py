@@ -18,6 +18,7 @@ from rollmq.schemas.json_checks import MAX_BYTES, MAX_DEPTH
 TAG = "__rollmq__"
 LEFT_OUT = {TAG: "left out"}
 
+_ARRAY_KINDS = "biufcSUmM"
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
 _FROM_TEXT: dict[str, Any] = {"int": int, "float": float, "complex": complex, "path": Path, "bytes": base64.b64decode}
@@ -55,7 +56,7 @@ def decode_arguments(encoded: Mapping[str, Any]) -> dict[str, Any]:
             )
     try:
         return {name: _decode(data) for name, data in encoded.items()}
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise UsageError(f"the env's arguments are malformed: {error!r}") from None
 
 
@@ -95,7 +96,7 @@ def _encode_numpy(value: Any) -> dict[str, Any]:
     import numpy as np  # `rollmq --help` has no use for it
 
     is_array = type(value) is np.ndarray
-    if not (is_array or isinstance(value, np.generic)) or value.dtype.kind not in "biufcSUmM":
+    if not (is_array or isinstance(value, np.generic)) or value.dtype.kind not in _ARRAY_KINDS:
         raise _NotData
     if not value.dtype.itemsize or value.nbytes > MAX_BYTES:
         raise _NotData
@@ -112,8 +113,8 @@ def _decode(data: Any) -> Any:
         return {key: _decode(item) for key, item in data.items()}
     kind, value = data[TAG], data["value"]
     if kind in ("array", "scalar"):
-        import numpy as np
+        from rollmq.schemas.spaces.dtypes import array_from_bytes
 
-        array = np.frombuffer(base64.b64decode(value), data["dtype"]).reshape(data["shape"]).copy()
+        array = array_from_bytes(base64.b64decode(value), data["dtype"], _ARRAY_KINDS).reshape(data["shape"]).copy()
         return array if kind == "array" else array[()]
     return _FROM_TEXT[kind](value) if kind in _FROM_TEXT else (_SEQUENCES | _MAPPINGS)[kind](_decode(value))

@@ -1,18 +1,22 @@
 """The format of a serialised policy, which is called its graph, and the interface of a network that runs one."""
 
+import functools
 from collections.abc import Collection
 
 import msgspec
 import numpy as np
 
-from rollmq.schemas.errors import Error
+from rollmq.schemas.errors import Error, ProtocolError
+from rollmq.schemas.rows import check_spaces
 from rollmq.schemas.spaces.critic_only import actor_spaces, hidden_keys
-from rollmq.schemas.spaces.description import Spaces
-from rollmq.schemas.spaces.layout import Arrays
+from rollmq.schemas.spaces.description import Space, Spaces
+from rollmq.schemas.spaces.layout import Arrays, layout
 
 FORMAT = 1
 ACTOR_FORMAT = 2  # of a graph with `critic_only`, to which an older reader would give the wrong leaves
 VARYING_FORMAT = 3  # of a graph whose observation has a text or a sequence
+MAX_ROW_WIDTH = 1 << 24  # of the parameters, and of the state
+MAX_BLOCK = 1 << 16
 METADATA_KEY = "rollmq"
 OUTPUTS = ("params", "next_state")
 TORCH_PREFIX = b"tensors\n"  # begins a graph that is not ONNX, but the tensors of a torch module
@@ -61,7 +65,7 @@ def decode_mlp(graph: bytes) -> MlpPolicy:
         policy = msgspec.msgpack.decode(memoryview(graph)[len(MLP_PREFIX) :], type=MlpPolicy)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Error(f"the policy is damaged: {error}") from None
-    _check_format(policy.info.format)
+    check_graph_info(policy.info)
     return policy
 
 
@@ -117,9 +121,29 @@ def read_graph_info(metadata: dict[str, str]) -> GraphInfo:
     try:
         fields = msgspec.json.decode(metadata[METADATA_KEY], type=dict)
         _check_format(fields["format"])
-        return msgspec.convert(fields, GraphInfo)
-    except (KeyError, TypeError, msgspec.DecodeError):
+        info = msgspec.convert(fields, GraphInfo)
+    except (KeyError, TypeError, RecursionError, msgspec.DecodeError):
         raise Error("the ONNX file was not written by rollmq: it does not record its spaces") from None
+    check_graph_info(info)
+    return info
+
+
+def check_graph_info(info: GraphInfo) -> None:
+    """Before any array gets a size that it names."""
+    _check_format(info.format)
+    try:
+        check_spaces(info.spaces)
+    except ProtocolError as error:
+        raise Error(f"the policy is damaged: {error}") from None
+    if not (0 <= info.state <= MAX_ROW_WIDTH and 0 <= info.block <= MAX_BLOCK and 0 <= (info.epsilon or 0) <= 1):
+        raise Error("the policy is damaged: its state's width, its batch size or its epsilon is out of range")
+    if _params_width(info.spaces.action) > MAX_ROW_WIDTH:
+        raise Error(f"the policy's action space needs over {MAX_ROW_WIDTH:,} parameters. Shrink it.")
+
+
+@functools.lru_cache(16)
+def _params_width(action: Space) -> int:
+    return layout(action, "action").params_width
 
 
 def _check_format(found: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollmq.schemas.errors import ProtocolError, SpaceError
 from rollmq.schemas.spaces.description import EnvSpaces, Spaces
-from rollmq.schemas.spaces.layout import Arrays, Layout, layout
+from rollmq.schemas.spaces.layout import Arrays, Layout, check_space, layout
 from rollmq.schemas.wire.episode_values import EPISODE_VALUES, EpisodeKey, parse_episode_keys
 from rollmq.schemas.wire.run_spec import RunSpec
 
@@ -58,11 +58,18 @@ class PolicyLayouts:
         return paths.index((MASK,)) if self.action.mask_width and (MASK,) in paths else None
 
 
+def check_spaces(spaces: Spaces) -> None:
+    check_space(spaces.observation, "obs")
+    check_space(spaces.action, "action")
+    if spaces.action.varies:
+        raise ProtocolError("an action space has a text or a sequence in it")
+
+
 def policy_layouts(spaces: EnvSpaces, spec: RunSpec) -> list[PolicyLayouts]:
     if sorted(spaces.policies) != spec.policies.names:
         raise ProtocolError(f"the spaces are for the policies {sorted(spaces.policies)}, not {spec.policies.names}")
-    if any(pair.action.varies for pair in spaces.policies.values()):
-        raise ProtocolError("an action space has a text or a sequence in it")
+    for pair in spaces.policies.values():
+        check_spaces(pair)
     keys = spec.info_keys, parse_episode_keys(spec.episode_keys)
     return [PolicyLayouts(spaces.policies[name], spaces.multi_agent, *keys) for name in spec.policies.names]
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
@@ -20,13 +21,13 @@ from rollmq.learner.export.module_validation import Flattened
 from rollmq.learner.export.probe_rows import PAD_ROWS, batch_invariant_block
 from rollmq.learner.policies.action_scaling import BUFFER, ScalesActions
 from rollmq.learner.policies.dtypes import has_half_precision
-from rollmq.learner.policies.interface import build_policy
+from rollmq.learner.policies.interface import build_policy, state_size
 from rollmq.learner.policies.networks import Architecture, architecture_of, widen_half_precision
 from rollmq.learner.policies.normalisation import Normalised
 from rollmq.learner.training.ranks.process_group import local_device
 from rollmq.schemas.env_arguments import decode_arguments
 from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.policy_file import TORCH_PREFIX, GraphInfo, Network
+from rollmq.schemas.policy_file import TORCH_PREFIX, GraphInfo, Network, check_graph_info
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.spaces.critic_only import hidden_keys
 from rollmq.schemas.spaces.description import Spaces
@@ -161,8 +162,7 @@ class TorchDeserialiser:
         self._templates: dict[tuple, nn.Module] = {}  # building one can take longer than an iteration
 
     def __call__(self, data: bytes) -> Network:
-        arrays = safetensors.numpy.load(data.removeprefix(TORCH_PREFIX))
-        label = msgspec.msgpack.decode(arrays.pop(_LABEL).tobytes(), type=_Label)
+        label, arrays = _read(data)
         layouts = PolicyLayouts(label.info.spaces)
         module = module_validation.copy_of(self._template(label.architecture, layouts.spaces, label.policy_args))
         _set_numbers(module, label.numbers)
@@ -174,6 +174,8 @@ class TorchDeserialiser:
                 scale = arrays.get(f"{prefix}.{BUFFER}".removeprefix("."))
                 part.env_units = None if scale is None else torch.empty(scale.shape, device=self._device)
         _fill(module, arrays)
+        if label.info.state != state_size(module):
+            raise UsageError(f"The run's policy has a state of another width than this worker's module. {_NAME_IT}")
         network = TorchNetwork(Flattened(module, layouts.obs).eval(), label.info, self._upload)
         if label.proof:
             params = network.run(_proof_inputs(module, layouts.obs))[0].ravel()
@@ -200,6 +202,27 @@ class TorchDeserialiser:
         except TypeError as error:
             raise UsageError(f"This worker's factory cannot build the run's policy: {error}. {_NAME_IT}") from None
         return functools.partial(self._factory, **arguments)
+
+
+def _read(data: bytes) -> tuple[_Label, dict[str, np.ndarray]]:
+    try:
+        arrays = safetensors.numpy.load(data.removeprefix(TORCH_PREFIX))
+        label = msgspec.msgpack.decode(arrays.pop(_LABEL).tobytes(), type=_Label)
+    except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, RecursionError, ValueError) as error:
+        raise Error(f"the policy is damaged: {error!s:.300}") from None
+    check_graph_info(label.info)
+    if len(label.proof) % 4 or (label.architecture and not _fits_tensors(label.architecture, label.info, arrays)):
+        raise Error("the policy is damaged: its description does not fit its tensors")
+    return label, arrays
+
+
+def _fits_tensors(architecture: Architecture, info: GraphInfo, arrays: Mapping[str, np.ndarray]) -> bool:
+    """Roughly, so that no network is built that is far larger than all that has come."""
+    layouts = PolicyLayouts(info.spaces)
+    features = sum(leaf.feature_width for leaf in layouts.obs.leaves if not (leaf.is_image or leaf.varies))
+    widths = max(features, 1), *architecture.hidden, layouts.action.params_width
+    weights = sum(map(operator.mul, widths, widths[1:]))
+    return min(widths) > 0 and weights <= (1 << 22) + 4 * sum(array.size for array in arrays.values())
 
 
 def _proof_inputs(policy: nn.Module, obs: Layout) -> Arrays:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Iterable
 
-from rollmq.schemas.errors import UsageError, suggest
+from rollmq.schemas.errors import SpaceError, UsageError, suggest
 from rollmq.schemas.spaces.description import Space, Spaces
 from rollmq.schemas.spaces.layout import layout
 
@@ -69,6 +69,9 @@ def actor_spaces(spaces: Spaces, keys: Collection[str]) -> Spaces:
 @functools.lru_cache(64)
 def leaf_indices(whole: Space, part: Space) -> tuple[int, ...]:
     """Where each leaf of an actor's or a critic's observation is among those of the whole."""
-    paths = [leaf.path for leaf in layout(whole, "obs").leaves]
+    places = {(leaf.path, leaf.shape, leaf.dtype): index for index, leaf in enumerate(layout(whole, "obs").leaves)}
     prefix = (OWN_OBSERVATION,) if whole.kind == "dict" and part.kind != "dict" else ()
-    return tuple(paths.index(prefix + leaf.path) for leaf in layout(part, "obs").leaves)
+    try:
+        return tuple(places[prefix + leaf.path, leaf.shape, leaf.dtype] for leaf in layout(part, "obs").leaves)
+    except KeyError:
+        raise SpaceError("the policy was made for another observation space than the env's") from None

@@ -9,7 +9,7 @@ from gymnasium import spaces as gym
 from rollmq.schemas.errors import ProtocolError, SpaceError
 from rollmq.schemas.spaces.containers import CONTAINER_KINDS
 from rollmq.schemas.spaces.description import DEFAULT_MAX_ITEMS, EnvSpaces, Space, Spaces
-from rollmq.schemas.spaces.layout import MAX_DEPTH, Layout, layout
+from rollmq.schemas.spaces.layout import MAX_DEPTH, Layout, check_space, layout
 from rollmq.schemas.spaces.leaves import DEFAULT_TEXT_BYTES, LEAF_KINDS, MAX_VALUE_BYTES, AnyText, TextLeaf
 from rollmq.schemas.spaces.sequences import PADDED_KEYS, BoundedSequence
 
@@ -118,10 +118,18 @@ def _describe_leaf(kind: Any, space: Any, name: str) -> Space:
 
 
 def to_gym(space: Space) -> gym.Space:
+    check_space(space, "space")
+    try:
+        return _to_gym(space)
+    except (AssertionError, OverflowError, TypeError, ValueError) as error:
+        raise ProtocolError(f"malformed space: {error!s:.300}") from None
+
+
+def _to_gym(space: Space) -> gym.Space:
     if space.kind == "sequence":
-        return BoundedSequence(to_gym(space.children[0]), space.limit, space.stack)
+        return BoundedSequence(_to_gym(space.children[0]), space.limit, space.stack)
     if container := CONTAINER_KINDS.get(space.kind):
-        return container.to_gym(space.keys, [to_gym(child) for child in space.children])
+        return container.to_gym(space.keys, [_to_gym(child) for child in space.children])
     (leaf,) = layout(space, "space").leaves
     return leaf.to_gym()
 
@@ -129,8 +137,5 @@ def to_gym(space: Space) -> gym.Space:
 def format_spaces(spaces: EnvSpaces) -> str:
     """For messages."""
     pairs = spaces.policies.values()
-    try:
-        text = " and ".join(f"obs {to_gym(p.observation)!s:.300}, action {to_gym(p.action)!s:.300}" for p in pairs)
-    except (AssertionError, TypeError, ValueError) as error:
-        raise ProtocolError(f"malformed spaces: {error}") from None
+    text = " and ".join(f"obs {to_gym(p.observation)!s:.300}, action {to_gym(p.action)!s:.300}" for p in pairs)
     return " ".join(text.split())  # NumPy pads the bounds into columns

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,13 @@ import numpy as np
 from rollmq.schemas.errors import ProtocolError, SpaceError
 from rollmq.schemas.spaces.containers import CONTAINER_KINDS
 from rollmq.schemas.spaces.description import Space
+from rollmq.schemas.spaces.dtypes import named_dtype
 from rollmq.schemas.spaces.heads import Head
 from rollmq.schemas.spaces.leaves import LEAF_KINDS, MAX_VALUE_BYTES, Leaf, TextLeaf
 from rollmq.schemas.spaces.sequences import ITEMS, PADDED_KEYS, PRESENT, SequenceLayout, is_padded
 
 MAX_DEPTH = 16
+MAX_PEER_VALUE_BYTES = 2 * MAX_VALUE_BYTES  # an observation, and beside it an env's state
 
 Arrays = list[np.ndarray]
 Part = Leaf | SequenceLayout
@@ -162,11 +164,31 @@ def _nest(space: Space, parts: Iterator[Any], padded: bool = True) -> Any:
 
 
 def layout(space: Space, name: str) -> Layout:
-    """Checks a space that may have come from a peer."""
     try:
         return Layout(space, tuple(_parts(space, (), name, 0)))
     except (ValueError, TypeError) as error:
         raise ProtocolError(f"malformed space for {name}: {error}") from None
+
+
+@lru_cache(16)
+def check_space(space: Space, name: str) -> None:
+    """Refuses a description that no Gymnasium space would give, as a peer's or a damaged file's may be."""
+    if (size := _value_bytes(space, name)) > MAX_PEER_VALUE_BYTES:
+        raise ProtocolError(f"malformed space for {name}: one value would take {size:,} bytes")
+    for leaf in layout(space, name).leaves:
+        if problem := leaf.contradiction():
+            raise ProtocolError(f"malformed space for {leaf.name}: {problem}")
+
+
+def _value_bytes(space: Space, name: str, depth: int = 0) -> int:
+    """Without making an array, which a sequence's layout does."""
+    if not space.children:
+        return layout(space, name).nbytes
+    keys = tuple(range(len(space.children))) if space.kind == "tuple" else tuple(dict.fromkeys(space.keys))
+    if depth >= MAX_DEPTH or space.keys != keys:
+        raise ProtocolError(f"malformed space for {name}: it is nested too deeply, or its keys are not its parts'")
+    size = sum(_value_bytes(child, name, depth + 1) for child in space.children)
+    return space.limit * (size + 1) if space.kind == "sequence" else size
 
 
 def _parts(space: Space, path: tuple[str | int, ...], name: str, depth: int, in_item: bool = False) -> Iterator[Part]:
@@ -182,8 +204,8 @@ def _parts(space: Space, path: tuple[str | int, ...], name: str, depth: int, in_
         for key, child in zip(space.keys, space.children, strict=True):
             yield from _parts(child, (*path, key), f"{name}[{key!r}]", depth + 1, in_item)
         return
-    dtype = np.dtype(space.dtype)
-    if space.children or dtype.kind not in "biuf" or not 0 < math.prod(space.shape) <= MAX_VALUE_BYTES:
+    dtype = named_dtype(space.dtype)
+    if space.children or not 0 < math.prod(space.shape) <= MAX_VALUE_BYTES:
         raise ValueError(f"{space.dtype} values of shape {space.shape}")
     bounds = [np.frombuffer(raw, dtype) for raw in (space.low, space.high)]
     low, high = (np.broadcast_to(b.reshape(space.shape if b.size > 1 else ()), space.shape) for b in bounds)

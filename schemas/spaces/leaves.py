@@ -12,6 +12,7 @@ from gymnasium import spaces as gym
 
 from rollmq.schemas.errors import SpaceError
 from rollmq.schemas.spaces.description import Space
+from rollmq.schemas.spaces.dtypes import named_dtype
 from rollmq.schemas.spaces.heads import BernoulliHead, CategoricalHead, GaussianHead, Head
 
 MAX_VALUE_BYTES = 16 << 20  # so that a row with its next observation fits into one data message
@@ -59,6 +60,16 @@ class Leaf:
     def as_sampled(self) -> "Leaf":
         """This leaf of an action, as rows keep it."""
         return self
+
+    def contradiction(self) -> str:
+        """Why no space of this kind is like this, if none is."""
+        if not (self.low <= self.high).all():
+            return "a bound is NaN, or the lower is above the upper"
+        if self.continuous:
+            return ""
+        if self.dtype.kind == "f" or int(self.high.max()) - int(self.low.min()) >= (1 << 63) - 1:
+            return "its values are not whole numbers, or are too many"
+        return ""
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         """A copy of sampled actions that is within the space."""
@@ -162,7 +173,7 @@ class BoxLeaf(Leaf):
 
     @staticmethod
     def gym_from_json(fields: dict[str, Any]) -> gym.Space:
-        dtype = np.dtype(fields.get("dtype", "float32"))
+        dtype = named_dtype(fields.get("dtype", "float32"))
         lowest, highest = _widest_bounds(dtype)
         low, high = _read_bound(fields.get("low"), lowest, dtype), _read_bound(fields.get("high"), highest, dtype)
         if "shape" in fields:
@@ -218,6 +229,9 @@ class DiscreteLeaf(Leaf):
         dtype = _read_dtype(fields)
         return gym.Discrete(_read_counts(fields["n"], "n").tolist(), start=fields.get("start", 0), **dtype)
 
+    def contradiction(self) -> str:
+        return "a Discrete has no shape" if self.shape[self.in_sequence :] else super().contradiction()
+
     def to_gym(self) -> gym.Space:
         dtype: Any = {} if self.dtype == np.int64 else {"dtype": self.dtype.type}  # Gymnasium 1.1 has no such keyword
         return gym.Discrete(self.counts[0], start=int(self.low), **dtype)
@@ -265,6 +279,9 @@ class MultiBinaryLeaf(Leaf):
     @staticmethod
     def gym_from_json(fields: dict[str, Any]) -> gym.Space:
         return gym.MultiBinary(_read_counts(fields["n"], "shape").tolist())
+
+    def contradiction(self) -> str:
+        return "its bounds are not 0 and 1" if self.low.any() or (self.high != 1).any() else super().contradiction()
 
     def to_gym(self) -> gym.Space:
         return gym.MultiBinary(self.shape[0] if len(self.shape) == 1 else self.shape)
@@ -403,7 +420,7 @@ def _read_counts(value: Any, key: str) -> np.ndarray:
 
 
 def _read_dtype(fields: dict[str, Any]) -> dict[str, Any]:
-    return {"dtype": np.dtype(fields["dtype"]).type} if "dtype" in fields else {}
+    return {"dtype": named_dtype(fields["dtype"]).type} if "dtype" in fields else {}
 
 
 def _write_dtype(dtype: np.dtype) -> dict[str, str]:
@@ -420,7 +437,8 @@ def _read_bound(value: Any, widest: float, dtype: np.dtype) -> np.ndarray:
     given = np.array(value, object)
     if not all(entry is None or isinstance(entry, int | float) for entry in given.flat):
         raise ValueError(f"a bound is a number, null for none, or a list of these, not {value!r}")
-    return np.array([widest if entry is None else entry for entry in given.flat], dtype).reshape(given.shape)
+    with np.errstate(over="ignore"):  # a bound beyond the dtype's range is none
+        return np.array([widest if entry is None else entry for entry in given.flat], dtype).reshape(given.shape)
 
 
 def _write_bound(bound: np.ndarray) -> Any:

@@ -11,13 +11,24 @@ from msgspec import msgpack
 
 from rollmq.schemas.errors import ProtocolError, SpaceError
 from rollmq.schemas.spaces.description import Space
+from rollmq.schemas.spaces.dtypes import array_from_bytes
 from rollmq.schemas.spaces.gymnasium_spaces import describe, to_gym
 
 _ARRAY, _TUPLE, _SCALAR, _SET, _LARGE_INT, _OBJECTS, _GENERATOR, _SPACE = range(1, 9)
 _AS_THEY_ARE = {type(None), bool, float, str, bytes}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _ARRAY_KINDS = "biufcSU"
-_MALFORMED = msgspec.DecodeError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError
+_SCALAR_KINDS = "biufcm"  # NumPy counts a timedelta among its numbers
+_MALFORMED = (
+    msgspec.DecodeError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 
 
 def encode(value: Any) -> bytes:
@@ -79,7 +90,7 @@ def _packed_array(array: np.ndarray) -> msgpack.Ext:
 def _unpacked(code: int, data: memoryview) -> Any:
     if code in (_ARRAY, _SCALAR):
         dtype, shape, raw = msgpack.decode(data)
-        array = np.frombuffer(raw, dtype)
+        array = array_from_bytes(raw, dtype, _SCALAR_KINDS if code == _SCALAR else _ARRAY_KINDS)
         return array[0] if code == _SCALAR else array.reshape(shape).copy()
     if code == _LARGE_INT:
         return int.from_bytes(data, signed=True)
@@ -92,8 +103,15 @@ def _unpacked(code: int, data: memoryview) -> Any:
     if code == _GENERATOR and content["bit_generator"] in _BIT_GENERATORS:
         bits = getattr(np.random, content["bit_generator"])(0)
         bits.state = content
+        _check_position(bits.state)
         return np.random.Generator(bits)
     return {_TUPLE: tuple, _SET: set}[code](content)
+
+
+def _check_position(state: dict[str, Any]) -> None:
+    """NumPy takes a place in a generator's buffer on trust, and would read memory beyond it."""
+    if not 0 <= state["state"].get("pos", 0) <= 624 or not 0 <= state.get("buffer_pos", 0) <= 4:
+        raise ValueError("a generator's position is outside its buffer")
 
 
 def _unpacked_space(described: bytes, generators: list[np.random.Generator]) -> gym.Space:

@@ -96,6 +96,8 @@ class PolicyRunner:
             params = network(obs)[0]
         else:
             params, next_state = network([*obs, state])
+        if params.shape != (len(obs[0]), self._sampler.width):
+            raise Error(f"the policy gives parameters of shape {params.shape}, which do not fit the action space")
         all_finite = self._sampler.surely_finite(params)
         if mask is not None:
             params = np.where(mask, params, np.float32(-np.inf))

@@ -223,7 +223,7 @@ class OnnxImporter:
 @functools.lru_cache(8)
 def _newest_opset(load: Callable[[bytes], Network], info: GraphInfo) -> int:
     """ONNX Runtime lags behind the exporters, and has no public way to say by how much."""
-    graph = helper.make_graph([], "trial", [port("obs_0", np.float32, [1])], [port("params", np.float32, [1])])
+    graph = helper.make_graph([], "trial", [port("obs_0", np.float32, [])], [port("params", np.float32, [])])
     name_value(graph, "obs_0", "params")
     for opset in range(onnx.defs.onnx_opset_version(), OLDEST_OPSET, -1):
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=IR_VERSION)
