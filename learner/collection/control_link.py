@@ -80,6 +80,8 @@ class ControlLink:
             return
         self.outage, heard = "", []
         self._watch_losses(now)
+        for name, count in self._control.policies.chunks_written.items():
+            self._coordinator.progress.note_level(("chunks", name), count)
         for sender, data in reports:
             try:
                 if problem := overreach(sender, report := messages.decode(data)):
