@@ -132,6 +132,8 @@ def test_tls_tokens_and_wrong_addresses(play, keys, monkeypatch):
             f"localhost:{free_port()} {TOKEN} 1": "GatewayTimeoutException: No answer from localhost",
         }
         check_lines(printed(play("connect", *outcomes)), outcomes.values())
+        monkeypatch.setenv("SSL_CERT_FILE", str(keys / "server.crt"))
+        assert printed(play("connect", f"{unpinned} {TOKEN} 60")) == ["ok"]
 
 
 class LosesAnswers(Relay):
