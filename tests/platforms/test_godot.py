@@ -1,5 +1,7 @@
 """The example game in the real engine, which is Debian's godot3-server."""
 
+import shutil
+
 import psutil
 
 import rollmq
@@ -19,4 +21,5 @@ def test_catch_is_learned_although_a_game_is_killed(tag):
             games = [one for one in map(psutil.Process, tagged(tag)) if one.name() == "godot3-server"]
             assert len(games) == 2
             games[0].kill()
-    assert rollmq.evaluate("a", episodes=48, workers=1).success_rate > 0.8
+    shutil.copytree(ROOT / "examples/godot", "copy")  # another game, as far as the run knows
+    assert rollmq.evaluate("a", "godot:./copy", episodes=48, workers=1).success_rate > 0.8

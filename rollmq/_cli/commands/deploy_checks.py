@@ -19,6 +19,7 @@ from rollmq.schemas.errors import UsageError
 from rollmq.schemas.settings import DEFAULT_ADDRESS
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
 from rollmq.workers.envs.fmu.naming import PREFIX
+from rollmq.workers.envs.godot import naming as godot
 
 log = logging.getLogger("rollmq")
 
@@ -73,7 +74,8 @@ def _check_code(platform: str, env: str | None, settings: DeploySettings) -> Non
             raise UsageError(f"`deploy` passes settings as flags. Save the {name} as JSON, and name that file.")
     sources = [parse_wrapper(text).source for text in settings.wrappers]
     for code in map(str, (env, settings.algo, settings.policy, settings.init_from, *data.values(), *sources)):
-        if platform in CONTAINER_PLATFORMS and code.removeprefix(PREFIX).startswith(("~", "..")):
+        path = code.removeprefix(PREFIX).removeprefix(godot.PREFIX)
+        if platform in CONTAINER_PLATFORMS and path.startswith(("~", "..")):
             raise UsageError(f"{code} will not be there in a container. Give its path in the image, from /app.")
 
 

@@ -125,7 +125,7 @@ def _sensor_space(key: str, sensor: Sensor) -> spaces.Space:
     if IMAGE_MARK in key:
         return spaces.Box(0, 255, shape, np.uint8)
     try:
-        return spaces.Box(*(np.full(shape, bound, np.float32) for bound in (sensor.low, sensor.high)))
+        return spaces.Box(np.full(shape, sensor.low, np.float32), np.full(shape, sensor.high, np.float32))
     except ValueError as error:
         raise SpaceError(f"the bounds of the game's observation {key!r} do not fit it: {error}") from None
 

@@ -88,3 +88,10 @@ def test_arguments_become_the_plugins_options():
 def test_bad_arguments_are_refused(arguments, error):
     with pytest.raises(UsageError, match=error):
         read_options(arguments)
+
+
+def test_a_sweep_refuses_a_misspelled_argument_before_its_first_trial(write, run_cli):
+    Path(write("a.x86_64", "")).chmod(0o755)
+    write("space.toml", "env_args.action_repeet = { choices = [2, 4] }")
+    flags = ["--space", "space.toml", "--envs-per-instance", 8, "--trials", 2, "--out", "out"]
+    assert "takes no argument 'action_repeet'" in run_cli("sweep", "godot:a.x86_64", *flags, status=2).err
