@@ -227,9 +227,15 @@ def tasks(
 
 @command()
 @with_settings(DashboardSettings)
-def dashboard(given: dict[str, Any], folder: LiveFolder = None) -> None:
-    """Show a run on a live web page."""
-    import_late("rollmq._monitor.dashboard").serve(folder, given)
+def dashboard(
+    given: dict[str, Any],
+    folders: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="DIR...", help="Runs, sweeps or folders of runs, in place of --redis."),
+    ] = None,
+) -> None:
+    """Show and compare runs on a live web page."""
+    import_late("rollmq._monitor.dashboard").serve(folders or [], given)
 
 
 @command()

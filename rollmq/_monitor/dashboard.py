@@ -1,95 +1,112 @@
-"""`rollmq dashboard`: one page, which asks each second for a run's status and curves."""
+"""`rollmq dashboard`: one page, which asks each second for the state of its runs, and for curves when they change."""
 
 import base64
-import hashlib
 import hmac
+import json
 import logging
-import re
-import threading
-from importlib import resources
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import uvicorn
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
-from fastapi.security import HTTPBasic, HTTPBasicCredentials
+from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 
 from rollmq._config.per_command_settings import DashboardSettings
-from rollmq._config.saved import read_settings
 from rollmq._monitor import live_run
-from rollmq._monitor.curves import Curves, thinned
+from rollmq._monitor.dashboard_data import DashboardData
+from rollmq._pages import page
 from rollmq.brokers.security.listeners import address_of, open_listener, parse_address, token
-from rollmq.schemas.errors import Error, UsageError
-from rollmq.schemas.run_file_names import LOCK
+from rollmq.schemas.errors import UsageError
 
 log = logging.getLogger("rollmq")
 
-POINTS = 300
-_basic = HTTPBasic(auto_error=False, realm="rollmq")
+MAX_SMOOTHING = 1 << 16
 
 
-def serve(folder: Path | None, keywords: dict[str, Any]) -> None:
-    given = live_run.address_given(DashboardSettings, folder, keywords)
+def serve(folders: Sequence[Path], keywords: dict[str, Any]) -> None:
+    folders = [folder.expanduser() for folder in folders]
+    given = live_run.address_given(DashboardSettings, folders[0] if len(folders) == 1 else None, keywords)
     settings = DashboardSettings(**given)
-    if not folder and not settings.redis:
+    if not folders and not settings.redis:
         raise UsageError("Name the run's folder, or its Redis with --redis URL.")
-    if folder and not (folder / LOCK).exists():
-        read_settings(folder)  # which says that it is no run's
+    for file in filter(Path.is_file, folders):
+        raise UsageError(f"{file} is a file. Give the folder that is --out in training, or a folder of such folders.")
     address: dict[str, Any] = {name: given[name] for name in ("redis", "run", "keys") if name in given}
     with open_listener(settings.listen, "--listen", guarded=not settings.insecure) as listener:
         names = None if settings.insecure else ("localhost", parse_address(settings.listen, "--listen")[0])
         config = uvicorn.Config(
-            application(folder, address, names), lifespan="off", log_level="error", timeout_graceful_shutdown=2
+            application(folders, address, names), lifespan="off", log_level="error", timeout_graceful_shutdown=2
         )
         log.info("The dashboard is at http://%s", address_of(listener))
         uvicorn.Server(config).run([listener])
 
 
-def application(folder: Path | None, address: dict[str, Any], hosts: tuple[str, ...] | None) -> FastAPI:
-    page = resources.files(__package__).joinpath("dashboard.html").read_text("utf-8")
-    curves, turn = Curves(folder) if folder else None, threading.Lock()
+def application(folders: Sequence[Path], address: dict[str, Any], hosts: tuple[str, ...] | None) -> FastAPI:
+    data, html = DashboardData(folders, address), page("dashboard")
 
-    def admit(request: Request, login: Annotated[HTTPBasicCredentials | None, Depends(_basic)]) -> None:
+    async def admit(request: Request) -> None:
         if token():
-            if not login or not hmac.compare_digest(login.password.encode(), token().encode()):
-                raise HTTPException(
-                    401, "Give the token as the password.", {"WWW-Authenticate": 'Basic realm="rollmq"'}
+            if not _has_token(request.headers.get("authorization", "")):
+                # The open page asks for a new token itself. The browser's own dialog would hold up its request.
+                challenge = (
+                    "Bearer" if "x-requested-with" in request.headers else 'Basic realm="rollmq", charset="UTF-8"'
                 )
+                raise HTTPException(401, "Give the token as the password.", {"WWW-Authenticate": challenge})
         elif hosts and request.url.hostname not in hosts:  # or any web page could point its own name here
             raise HTTPException(400, f"Open it as {' or '.join(hosts)}.")
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(admit)])
 
     @app.get("/")
-    def index() -> Response:
-        return Response(
-            page, media_type="text/html", headers={"Content-Security-Policy": _content_security_policy(page)}
-        )
+    async def index() -> Response:
+        return html
 
     @app.get("/state")
     def state() -> Response:
-        found: dict[str, Any] = {
-            "title": folder.absolute().name if folder else "",
-            "runs": {},
-            "curves": {},
-            "notice": "",
-        }
-        with turn:
-            try:
-                if curves:
-                    found["curves"] = {name: thinned(curve, POINTS) for name, curve in curves.read().items()}
-                found["runs"] = live_run.read_status(folder, address)
-            except Error as error:
-                found["notice"] = str(error)
-        return Response(msgspec.json.encode(found), media_type="application/json")
+        return _json(data.state())
+
+    # The page's own, which may change with it.
+
+    @app.get("/overview")
+    def overview() -> Response:
+        return _json(data.overview())
+
+    @app.get("/details")
+    def details(run: str, events_stamp: str = "") -> Response:
+        return _json(data.details(run, events_stamp))
+
+    @app.get("/curves")
+    def curves(
+        runs: str,
+        metric: Annotated[list[str] | None, Query()] = None,
+        start: float = -math.inf,
+        stop: float = math.inf,
+        smoothing: Annotated[int, Query(ge=1, le=MAX_SMOOTHING)] = 1,
+    ) -> Response:
+        return _json(data.curves(runs.split(), metric or [], start, stop, smoothing))
 
     return app
 
 
-def _content_security_policy(page: str) -> str:
-    """The browser runs the page's own script and style, and loads nothing else."""
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for kind, text in re.findall(r"<(script|style)>(.*?)</\1>", page, re.S):
-        rules.append(f"{kind}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'")
-    return "; ".join(rules)
+def _has_token(header: str) -> bool:
+    """As a bearer's, or as a login's password. Browsers send that in UTF-8, and some libraries in Latin-1."""
+    scheme, _, rest = header.partition(" ")
+    given, wanted = rest.encode("latin-1"), token().encode(errors="surrogateescape")
+    if scheme.lower() == "basic":
+        try:
+            given = base64.b64decode(given).partition(b":")[2]
+        except ValueError:
+            return False
+    elif scheme.lower() != "bearer":
+        return False
+    return hmac.compare_digest(given, wanted) or hmac.compare_digest(given.decode("latin-1").encode(), wanted)
+
+
+def _json(value: Any) -> Response:
+    try:
+        body = msgspec.json.encode(value)
+    except UnicodeError:  # a folder's name need not be UTF-8
+        body = json.dumps(value, default=msgspec.to_builtins).encode()
+    return Response(body, media_type="application/json", headers={"Cache-Control": "no-store"})

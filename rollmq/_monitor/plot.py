@@ -27,7 +27,10 @@ FURTHER_DEFAULTS = ("eval/mean_return", "success_rate", "eval/success_rate")  # 
 def plot(folders: Sequence[Path], metrics: Sequence[str], out: Path) -> Path:
     if out.suffix.lower() not in (".png", ".svg"):
         raise UsageError(f"--out takes a file that ends in .png or .svg, not {out}.")
-    runs = {folder: Curves(folder).read() for folder in folders}
+    readers = {folder: Curves(folder) for folder in folders}
+    runs = {folder: reader.read() for folder, reader in readers.items()}
+    for damage in filter(None, (reader.damage for reader in readers.values())):
+        log.warning("%s", damage)
     groups = grouped({folder: read_settings(folder) for folder in runs})
     known = sorted({name for curves in runs.values() for name in curves})
     metrics = metrics or ["mean_return", *(name for name in FURTHER_DEFAULTS if name in known)]
@@ -87,7 +90,7 @@ def _short(code: str) -> str:
 
 def band(curves: Sequence[Curve]) -> tuple[np.ndarray, ...]:
     """Steps, and at each the mean, the least and the most of those runs that reach it."""
-    arrays = [np.array(curve, float).T for curve in curves]
+    arrays = [np.asarray(curve, float).T for curve in curves]
     steps = np.unique(np.concatenate([x for x, _ in arrays]))
     steps = steps[:: -(len(steps) // POINTS + 1)][::-1]
     values = np.array([np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in arrays])

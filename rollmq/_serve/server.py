@@ -13,10 +13,12 @@ import msgspec
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollmq._config.loading import gather
 from rollmq._config.per_command_settings import ServeSettings
+from rollmq._pages import page
 from rollmq._serve.connection_limits import IDLE_SECONDS, Connection
 from rollmq._serve.policies import (
     MAX_VALUES,
@@ -36,6 +38,7 @@ log = logging.getLogger("rollmq")
 API_VERSION = "1"
 MAX_BODY_BYTES = 4 << 20
 SMALL_BYTES, SMALL_VALUES = 64 << 10, 2048  # a single request below both is answered without waiting for a turn
+PAGE_PATHS = ("/", "/docs")
 _REFERENCE = "#/components/schemas/{name}"
 
 
@@ -65,7 +68,7 @@ def serve(folder: Path, keywords: dict[str, Any]) -> None:
             timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=2,
         )
-        log.info("Serving %s at http://%s, with its API described at /docs", folder, address_of(listener))
+        log.info("Serving %s at http://%s, where a browser shows its API", folder, address_of(listener))
         uvicorn.Server(config).run([listener])
 
 
@@ -81,9 +84,12 @@ def _await_policy(policies: Policies, folder: Path) -> None:
 
 def application(policies: Policies) -> FastAPI:
     # Bodies are decoded here and not by FastAPI, which would read one of any size before a limit could apply.
-    app, turn = FastAPI(title="rollmq", version=API_VERSION, redoc_url=None), asyncio.Lock()
-    name, first = next(iter(policies.served.items()))
-    obs, named = first.example(), {"policy": name} if len(policies.served) > 1 else {}
+    app, turn = FastAPI(title="rollmq", version=API_VERSION, docs_url=None, redoc_url=None), asyncio.Lock()
+    examples = {
+        name: {"obs": served.example()} | ({"policy": name} if len(policies.served) > 1 else {})
+        for name, served in policies.served.items()
+    }
+    batch_examples = {name: one | {"obs": [one["obs"]]} for name, one in examples.items()}
 
     async def respond(request: Request, answer: Callable[[bytes], Any], small: int) -> Response:
         largest = max(served.runner.layouts.obs.nbytes for served in policies.served.values())
@@ -103,12 +109,12 @@ def application(policies: Policies) -> FastAPI:
         asked = _decode(body, Questions)
         return policies.pick(asked.policy).answers(asked)
 
-    @app.post("/act", **_documented(Answer, Question, {"obs": obs} | named))
+    @app.post("/act", **_documented(Answer, Question, examples))
     async def act(request: Request) -> Response:
         """The action for one observation."""
         return await respond(request, one, SMALL_BYTES)
 
-    @app.post("/act/batch", **_documented(Answers, Questions, {"obs": [obs]} | named))
+    @app.post("/act/batch", **_documented(Answers, Questions, batch_examples))
     async def act_batch(request: Request) -> Response:
         """The actions for a list of observations. `mask` and `state` have an entry, or null, for each."""
         return await respond(request, many, 0)
@@ -123,6 +129,9 @@ def application(policies: Policies) -> FastAPI:
         """Answers once the policies are loaded."""
         return {"status": "ok"}
 
+    for path in PAGE_PATHS:
+        app.router.routes.append(Route(path, page("serve"), methods=["GET"]))
+
     schemas = msgspec.json.schema_components([Description], ref_template=_REFERENCE)[1]
     components = app.openapi().setdefault("components", {})  # FastAPI keeps this document
     components["schemas"] = schemas
@@ -132,23 +141,29 @@ def application(policies: Policies) -> FastAPI:
     return app
 
 
-def _documented(answer: Any, question: Any = None, example: Any = None) -> dict[str, Any]:
+def _documented(answer: Any, question: Any = None, examples: Any = None) -> dict[str, Any]:
+    """`examples` has a request for each policy."""
+
     def content(kind: Any, **more: Any) -> dict[str, Any]:
         (schema,), named = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
         return {"content": {"application/json": {"schema": named.get(kind.__name__, schema), **more}}}
 
-    extra = {"requestBody": {"required": True, **content(question, example=example)}} if question else None
+    shown = {"example": next(iter(examples.values())), "x-examples": examples} if examples else {}
+    extra = {"requestBody": {"required": True, **content(question, **shown)}} if question else None
     refusal = {"description": "Refused; `detail` says why.", **content(Refusal)}
     return {"responses": {200: content(answer), "4XX": refusal}, "openapi_extra": extra}
 
 
 def _guarded(app: ASGIApp, secret: str) -> ASGIApp:
-    wanted = secret.encode(errors="surrogateescape")
+    wanted, login = secret.encode(errors="surrogateescape"), page("serve")
+    login.status_code, login.headers["www-authenticate"] = 401, "Bearer"
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         if scheme.lower() == b"bearer" and hmac.compare_digest(given, wanted):
             return await app(scope, receive, send)
+        if scope["path"] in PAGE_PATHS and b"text/html" in dict(scope["headers"]).get(b"accept", b""):
+            return await login(scope, receive, send)  # which tells nothing of the policies, and asks for the token
         refusal = _json(Refusal(f"send the server's {TOKEN} in the header `Authorization: Bearer TOKEN`"), 401)
         refusal.headers["www-authenticate"] = "Bearer"
         await refusal(scope, receive, send)

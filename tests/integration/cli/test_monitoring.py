@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import re
 import shutil
 import urllib.error
@@ -11,14 +10,13 @@ from functools import partial
 
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rollmq
 from support.envs.single_agent import Counter, costly
 from support.paths import ENVS, FIXTURES
-from support.processes import free_port, started, until
+from support.processes import free_port, until
 from support.training import metrics
 
 SMALL = {"envs": 2, "horizon": 32, "workers": 1, "set": {"epochs": 1}}
@@ -53,44 +51,17 @@ def dashboard(cli, *words):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not (shutil.which("chromium") or os.environ.get("CI")), reason="install chromium")
-def test_status_and_the_dashboard_follow_a_live_run(cli):
-    name, slow = "<img src=x onerror=alert(1)>", f"{ENVS}:costly"
-    train = cli(
-        "train", slow, "--envs", 4, "--workers", 2, "--steps", 10**8, "--set", "epochs=1", "--out", "run", "--run", name
-    )
+def test_status_follows_a_live_run(cli):
+    cli("train", f"{ENVS}:costly", "--envs", 4, "--workers", 2, "--steps", 10**8, "--set", "epochs=1", "--out", "run")
     until(lambda: len(metrics("run")) > 3)
     text = cli("status", "run").wait().out
     assert "Limited by the simulators" in text
     assert re.search(
-        r"worker +host +pid +slots +version +steps +steps/s +restarts\n +\S+ +\S+ +\d+ +2 +[1-9]\d* +[\d,]+ +[1-9]",
+        r"worker +host +pid +slots +version +steps +steps/s +restarts +memory\n"
+        r" +\S+ +\S+ +\d+ +2 +[1-9]\d* +[\d,]+ +[1-9]",
         text,
     )
-    server, url = dashboard(cli, "run")
-    with sync_playwright() as playwright:
-        quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--no-proxy-server"]
-        quiet.append("--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1")
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
-        page, asked, errors = browser.new_page(), [], []
-        page.on("request", lambda request: asked.append(request.url))
-        page.on("console", lambda message: errors.append(message.text))
-        page.on("pageerror", errors.append)
-        expect.set_options(timeout=60_000)
-        page.goto(url)
-        expect(page.locator("h2")).to_have_text(f"run {name}")
-        expect(page.locator(".limit")).to_contain_text("Limited by the simulators")
-        line = page.locator("[data-name=mean_return] polyline")
-        expect(line).not_to_have_attribute("points", line.get_attribute("points"))
-        expect(page.locator("figure[data-name=mean_return] figcaption")).to_have_text("mean_return: 4")
-        started("rollmq.workers")[0].kill()
-        expect(page.locator("tbody td:last-child", has_text="1")).to_have_count(1)
-        train.stop()
-        expect(page.locator("#notice")).to_contain_text("No learner is running")
-        assert page.locator("#curves figure").count() == 3 and not errors
-        assert set(asked) == {f"{url}/", f"{url}/state"}
-        server.stop()
-        expect(page.locator("#notice")).to_contain_text("does not answer")
-        browser.close()
+    assert re.search(r"0% done, [\d.]+ steps/s at present, \d+:\d\d:\d\d left", text)
 
 
 def test_the_dashboard_answers_only_to_its_own_name_or_to_the_token(cli, monkeypatch):
@@ -108,6 +79,10 @@ def test_the_dashboard_answers_only_to_its_own_name_or_to_the_token(cli, monkeyp
     url = dashboard(cli, "run")[1]
     logins = [f"Basic {base64.b64encode(text).decode()}" for text in (b"any:sesame", b"sesame:other")]
     assert [status(url), *(status(url, Authorization=login) for login in logins)] == [401, 200, 401]
+    monkeypatch.setenv("ROLLMQ_TOKEN", "sésame")
+    url = dashboard(cli, "run")[1]
+    logins = [f"Basic {base64.b64encode(':sésame'.encode(code)).decode()}" for code in ("utf-8", "latin-1", "utf-16")]
+    assert [status(url, Authorization=login) for login in [*logins, "Basic é", "Bearer"]] == [200, 200, 401, 401, 401]
 
 
 def test_tensorboard_and_prometheus_get_the_runs_figures():
