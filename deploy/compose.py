@@ -4,15 +4,7 @@ from typing import Any
 
 import yaml
 
-from rollmq.deploy.deployment_spec import (
-    ALIVE,
-    BROKER_PORT,
-    GRACE_SECONDS,
-    REDIS_PORT,
-    DeploymentSpec,
-    Part,
-    secret_files,
-)
+from rollmq.deploy.deployment_spec import ALIVE, BROKER_PORT, GRACE_SECONDS, REDIS_PORT, DeploymentSpec, Part
 
 FILE = "compose.yaml"
 
@@ -31,8 +23,8 @@ def render(deployment: DeploymentSpec) -> str:
         learner["ports"] = [f"{deployment.listeners[name]}:{port}" for name, port in deployment.client_ports.items()]
     if deployment.resources("learner").gpus > 1:
         learner["shm_size"] = "1gb"  # for NCCL
-    folder = deployment.keys.replace("$", "$$")
-    secrets = {name: {"file": f"{folder}/{name}"} for part in deployment.parts for name in secret_files(part.role)}
+    files = {name: path for part in deployment.parts for name, path in deployment.secret_files(part.role).items()}
+    secrets = {name: {"file": path.replace("$", "$$")} for name, path in files.items()}
     document = {"name": deployment.name, "services": services, "secrets": secrets, "volumes": {"runs": {}}}
     return yaml.safe_dump(document, sort_keys=False)
 
@@ -54,7 +46,7 @@ def _service(deployment: DeploymentSpec, part: Part) -> dict[str, Any]:
         "read_only": True,
         "tmpfs": ["/tmp"],
         "cap_drop": ["ALL"],
-        "secrets": [{"source": name, "target": f"/keys/{name}"} for name in secret_files(role)],
+        "secrets": [{"source": name, "target": f"/keys/{name}"} for name in deployment.secret_files(role)],
         "restart": "on-failure:20" if role == "learner" else "on-failure",
         "stop_grace_period": f"{GRACE_SECONDS}s",
         "healthcheck": {"test": ["CMD", *probe], "interval": "20s", "start_period": "5m"},

@@ -44,6 +44,7 @@ class DeploymentSpec:
     keys: str  # their folder
     redis: str | None  # the URL of the user's own
     listeners: dict[str, str]  # for external simulators: an address by its flag's name, `listen` or `rllink`
+    tls_files: dict[str, str]  # the gateway's: a path by its flag's name, `tls-cert` or `tls-key`
     ranks: int
     workers: int  # of all ranks together
     procs: int
@@ -85,14 +86,15 @@ class DeploymentSpec:
 
     def on_host(self, part: Part) -> list[str]:
         """The same outside a container, where a gateway listens at the very address that the user gave."""
-        listeners = self.listeners.items() if part.role == "learner" else ()
-        return [*self.words(part), *(f"--{name}={address}" for name, address in listeners)]
+        gateway = self.listeners | self.tls_files if part.role == "learner" else {}
+        return [*self.words(part), *(f"--{name}={value}" for name, value in gateway.items())]
 
     def in_container(self, part: Part, host_prefix: str = "") -> list[str]:
         """A part's whole command, if hosts are named as their parts. Both platforms write a literal $ as $$."""
         if part.role == "redis":
             return ["redis-server", "/keys/redis.conf", "--dir", "/keys"]
         listeners = [f"--{name}=0.0.0.0:{port}" for name, port in self.client_ports.items()]
+        listeners += [f"--{name}=/keys/{name}.pem" for name in self.tls_files]
         own = {
             "broker": [f"--bind=0.0.0.0:{BROKER_PORT}", f"--advertise={host_prefix}{part.name}:{BROKER_PORT}"],
             "worker": [f"--heartbeat={HEARTBEAT}"],
@@ -105,6 +107,12 @@ class DeploymentSpec:
     @property
     def client_ports(self) -> dict[str, int]:
         return {name: parse_address(address, f"--{name}")[1] for name, address in self.listeners.items()}
+
+    def secret_files(self, role: Role) -> dict[str, str]:
+        """The path of each, by its name in a container's /keys."""
+        names = ["redis.conf", "redis.pem"] if role == "redis" else [f"{role}.key"]
+        tls = {f"{name}.pem": path for name, path in self.tls_files.items() if role == "learner"}
+        return {name: f"{self.keys}/{name}" for name in names} | tls
 
     def secret_variables(self, role: Role) -> list[str]:
         """Those that it takes from the environment in which the user starts the run."""
@@ -125,7 +133,3 @@ class DeploymentSpec:
             cpus = self.ranks * (self.threads + 1) + bool(self.listeners)
             return Resources(cpus, self.ranks * 8192, self.ranks * self.gpu)
         return Resources(1, 2048)
-
-
-def secret_files(role: Role) -> list[str]:
-    return ["redis.conf", "redis.pem"] if role == "redis" else [f"{role}.key"]

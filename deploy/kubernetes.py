@@ -5,15 +5,7 @@ from typing import Any
 
 import yaml
 
-from rollmq.deploy.deployment_spec import (
-    ALIVE,
-    BROKER_PORT,
-    GRACE_SECONDS,
-    REDIS_PORT,
-    DeploymentSpec,
-    Part,
-    secret_files,
-)
+from rollmq.deploy.deployment_spec import ALIVE, BROKER_PORT, GRACE_SECONDS, REDIS_PORT, DeploymentSpec, Part
 
 FILE = "kubernetes.yaml"
 USER = 10001
@@ -23,7 +15,7 @@ PORTS = {"redis": {"redis": REDIS_PORT}, "broker": {"workers": BROKER_PORT, "lea
 def steps(deployment: DeploymentSpec, file: str) -> list[str]:
     create, lines = ["kubectl", "create", "secret", "generic"], []
     for role in dict.fromkeys(part.role for part in deployment.parts):
-        files = (f"--from-file={name}={deployment.keys}/{name}" for name in secret_files(role))
+        files = (f"--from-file={name}={path}" for name, path in deployment.secret_files(role).items())
         lines.append(shlex.join([*create, f"{deployment.name}-{role}", *files]))
     for variable in deployment.secret_variables("learner"):  # through a pipe, because a command line is public
         words = [*create, _secret_of(deployment, variable), "--from-file=value=/dev/stdin"]

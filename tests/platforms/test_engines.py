@@ -17,6 +17,7 @@ import yaml
 
 import rollmq
 from rollmq._cli.commands.deploy import deploy
+from rollmq.brokers.security.tls import client_address, find_certificate
 from rollmq.workers.supervision.process_tree import process_tree
 from support.paths import ROOT
 from support.processes import until
@@ -27,7 +28,7 @@ pytestmark = [pytest.mark.engines, pytest.mark.timeout(600)]
 RUN = {"envs": 4, "horizon": 32, "iterations": 400, "set": {"epochs": 2}, "checkpoint_seconds": 0}
 RANKS = {"envs": 4, "horizon": 32, "iterations": 5, "ranks": 2, "worker_device": "cpu"}
 EXTERNAL = {"external": True, "spaces_from": "CartPole-v1", "batch_steps": 128, "iterations": 3}
-EXTERNAL |= {"listen": "0.0.0.0:7000", "insecure": True}
+EXTERNAL |= {"listen": "0.0.0.0:7000", "tls_cert": "keys/server.pem"}
 SECRETS = "ROLLMQ_REDIS_PASSWORD", "ROLLMQ_TOKEN"
 CONTAINERS = pytest.mark.parametrize("engine", ["compose", "kubernetes"])
 FOLDER = "runs/rollmq-default"
@@ -99,7 +100,8 @@ with rollmq.Client(sys.argv[1]) as client:
 
 
 def simulator(hosts, host, learner):
-    hosts.start(host, sys.executable, "-c", SIMULATOR, f"{hosts.addresses[learner]}:7000")
+    address = client_address(f"{hosts.addresses[learner]}:7000", find_certificate(EXTERNAL["tls_cert"], None))
+    hosts.start(host, sys.executable, "-c", SIMULATOR, address)
 
 
 def test_compose_accepts_its_file(keys):
@@ -158,8 +160,8 @@ def test_a_real_api_server_accepts_the_manifests_under_the_restricted_standard(h
 CONTAINER = """
 box=$1; shift
 mount -t tmpfs -o mode=755 none "$box/root"
+for path in keys tmp runs; do mkdir "$box/root/$path"; mount --bind "$box/$path" "$box/root/$path"; done
 for path in $SHARED; do mkdir -p "$box/root$path"; mount --rbind -o ro "$path" "$box/root$path"; done
-for path in keys tmp runs; do mkdir -p "$box/root/$path"; mount --rbind "$box/$path" "$box/root/$path"; done
 mount --bind hosts "$box/root/etc/hosts"
 HOME=/tmp USER=rollmq exec chroot --userspec 10001:10001 "$box/root" "$@"
 """
@@ -170,12 +172,16 @@ def boxes_of(engine, env, settings):
     """By each part's name."""
     steps = deploy(engine, env, settings)
     if engine == "compose":
-        for name, one in yaml.safe_load(Path("compose.yaml").read_text())["services"].items():
-            files, probe = [secret["source"] for secret in one["secrets"]], one["healthcheck"]["test"][1:]
+        document = yaml.safe_load(Path("compose.yaml").read_text())
+        for name, one in document["services"].items():
+            files, probe = (
+                {secret["source"]: document["secrets"][secret["source"]]["file"] for secret in one["secrets"]},
+                one["healthcheck"]["test"][1:],
+            )
             yield name, Box(name, one["command"], files, probe, one.get("environment", []))
         return
     files = {
-        words[4]: [word.split("=")[1] for word in words[5:]]
+        words[4]: dict(word.split("=")[1:] for word in words[5:])
         for words in map(shlex.split, steps[1:-1])
         if words[0] == "kubectl"
     }
@@ -200,8 +206,8 @@ class Containers:
         for name, box in self.boxes.items():
             for folder in ("root", "keys", "tmp", "runs"):
                 Path(name, folder).mkdir(parents=True)
-            for file in box.files:
-                shutil.copy(Path("keys", file), Path(name, "keys"))
+            for file, source in box.files.items():
+                shutil.copy(source, Path(name, "keys", file))
             output("chown", "-R", "10001", name)
 
     def inside(self, name, command=None):
@@ -268,7 +274,7 @@ SchedulerParameters=sched_interval=1,bf_interval=1
 MailProg=/bin/true
 KillOnBadExit=1
 GresTypes=gpu
-NodeName=hub NodeAddr={hub} CPUs=5 Gres=gpu:2
+NodeName=hub NodeAddr={hub} CPUs=8 Gres=gpu:2
 NodeName=one NodeAddr={one} CPUs=3
 NodeName=two NodeAddr={two} CPUs=3
 PartitionName=all Nodes=ALL Default=YES
@@ -338,11 +344,18 @@ def test_slurm_gives_gpus_to_the_learner_alone(slurm, calm):
     Path("job.sbatch").write_text(Path("job.sbatch").read_text().replace("--device=cuda", ""))
     slurm("sbatch", "--partition=all", ":", "--partition=small", "job.sbatch")
     advance()
-    learner, workers = slurm("scontrol", "--details", "--oneliner", "show", "job", 1).splitlines()
-    assert "Nodes=hub CPU_IDs=0-2" in learner and "GRES=gpu:1" in learner
+    learner, workers = slurm("scontrol", "--oneliner", "show", "job", 1).splitlines()
+    assert {"NodeList=hub", "NumCPUs=3", "TresPerNode=gres:gpu:1"} <= set(learner.split())
     assert "Partition=small" in workers and "gpu" not in workers.partition("Command=")[0]
     slurm("scancel", "--batch", "--signal=USR1", "1+0")
-    assert completed(slurm) == calm and slurm("scontrol", "show", "job", 1).count("Restarts=1") == 2
+    until(lambda: slurm("scontrol", "show", "job", 1).count("Restarts=1") == 2)
+
+    def resumed(done=len(metrics(FOLDER))):  # noqa: B008
+        slurm("scontrol", "update", "PartitionName=small", "State=UP")  # backfill rests while nothing changes
+        return len(metrics(FOLDER)) > done
+
+    until(resumed, 120)
+    assert completed(slurm) == calm
 
 
 def test_a_slurm_job_has_ranks_torch_in_workers_and_a_redis_of_the_users(slurm, hosts, calm_ranks, monkeypatch):

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,18 @@ from rollmq.schemas.settings import TrainSettings, flag
 
 PLATFORMS: dict[str, Any] = {"compose": compose, "kubernetes": kubernetes, "slurm": slurm, "ray": ray}
 CUDA_WORKER_MEMORY = 4096  # MiB, as CUDA's libraries alone outgrow the usual limit
-_SET_BY_PLATFORMS = ("run", "keys", "workers", "out", "redis", "listen", "rllink", *SET_BY_DEPLOY)
+_SET_BY_PLATFORMS = (
+    "run",
+    "keys",
+    "workers",
+    "out",
+    "redis",
+    "listen",
+    "rllink",
+    "tls_cert",
+    "tls_key",
+    *SET_BY_DEPLOY,
+)
 
 
 def deploy(name: str, env: str | None, keywords: dict[str, Any]) -> list[str]:
@@ -36,7 +47,16 @@ def deploy(name: str, env: str | None, keywords: dict[str, Any]) -> list[str]:
     if keys.is_file():
         raise UsageError(f"`deploy` hands out every role's key. Give --keys their folder, such as {keys.parent}.")
     credentials.read(keys / "worker.key", "worker")
-    deployment = _spec(env, settings, given, os.path.relpath(keys, file.parent) if platform is compose else str(keys))
+
+    def path_of(path: str) -> str:
+        """Compose reads a path from the folder of its file."""
+        return (
+            os.path.relpath(Path(path).expanduser(), file.parent)
+            if platform is compose
+            else str(Path(path).expanduser())
+        )
+
+    deployment = _spec(env, settings, given, path_of)
     text = platform.render(deployment)
     try:
         if file.exists() and file.read_bytes() != text.encode():
@@ -60,17 +80,21 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _spec(env: str | None, settings: DeploySettings, given: dict[str, Any], keys: str) -> DeploymentSpec:
+def _spec(
+    env: str | None, settings: DeploySettings, given: dict[str, Any], path_of: Callable[[str], str]
+) -> DeploymentSpec:
     own = {field.name: field for field in dataclasses.fields(TrainSettings) if field.name not in _SET_BY_PLATFORMS}
     policy = [f"--policy={settings.policy}"] if settings.policy and settings.worker_device else []
+    tls_files = {"tls-cert": settings.tls_cert, "tls-key": settings.tls_key}
     return DeploymentSpec(
         env=env,
         flags=tuple(word for key in own if key in given for word in _words(own[key], given[key])),
         worker_flags=(*_words(own["wrappers"], settings.wrappers), *policy),
         run=settings.run,
-        keys=keys,
+        keys=path_of(settings.keys or "keys"),
         redis=settings.redis,
         listeners=listeners_of(settings),
+        tls_files={name: path_of(path) for name, path in tls_files.items() if path},
         ranks=settings.ranks,
         workers=settings.workers if env else 0,
         procs=settings.procs,

@@ -4,16 +4,21 @@ import ast
 import json
 import os
 import re
+import runpy
 import subprocess
+import sys
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 import rollmq
 from rollmq._cli.commands.deploy import PLATFORMS, deploy
+from rollmq.workers.supervision.process_tree import process_tree
 from support.paths import ROOT
+from support.processes import until
 
 SAMPLE = {"steps": 200_000, "envs": 32, "lag": 1, "workers": 2, "run": "sample"}
 NASTY = "a b'\"$(touch hit)`touch hit`${HOME}$$ #:{x}%j\\é\n#SBATCH --x"
@@ -184,6 +189,33 @@ def test_external_simulators_get_a_port_and_only_the_learner_their_token(engine,
     assert {"compose": "'[::]:7000:7000'", "kubernetes": "port: 7000"}[engine] in Path(
         PLATFORMS[engine].FILE
     ).read_text()
+
+
+def test_the_gateways_certificate_is_a_secret_of_the_learner(keys):
+    settings = {"external": True, "tls_cert": "keys/server.crt", "tls_key": "keys/server.pem"}
+    document = yaml.safe_load(written("compose", out="new", **settings))
+    assert document["secrets"]["tls-key.pem"] == {"file": "../keys/server.pem"}
+    assert [name for name, one in document["services"].items() if "tls-key.pem" in str(one)] == ["learner"]
+    assert "--tls-cert=/keys/tls-cert.pem" in document["services"]["learner"]["command"]
+    assert "--tls-key=keys/server.pem" in written("slurm", **settings)
+
+
+def test_ray_watches_a_process_and_passes_on_no_thread_count_of_its_own(keys, monkeypatch):
+    written("ray")
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(remote=lambda **_: lambda kind: kind))
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    script = 'echo "${OMP_NUM_THREADS-unset} $PASSED $(cat ${0#--keys=})" >>starts; exit 7'
+    worker = runpy.run_path("fleet.py")["Worker"](["sh", "-c", script], b"key", ".", {"PASSED": "on"})
+    assert until(worker.keep_running) == 7 and Path("starts").read_text() == "unset on key\n" * 3
+    worker.stop()
+
+
+def test_what_the_ray_script_started_ends_when_the_script_is_killed(keys, tag):
+    written("ray")
+    Path("ray.py").write_text("remote = lambda **_: lambda kind: kind")
+    script = "import fleet, os; kept = fleet.Process(['sleep', '600']); os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -9
+    until(lambda: not process_tree(tag))
 
 
 def test_a_slurm_job_asks_for_the_learners_needs_apart_from_the_workers(keys):
