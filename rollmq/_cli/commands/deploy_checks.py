@@ -13,6 +13,7 @@ from rollmq._imports import import_late
 from rollmq._monitor.metric_exporters import prometheus_address
 from rollmq.brokers.security.credentials import PASSWORD
 from rollmq.brokers.security.listeners import parse_address
+from rollmq.brokers.security.tls import find_certificate
 from rollmq.learner.native import support
 from rollmq.learner.training.trainer_config import check_equal_shares
 from rollmq.schemas.errors import UsageError
@@ -90,6 +91,8 @@ def _check_devices(platform: str, settings: DeploySettings) -> None:
 
 
 def _check_listeners(platform: str, settings: DeploySettings) -> None:
+    if find_certificate(settings.tls_cert, settings.tls_key) and "listen" not in listeners_of(settings):
+        raise UsageError("RLlink's clients cannot speak TLS, so --tls-cert is for --listen. Add that, or leave it out.")
     ports = set()
     for name, address in listeners_of(settings).items():
         host, port = parse_address(address, f"--{name}")
