@@ -25,6 +25,7 @@ from rollmq.workers.user_code.value_hash import is_importable, short_name, value
 # The keys of `Fingerprint.values`, as messages show them.
 ARGUMENTS, OBJECTS = "the env's arguments", "the objects among the env's arguments"
 REGISTRATION, FACTORY, CONSTANTS = "the id's registration", "the script's factory", "the constants that the script set"
+SYSTEM = "the operating system, whose sin and exp may give the env other bits"
 # Simulators import these for windows, plots, videos and their own plumbing, so their versions cannot change a step.
 _NO_EFFECT = {
     *("_cffi_backend", "absl", "cffi", "cycler", "dateutil", "glfw", "imageio", "kiwisolver", "matplotlib"),
@@ -80,7 +81,7 @@ class LoadedCode:
                 found = Fingerprint(
                     files=self.files.hashes,
                     versions={name: version for name in libraries if (version := library_version(name))},
-                    values={ARGUMENTS: _arguments_hash(arguments)},
+                    values={ARGUMENTS: _arguments_hash(arguments), SYSTEM: sys.platform},
                 )
                 self._fingerprint, self.counters = (
                     self._fingerprint.merged(found),

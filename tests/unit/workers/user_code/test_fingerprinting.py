@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -12,6 +13,7 @@ from rollmq.learner.collection.fleet.exactness import Exactness
 from rollmq.learner.collection.snapshot import SamplerProgress, Snapshot
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.workers.envs.factory import resolve
+from rollmq.workers.user_code import fingerprinting
 from rollmq.workers.user_code.fingerprinting import learner_fingerprint
 from rollmq.workers.user_code.importing import import_code
 from rollmq.workers.user_code.value_hash import value_hash
@@ -69,6 +71,18 @@ def test_a_worker_adds_what_importlib_loads_and_the_versions(write):
     sampler.collect(1)
     found = sampler._sampler.progress.fingerprint
     assert sorted(found.files) == ["env.py", "levels.py"] and {"gymnasium", "numpy", "yaml"} <= found.versions.keys()
+
+
+def test_envs_on_two_systems_end_the_claim_of_exactness(monkeypatch):
+    sampler = MemorySampler("CartPole-v1", envs=2)
+    sampler.collect(1)
+    assert not sampler.inexact_reasons
+    for worker in list(sampler.fleet.workers):
+        sampler.fleet.kill(worker)
+    monkeypatch.setattr(fingerprinting, "sys", SimpleNamespace(modules=sys.modules, platform="win32"))
+    sampler.fleet.join("CartPole-v1")
+    sampler.collect(1)
+    assert "differs from the run in the operating system" in str(sampler.inexact_reasons)
 
 
 def test_a_scripts_function_counts_by_its_code_and_the_values_that_it_uses():
