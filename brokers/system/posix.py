@@ -15,9 +15,10 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-import psutil
+if TYPE_CHECKING:
+    import psutil  # later, because every command imports this module
 
 WINDOWS = False
 TAG = "ROLLMQ_FAMILY"
@@ -77,7 +78,9 @@ def is_orphan(first_parent: int) -> bool:
     return os.getppid() != first_parent
 
 
-def process_tree(tag: str) -> list[psutil.Process]:
+def process_tree(tag: str) -> "list[psutil.Process]":
+    import psutil
+
     found = []
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
@@ -88,6 +91,8 @@ def process_tree(tag: str) -> list[psutil.Process]:
 
 def terminate_leaders(tag: str) -> list[int]:
     """Asks those processes of a tree that lead a session to end, and returns their pids."""
+    import psutil
+
     leaders = []
     for process in process_tree(tag):
         with contextlib.suppress(psutil.Error, OSError):
@@ -118,6 +123,10 @@ def lower_priority() -> None:
     os.nice(NICENESS)
     with contextlib.suppress(OSError):
         Path("/proc/self/autogroup").write_text(str(NICENESS))
+
+
+def prepare_output() -> None:
+    """Called by a command before it prints."""
 
 
 def private_folder() -> str:

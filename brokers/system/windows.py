@@ -14,6 +14,7 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import io
 import json
 import mmap
 import msvcrt
@@ -241,6 +242,13 @@ def describe_exit(status: int) -> str:
 
 def lower_priority() -> None:
     psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+
+
+def prepare_output() -> None:
+    """A pipe or a file would get the local code page, in which printing most of Unicode raises an error."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def private_folder() -> str:
