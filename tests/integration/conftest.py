@@ -1,5 +1,6 @@
 """Fixtures that start real processes."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -23,7 +24,7 @@ def fork_server():
 def interpreter(request, tag, monkeypatch):
     """Python programs are forked, unless the test is marked `fresh_interpreter`. No fork may outlive the test."""
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    if request.node.get_closest_marker("fresh_interpreter"):
+    if request.node.get_closest_marker("fresh_interpreter") or multiprocessing.get_start_method() == "spawn":
         yield
         return
     server = request.getfixturevalue("fork_server")
