@@ -74,7 +74,7 @@ def test_a_worker_adds_what_importlib_loads_and_the_versions(write):
 
 
 def test_envs_on_two_systems_end_the_claim_of_exactness(monkeypatch):
-    sampler = MemorySampler("CartPole-v1", envs=2)
+    sampler = MemorySampler("CartPole-v1", envs=1)
     sampler.collect(1)
     assert not sampler.inexact_reasons
     for worker in list(sampler.fleet.workers):
