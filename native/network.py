@@ -7,7 +7,7 @@ import numpy as np
 
 from rollmq.native import _kernels
 from rollmq.native.features import features
-from rollmq.native.mlp import aligned_zeros, forward, mlp_size
+from rollmq.native.mlp import CACHE_LINE, aligned_zeros, forward, mlp_size
 from rollmq.schemas.errors import Error
 from rollmq.schemas.policy_file import MlpPolicy, Network
 from rollmq.schemas.rows import PolicyLayouts
@@ -27,8 +27,10 @@ class NativeNetwork(Network):
         self._obs, self._widths, self._relu = layouts.obs, np.array(widths, np.int32), policy.relu
         self._normaliser = np.frombuffer(policy.normaliser, "<f8").reshape(3, -1).astype(np.float64)
         self._units = np.frombuffer(policy.units, "<f4").astype(np.float32)
-        self._weights = aligned_zeros(mlp_size(widths))
-        self._weights[:] = np.frombuffer(policy.weights, "<f4")
+        self._weights = given = np.frombuffer(policy.weights, "<f4")
+        if given.__array_interface__["data"][0] % CACHE_LINE or not (given.dtype.isnative and given.flags.writeable):
+            self._weights = aligned_zeros(len(given))
+            self._weights[:] = given
 
     def run(self, inputs: Arrays) -> Arrays:
         started = perf_counter()

@@ -21,6 +21,7 @@ METADATA_KEY = "rollmq"
 OUTPUTS = ("params", "next_state")
 TORCH_PREFIX = b"tensors\n"  # begins a graph that is not ONNX, but the tensors of a torch module
 MLP_PREFIX = b"mlp\n"  # begins an `MlpPolicy`, in MessagePack
+_BIN_32 = b"\xc6"  # MessagePack's mark for bytes whose length has 32 bits
 
 
 class GraphInfo(msgspec.Struct, frozen=True):
@@ -52,12 +53,16 @@ class MlpPolicy(msgspec.Struct, frozen=True):
     widths: tuple[int, ...]  # of the features, each hidden layer, and the parameters
     relu: bool
     normaliser: bytes
-    weights: bytes
+    weights: memoryview  # of bytes, so that large weights are not copied in and out
     units: bytes
 
 
 def encode_mlp(policy: MlpPolicy) -> bytes:
-    return MLP_PREFIX + msgspec.msgpack.encode(policy)
+    """The weights are joined in, as the encoder and the prefix would each copy them."""
+    encode, weights = msgspec.msgpack.encode, policy.weights
+    after = encode("units") + encode(policy.units)
+    before = encode(msgspec.structs.replace(policy, weights=b"")).removesuffix(encode(b"") + after)
+    return b"".join((MLP_PREFIX, before, _BIN_32, len(weights).to_bytes(4), weights, after))
 
 
 def decode_mlp(graph: bytes) -> MlpPolicy:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rollmq.learner.policies.specification import CLIP, VARIANCE_FLOOR, actor_columns, log_std_limits
-from rollmq.native.mlp import layer_places, mlp_size
+from rollmq.native.mlp import aligned_zeros, layer_places, mlp_size
 from rollmq.schemas.policy_file import GraphInfo, MlpPolicy
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.spaces.critic_only import leaf_indices
@@ -44,7 +44,7 @@ def mlp_policy(
     whole, seen = layouts.spaces.observation, info.spaces.observation
     table = normaliser(layouts.obs, tensors, leaf_indices(whole, seen))
     widths = table.shape[1], *hidden, action.params_width
-    weights = np.zeros(mlp_size(widths), np.float32)
+    weights = aligned_zeros(mlp_size(widths))
     names = layer_names("module.tower" if gives_stds else "module.actor", len(hidden))
     for name, (weight, bias) in zip(names, layer_places(widths), strict=True):
         outputs = slice(None) if gives_stds or name != names[-1] else actor_columns(action)
@@ -57,4 +57,4 @@ def mlp_policy(
         for index, head in enumerate(head for head in action.heads if isinstance(head, GaussianHead)):
             bias.view(weights)[head.log_stds] = tensors[f"module.log_std.{index}"]
     units[2:] = tensors.get("module.env_units", units[2:])
-    return MlpPolicy(info, widths, relu, table.tobytes(), weights.tobytes(), units.tobytes())
+    return MlpPolicy(info, widths, relu, table.tobytes(), weights.view(np.uint8).data, units.tobytes())
