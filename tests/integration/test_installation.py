@@ -35,6 +35,10 @@ def test_a_worker_runs_from_the_wheel_in_the_slim_install(cli, redis, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"rollmq"}
     assert "rollmq/learner/algorithms/ppo.py" in names
+    pages = {
+        path.relative_to("source").as_posix() for path in Path("source/rollmq/_pages").rglob("*") if path.is_file()
+    }
+    assert "rollmq/_pages/uplot/LICENSE" in pages and pages <= set(names)
     assert "rollmq/native/_kernels.abi3.so" in names or not shutil.which("cc")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "slim"], check=True)
     python = os.path.abspath("slim/bin/python")
