@@ -10,6 +10,7 @@ from rollmq.schemas.errors import ProtocolError, SpaceError
 from rollmq.schemas.spaces.description import EnvSpaces, Spaces
 from rollmq.schemas.spaces.layout import Arrays, Layout, check_space, layout
 from rollmq.schemas.wire.episode_values import EPISODE_VALUES, EpisodeKey, parse_episode_keys
+from rollmq.schemas.wire.orders import Fragment
 from rollmq.schemas.wire.run_spec import RunSpec
 
 MASK, NEXT_MASK = MASKS = "action_mask", "next_action_mask"
@@ -86,6 +87,7 @@ class Rows:
     # Only the rows of a whole batch have these.
     broken_off: tuple[int, ...] = ()  # the rows that are marked as truncated because their episode was lost
     after_flush: bool = False  # no episode goes on from an earlier batch
+    fragments: tuple[Fragment, ...] = ()  # that they came in, for a recording's replay logs
 
     def __len__(self) -> int:
         return len(self.columns["t"])

@@ -50,6 +50,7 @@ def tag(monkeypatch, tmp_path):
     tag = f"test-{secrets.token_hex(8)}/"
     monkeypatch.setenv(TAG, tag)
     monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}-state")  # for crash files, and the key that signs them
     monkeypatch.chdir(tmp_path)
     yield tag
     check_all_end(lambda: tagged(tag))

@@ -154,7 +154,7 @@ class Service:
             watch = StateWatch(self._factory, spec, trial)
             kind = ThreadPool if spec.concurrency == "threads" else InlinePool
             pool = kind(self._factory, spec, self._watchdog, watch)
-        return StepServer(spec, pool) if spec.stepped else Rollout(spec, pool)
+        return StepServer(spec, pool) if spec.stepped else Rollout(spec, pool, self._launch.journal_prefix)
 
     def _fetch(self, name: str) -> Network | None:
         with self._watchdog.loading_policy():

@@ -14,10 +14,12 @@ def assemble(finished: FinishedOrder, policy: int, layouts: PolicyLayouts, after
     """One policy's batch; and how many rows were dropped, because they were stale or their episode was not whole."""
     order = finished.order
     rows, dropped = _sorted_rows(finished.ranges, policy, bool(order.episodes))
-    rows = replace(rows, after_flush=after_flush)
+    fragments = tuple(part.fragment for part in finished.ranges if part.fragment)
+    rows = replace(rows, after_flush=after_flush, fragments=fragments)
     if not order.stream or (fresh := rows.columns["version"] >= order.version - order.max_lag).all():
         return Batch(rows, layouts), dropped
-    batch = Batch(replace(rows.take(np.flatnonzero(fresh)), after_flush=after_flush), layouts, stale_too=rows)
+    fresh_rows = replace(rows.take(np.flatnonzero(fresh)), after_flush=after_flush, fragments=fragments)
+    batch = Batch(fresh_rows, layouts, stale_too=rows)
     return batch, len(rows) - len(batch)
 
 

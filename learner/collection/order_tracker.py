@@ -52,6 +52,7 @@ class RowRange(NamedTuple):
     rows: Sequence[Rows]
     starts: Sequence[int]
     stops: Sequence[int]
+    fragment: Fragment | None = None  # only in a recorded run
 
     @property
     def size(self) -> int:
@@ -187,6 +188,8 @@ class OrderTracker:
             if self.stream and (arrival := self._from_gateway(fragment, row_range)):
                 self._queue(arrival)
             return
+        if self._spec.record:
+            row_range = row_range._replace(fragment=fragment)
         history = self.histories[slot]
         open_order = next((open_order for open_order in self._open.values() if slot in open_order.owing), None)
         ordered = self.stream or (open_order and end.order == open_order.order.number)

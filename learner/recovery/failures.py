@@ -1,16 +1,22 @@
 """What the learner does when an env fails or a worker dies: try again, start a new episode, or stop the run."""
 
+import sys
+
 from rollmq.learner.collection.fleet.leases import LeaseTable
 from rollmq.learner.collection.fleet.membership import ONE_COPY_ADVICE, Membership
 from rollmq.learner.collection.fleet.worker_state import WorkerState
 from rollmq.learner.collection.order_tracker import OrderTracker
+from rollmq.learner.events.event import Event
 from rollmq.learner.recovery import leaks
+from rollmq.learner.recovery.crashes import Crashes
 from rollmq.learner.recovery.restore_events import RestoreEvents
 from rollmq.learner.recovery.retry_policy import FailureStreak, LossStreak, lacked_memory, record_failure, record_loss
 from rollmq.schemas.errors import EnvError, Error
 from rollmq.schemas.fingerprint import listed
 from rollmq.schemas.wire.messages import Death, Failure
 from rollmq.schemas.wire.run_spec import RunSpec
+
+JOURNAL_STEPS = 20_000  # beyond those delivered, within which a retry comes to the same crash
 
 
 class FailureHandler:
@@ -22,6 +28,7 @@ class FailureHandler:
         self._losses: dict[int, LossStreak] = {}
         self._deaths_without_progress = 0
         self._named_growth = 0
+        self.crashes = Crashes(spec, membership, order_tracker)
         self._restore_events = RestoreEvents(self._delivered)
 
     def reset(self) -> None:
@@ -93,7 +100,9 @@ class FailureHandler:
             growth = leaks.growth_before_death(worker.report.memory, death.memory)
             if death.slot in worker.tokens:
                 self._follow_restore(worker, now)
-                failure = Failure(death.slot, 0, self._delivered(death.slot), "crashed", death.summary, death.traceback)
+                self._ask_for_journal(worker, death.slot)
+                step = self._delivered(death.slot)
+                failure = Failure(death.slot, 0, step, "crashed", death.summary, death.traceback, trace=death.trace)
                 self.env_failed(worker, failure, now, death.memory)
                 if growth:  # the env that was refused memory need not be the one that took it
                     self._count_loss(worker, growth)
@@ -106,6 +115,15 @@ class FailureHandler:
                 self.error = EnvError(message, death.slot, worker.identity.host, death.traceback)
         self._membership.mark_gone(death.worker, now, died=True)
 
+    def _ask_for_journal(self, worker: WorkerState, slot: int) -> None:
+        """The last calls have died with the worker. If the crash comes again, its file will have them."""
+        spec = self._spec
+        if spec.no_replay or not worker.report.replayable or self._order_tracker.stream:
+            # Those steps are not made again, so the next crash may come in any env and at any time.
+            self._leases.journal_until = dict.fromkeys(spec.instances, sys.maxsize)
+        else:
+            self._leases.journal_until[slot] = self._delivered(slot) + JOURNAL_STEPS
+
     def env_failed(self, worker: WorkerState, failure: Failure, now: float, last_memory: int = 0) -> None:
         slot, notices = failure.slot, self._membership.notices
         streak = record_failure(self._streaks.get(slot, FailureStreak()), failure, self._delivered(slot), now)
@@ -113,7 +131,11 @@ class FailureHandler:
         self._leases.release(slot)
         what, task = self._describe(worker, failure)
         growth = leaks.growth_before_death(worker.report.memory, last_memory) if failure.kind == "crashed" else ""
-        memory = f". {leaks.advice(self._spec)}" if lacked_memory(failure) else self._about_memory(growth)
+        hints = f". {leaks.advice(self._spec)}" if lacked_memory(failure) else self._about_memory(growth)
+        to_repeat, command = (
+            ("", "") if self.error else self.crashes.keep(worker, failure, streak.verdict == "stop", now)
+        )
+        hints += to_repeat
         if streak.verdict == "stop" and self._machine_is_at_fault(worker):
             del self._streaks[slot]
             env_id = self._membership.learner.env_id
@@ -127,14 +149,14 @@ class FailureHandler:
                 and self._membership.shares_process(worker, slot)
             ):
                 tries += f". {ONE_COPY_ADVICE}"
-            self.error = self.error or EnvError(
-                what + tries + memory, slot, worker.identity.host, failure.traceback, task
-            )
+            if not self.error:
+                notices.append(Event("crash", what + tries, command=command))
+                self.error = EnvError(what + tries + hints, slot, worker.identity.host, failure.traceback, task)
         elif streak.verdict == "new episode":
             self._order_tracker.give_up_episode(slot, f"its env failed {streak.count} times in a row")
-            notices.append(f"{what}. It starts a new episode{memory}")
+            notices.append(Event("crash", f"{what}. It starts a new episode{hints}", warning=True, command=command))
         else:
-            notices.append(f"{what}. It is built again{memory}")
+            notices.append(Event("crash", f"{what}. It is built again{hints}", warning=True, command=command))
 
     def _about_memory(self, growth: str) -> str:
         return f". The worker's {growth}. {leaks.advice(self._spec)}" if growth else ""

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
+from rollmq.learner.storage import recorded_logs
 from rollmq.learner.storage.file_io import replace_file
 from rollmq.schemas.arrow_columns import from_arrow, nested_from_arrow, to_arrow
 from rollmq.schemas.batch import Batch, layouts_of, rows_of, table_of
@@ -45,7 +46,7 @@ def files(folder: Path, pattern: str = "*.parquet") -> list[Path]:
 
 def trim(folder: Path, iterations: int) -> None:
     """Removes what came after a checkpoint. No file spans one."""
-    for path in files(folder, "**/*.parquet"):
+    for path in (*recorded_logs.files(folder), *files(folder, "**/*.parquet")):
         if int(path.name.partition("-")[0]) > iterations:
             path.unlink()
 
@@ -73,12 +74,15 @@ class Recorder:
         """Writes the batches up to that iteration, and forgets any later one."""
         if held := [item for item in self._held if item[0] <= up_to]:
             changes = {n: tasks for i, (n, _, tasks) in enumerate(held) if tasks and (not i or tasks != held[i - 1][2])}
+            name = f"{held[0][0]:09}-{held[-1][0]:09}.parquet"
             for policy in held[0][1]:
                 table = self._table(policy, {number: batches[policy] for number, batches, _ in held}, changes)
                 rows = min(_rows_within(ROW_GROUP_BYTES, table.nbytes // max(len(table), 1)), 1 << 20)
                 parquet.write_table(table, sink := pa.BufferOutputStream(), rows, compression="zstd")
                 folder = self._folder / policy if len(held[0][1]) > 1 else self._folder
-                replace_file(folder / f"{held[0][0]:09}-{held[-1][0]:09}.parquet", memoryview(sink.getvalue()))
+                replace_file(folder / name, memoryview(sink.getvalue()))
+            logs = [(rows_of(batches[policy]).fragments, tasks) for _, batches, tasks in held]  # the same for all
+            recorded_logs.write(self._folder / name, logs)
         self._held, self._bytes = [], 0
 
     def _table(self, policy: str, batches: Mapping[int, Batch], tasks: dict[int, tuple[Task, ...]]) -> pa.Table:

@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import math
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -15,13 +14,13 @@ from rollmq._api import startup
 from rollmq._api.live_runs import resting_run, save_if_resting
 from rollmq._api.loading import Origin, load, origin_of, policy_in_file
 from rollmq._api.saved_policies import past_versions, restore_run, sampler_for_saved_run
+from rollmq._api.video_file import video_file
 from rollmq._config.evaluation import with_inherited
 from rollmq._config.loading import gather_asked
 from rollmq._config.per_command_settings import EvalSettings
 from rollmq._config.saved import CALLABLE, changes_since, read_settings, same_code, warn_of_other_env_settings
 from rollmq._config.tasks import resolve_tasks, task_schedule
 from rollmq._config.unused_settings import warn_of_unused
-from rollmq._imports import import_late
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.storage.tasks_file import Tasks, read_task_changes
 from rollmq.learner.training.evaluation import episodes_for, evaluate_policy
@@ -152,28 +151,15 @@ def _past_opponents(opponent: str | None, folder: Path | None) -> dict[str, Any]
 
 @contextlib.contextmanager
 def _sampler_for(policy: Any, env: Any, settings: EvalSettings) -> Iterator[tuple[BatchSampler, Any]]:
-    video = _video_file(settings) if settings.video else ""
+    if settings.video and settings.redis:
+        raise UsageError("--video records an env on this machine. Leave out --redis.")
+    video = video_file(settings.video) if settings.video else ""
     if isinstance(policy, Path):
         with sampler_for_saved_run(policy, env, settings.for_sampler(), video) as started:
             yield started
     else:
         with startup.StartedSampler(env, settings.for_sampler(), video=video) as sampler:
             yield sampler, policy
-
-
-def _video_file(settings: EvalSettings) -> str:
-    path = Path(settings.video or "").expanduser().absolute()
-    if path.suffix.lower() not in (".mp4", ".gif") or path.is_dir():
-        raise UsageError(f"--video takes a file that ends in .mp4 or .gif, not {settings.video}.")
-    if settings.redis:
-        raise UsageError("--video records an env on this machine. Leave out --redis.")
-    import_late("imageio_ffmpeg")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --video.") from None
-    return str(path)
 
 
 def _last_tasks(folder: Path) -> Tasks | None:

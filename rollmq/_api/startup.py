@@ -7,13 +7,14 @@ import re
 import secrets
 import weakref
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from rollmq._config.external import open_listeners, spaces_source
 from rollmq._config.loading import check_env
-from rollmq._config.saved import code_name
+from rollmq._config.saved import code_name, importable_name
 from rollmq.brokers.control.redis_connection import reach
 from rollmq.brokers.data.step_link import StepLink
 from rollmq.brokers.security import credentials
@@ -26,6 +27,7 @@ from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import LearnerIdentity
 from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.export.serialiser import PolicySerialiser
+from rollmq.learner.recovery.crash_folder import CrashFolder
 from rollmq.learner.stepping.stepper import Stepper
 from rollmq.schemas.env_arguments import left_out
 from rollmq.schemas.errors import Error, UsageError
@@ -65,15 +67,17 @@ class StartedSampler:
         resumed: "TrainingState | None" = None,
         video: str = "",
         evaluation: SamplingSettings | None = None,
+        folder: Path | None = None,
     ) -> None:
         """`make_policy` builds the user's own module, with the encoded `policy_args`, for workers that run torch.
 
-        With `evaluation`, the same workers serve a second sampler, which has envs of its own.
+        With `evaluation`, the same workers serve a second sampler, which has envs of its own. Crash files go to the
+        run's `folder`, if it has one.
         """
         stack = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, _close_in, os.getpid(), stack)
         try:
-            self._start(stack, env, settings, make_policy, policy_args, resumed, video, evaluation)
+            self._start(stack, env, settings, make_policy, policy_args, resumed, video, evaluation, folder)
         except BaseException:
             self._finalizer()
             raise
@@ -88,6 +92,7 @@ class StartedSampler:
         resumed: "TrainingState | None",
         video: str,
         evaluation: SamplingSettings | None,
+        folder: Path | None,
     ) -> None:
         spec = settings.spec()
         check_env(env, settings)
@@ -110,6 +115,8 @@ class StartedSampler:
         commands = {"worker": worker, "broker": endpoint.command("broker")}
         run = ServedRun(Coordinator(learner, settings, progress, spaces), endpoint, commands)
         beside = _evaluation_beside(run, evaluation, commands) if evaluation else None
+        for served in filter(None, (run, beside)):
+            served.coordinator.failures.crashes.save = CrashFolder(importable_name(env), folder, served is beside).save
         thread = CollectorThread(run, beside, heartbeat)
         stack.callback(thread.close)
 

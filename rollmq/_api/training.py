@@ -76,6 +76,7 @@ def _start_fleet(
             make_policy=settings.policy,
             policy_args=settings.policy_args,
             resumed=resumed,
+            folder=folder,
             evaluation=sampling_beside(settings) if settings.eval_every and not settings.rank else None,
         )
         sampler = stack.enter_context(started)

@@ -139,6 +139,26 @@ def check(given: dict[str, Any], env: Env, as_json: AsJson = False) -> None:
 
 
 @command()
+@with_settings(FleetSettings, only=("env_args", "wrappers"))
+def replay(
+    given: dict[str, Any],
+    path: Annotated[Path, typer.Argument(metavar="FILE.json|DIR", help="A crash file, or a run that has --record.")],
+    env: OptionalEnv = None,
+    slot: Annotated[int | None, typer.Option(metavar="S", help="With DIR, the slot that played the episode.")] = None,
+    episode: Annotated[int | None, typer.Option(metavar="E", help="With DIR, the episode's number.")] = None,
+    video: Annotated[str | None, typer.Option(metavar="FILE.mp4|.gif", help="Film the episode.")] = None,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at the failure.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Replay an env that may have side effects.")] = False,
+) -> None:
+    """Repeat an env's crash, or a recorded episode.
+
+    The env runs in the foreground. A crash file from elsewhere needs ENV, as it may not choose the code to run.
+    """
+    asked = {"env": env, "video": video, "pdb": pdb, "yes": yes}
+    raise typer.Exit(import_late("rollmq._replay.command").replay(path, slot, episode, asked, given))
+
+
+@command()
 @with_settings(WorkerSettings)
 def worker(given: dict[str, Any], env: Env) -> None:
     """Step envs for a run on another machine.

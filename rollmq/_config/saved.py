@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -55,6 +56,18 @@ def code_name(code: Any) -> Any:
     return code
 
 
+def importable_name(env: Any) -> str:
+    """The ENV that gives this env in another process, or nothing. Importing a script would run it."""
+    if not callable(env):
+        return code_name(env) or ""
+    module, name = sys.modules.get(getattr(env, "__module__", "")), getattr(env, "__qualname__", "")
+    if not module or module.__name__ == "__main__" or getattr(module, name, None) is not env:
+        return ""
+    is_one_file = "." not in module.__name__ and not hasattr(module, "__path__")
+    file = str(getattr(module, "__file__", ""))
+    return f"{file if is_one_file and file.endswith('.py') else module.__name__}:{name}"
+
+
 def same_code(stored: Any, given: Any) -> bool:
     """A project may have moved, so a file counts by its name."""
     names = [Path(name).name if _names_a_file(name) else name for name in (stored, code_name(given))]
@@ -83,16 +96,21 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return stored
 
 
+def read_fingerprint(folder: Path) -> Fingerprint | None:
+    if not (folder / FINGERPRINT).is_file():
+        return None
+    try:
+        return msgspec.json.decode(read_bytes(folder / FINGERPRINT, 64 << 20), type=Fingerprint)
+    except msgspec.DecodeError as error:
+        raise Error(f"{folder / FINGERPRINT} is damaged: {error}. Remove it.") from None
+
+
 def changes_since(folder: Path, env: Any, wrappers: Sequence[str] = ()) -> list[str]:
     """The env's source files, and the set-up of a script, that differ from the run's, as far as its folder tells."""
     from rollmq.workers.user_code import fingerprinting  # other commands need no Gymnasium
 
-    if not (folder / FINGERPRINT).is_file():
+    if not (stored := read_fingerprint(folder)):
         return []
-    try:
-        stored = msgspec.json.decode(read_bytes(folder / FINGERPRINT, 64 << 20), type=Fingerprint)
-    except msgspec.DecodeError as error:
-        raise Error(f"{folder / FINGERPRINT} is damaged: {error}. Remove it.") from None
     now, of_script = (
         fingerprinting.learner_fingerprint(env, {}, {}, [], wrappers),
         (fingerprinting.CONSTANTS, fingerprinting.REGISTRATION),

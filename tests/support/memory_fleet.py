@@ -13,6 +13,7 @@ import rollmq
 from rollmq._api.startup import fingerprint_of
 from rollmq._config.loading import check_env
 from rollmq._config.per_command_settings import SamplerSettings
+from rollmq._config.saved import importable_name
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.collection.control_link import Endpoint, LiveStatus
 from rollmq.learner.collection.coordinator import Coordinator
@@ -23,6 +24,7 @@ from rollmq.learner.collection.snapshot import SamplerProgress, initial_snapshot
 from rollmq.learner.events.event import as_event
 from rollmq.learner.export.serialiser import PolicySerialiser
 from rollmq.learner.export.torch_serialisation import TorchDeserialiser
+from rollmq.learner.recovery.crash_folder import CrashFolder
 from rollmq.learner.stepping.stepper import Stepper
 from rollmq.native import kernels_version
 from rollmq.schemas.env_arguments import left_out
@@ -343,13 +345,16 @@ class StartedInMemory:
     endpoint = Endpoint("redis://memory.invalid", "redis://memory.invalid", "default")
     gateway_addresses = ()
 
-    def __init__(self, env, settings, *, make_policy=None, policy_args=None, resumed=None, video="", evaluation=None):
+    def __init__(
+        self, env, settings, *, make_policy=None, policy_args=None, resumed=None, video="", evaluation=None, folder=None
+    ):
         check_env(env, settings)
         assert env is not None and not settings.external, "a fleet in memory has its own env, and no gateway"
         make_policy = make_policy if settings.worker_device else None
         self.fleet = Fleet(env, settings, settings.workers or 1, Faults(), 0, make_policy, video)
         progress = resumed.progress if resumed else SamplerProgress(self.fleet.coordinator.order_tracker.snapshot)
         self.fleet.restart_learner(progress, resumed and resumed.spaces, fingerprint=fingerprint_of(env, settings))
+        self.fleet.coordinator.failures.crashes.save = CrashFolder(importable_name(env), folder).save
         self.sampler = BatchSampler(self.fleet, progress, PolicySerialiser(settings, load_network, policy_args))
         self.stepper = None
         if settings.spec().stepped:

@@ -47,6 +47,7 @@ class Factory:
     overrides: dict[str, Any] = field(default_factory=dict)  # this worker's own --env-arg, encoded
     objects: dict[str, Any] = field(default_factory=dict)  # the arguments that are not data, in a local worker
     video: str = ""  # the file for a video of slot 0
+    renders: bool = False  # every env is built so that it can give frames
     wrappers: tuple[Wrapper, ...] = ()  # from the inside out
 
     @property
@@ -62,6 +63,8 @@ class Factory:
             from rollmq.workers.envs.video_recorder import record_video  # imageio_ffmpeg is optional
 
             record_video(env := self._build_to_render(slot, spec), self.video)
+        elif self.renders:
+            env = self._build_to_render(slot, spec)
         else:
             env = self._build(slot, spec, {})
         if not slot and self.env_id and type(env.unwrapped).__name__ == "AtariVectorEnv":

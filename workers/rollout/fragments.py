@@ -52,10 +52,16 @@ def cut_fragments(instances: InstanceSet, chosen: Sequence[Instance]) -> Fragmen
     carries = [encode_carries(view, len(chosen)) for view in views]
     update_checksums(views, [one.seeded_at for one in histories], [one.checksums for one in histories])
 
+    all_actions: list[tuple[bytes, ...]] = [()] * len(chosen)
+    if instances.records and (starts := [history.position.step for history in histories]) != logged_from:
+        all_actions = list(zip(*(leaf for view in views for leaf in encode_actions(view, starts)), strict=True))
+
     by_instance = (zip(*parts, strict=True) for parts in (row_counts, actions, carries, drop_counts))
     fragments = tuple(
-        instance.end_fragment(own_counts, own_actions, own_carries, sum(own_drops))
-        for instance, own_counts, own_actions, own_carries, own_drops in zip(chosen, *by_instance, strict=True)
+        instance.end_fragment(counts, own_actions, own_carries, sum(drops), whole)
+        for instance, whole, counts, own_actions, own_carries, drops in zip(
+            chosen, all_actions, *by_instance, strict=True
+        )
     )
     instances.retire_timesteps(views)
     return FragmentGroup(fragments, list(rows), [view.buffer.layouts for view in views])

@@ -10,7 +10,8 @@ from rollmq.schemas.wire.orders import Fragment, Lease, LogSegment, Order, Posit
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.handle import EnvFailure
 from rollmq.workers.inference.noise import episode_seed
-from rollmq.workers.rollout.replay_log import ReplayLog, checksum_names, count_open_rows
+from rollmq.workers.journal import Journal
+from rollmq.workers.rollout.replay_log import OwnLog, ReplayLog, checksum_names, count_open_rows
 from rollmq.workers.rollout.timestep_writers import TimestepWriter
 
 
@@ -65,6 +66,7 @@ class History:
     seeded_at: int = -1
     checksums: list[int] = field(default_factory=list)  # since the seeded reset
     resets: list[Reset] = field(default_factory=list)  # since the last fragment, or the seeded reset if that is later
+    earlier_resets: list[Reset] = field(default_factory=list)  # in a recorded run, the others since the last fragment
     dropped_rows: int = 0
     inexact_reason: str = ""
 
@@ -81,6 +83,8 @@ class Instance:
         self.reset_task: int | None = None  # the task of its last reset, for the message if the env rejects it
         self.built_at = lease.position.step  # the first step that its present env object has made or repeated
         self.reset_after_build: Reset | None = None  # while it is recycled
+        self.own_log = OwnLog(lease.log, spec)
+        self.journal: Journal | None = None
 
     def attach(self, writer: TimestepWriter) -> None:
         """Called when its env has been built."""
@@ -152,6 +156,7 @@ class Instance:
             episodes.append(int(writer.episodes[sub_env]) + 1)
             tasks.append(index if order.tasks_name else order.tasks[index] if order.tasks else None)
         if seeded := self._seed_due:
+            history.earlier_resets += history.resets if self._spec.record else ()
             history.resets.clear()
         history.resets.append(Reset(writer.step, seeded, sub_envs, tuple(episodes), tuple(tasks)))
         return history.resets[-1]
@@ -160,6 +165,8 @@ class Instance:
         """Takes a new reset or a logged one, and returns the arguments of the adapter's `reset`."""
         writer, seeds = self.writer, None
         writer.start_episodes(reset)
+        if self.journal:
+            self.journal.add_reset(reset, self.quota.order.flush_epoch)
         self.reset_task = None
         if reset.tasks[0] is not None and not self.replay:
             indices = {int(writer.tasks[sub_env]) for sub_env in reset.sub_envs}
@@ -176,10 +183,21 @@ class Instance:
         return failure._replace(step=self.writer.step, task=self.reset_task)
 
     def end_fragment(
-        self, rows: tuple[int, ...], actions: tuple[bytes, ...], carry: tuple[bytes, ...], dropped_rows: int
+        self,
+        rows: tuple[int, ...],
+        actions: tuple[bytes, ...],
+        carry: tuple[bytes, ...],
+        dropped_rows: int,
+        all_actions: tuple[bytes, ...] = (),
     ) -> Fragment:
-        """Describes all steps since the last fragment, and starts the next one."""
-        writer, history, order = self.writer, self.history, self.quota.order
+        """Describes all steps since the last fragment, and starts the next one.
+
+        `actions` are those since a seeded reset, if it had one. A recorded run also gives `all_actions`.
+        """
+        writer, history, order, earlier = self.writer, self.history, self.quota.order, None
+        if all_actions and history.seeded_at > history.position.step:
+            before = tuple(whole[: len(whole) - len(last)] for whole, last in zip(all_actions, actions, strict=True))
+            earlier = LogSegment(tuple(history.earlier_resets), before, ())
         end = Position(
             step=writer.step,
             seeded_at=history.seeded_at,
@@ -201,7 +219,9 @@ class Instance:
             dropped=history.dropped_rows + dropped_rows,
             late_rewards=writer.late_rewards,
             inexact_reason=history.inexact_reason,
+            earlier=earlier,
         )
+        self.own_log.add(segment)
         self.history = History(end, count_open_rows(segment), history.seeded_at, history.checksums)
         writer.late_rewards = 0
         return fragment

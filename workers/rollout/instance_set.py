@@ -4,21 +4,24 @@ import logging
 import time
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.fingerprint import listed
 from rollmq.schemas.rows import policy_layouts
 from rollmq.schemas.wire.messages import Failure, Restore
-from rollmq.schemas.wire.orders import Lease
+from rollmq.schemas.wire.orders import MAX_TRACE_BYTES, Lease, LogSegment, Trace, joined
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import EnvSpec
 from rollmq.workers.envs.handle import EnvFailure
 from rollmq.workers.envs.pools import Pool
+from rollmq.workers.journal import Journal
 from rollmq.workers.leased_envs import LeasedEnvs
 from rollmq.workers.rollout.buffer import RolloutBuffer
 from rollmq.workers.rollout.buffer_view import BufferView
 from rollmq.workers.rollout.instance import RESTING, WORKING, Instance, State
+from rollmq.workers.rollout.replay_log import encode_actions, pending_actions
 from rollmq.workers.rollout.timestep_writers import WRITERS
 from rollmq.workers.supervision.watchdog import BUILD, RESET
 
@@ -26,12 +29,15 @@ log = logging.getLogger("rollmq")
 
 
 class InstanceSet(LeasedEnvs):
-    def __init__(self, spec: RunSpec, pool: Pool) -> None:
+    def __init__(self, spec: RunSpec, pool: Pool, journal_prefix: str = "") -> None:
         super().__init__(spec, pool)
+        self.records, self._journal_prefix = spec.record, journal_prefix
+        self.journaled: set[Instance] = set()
+        self._trace_bytes: dict[int, int] = {}  # of the failures that it still reports
         self.buffers: list[RolloutBuffer] = []  # one for each policy
         self.by_slot: dict[int, Instance] = {}
         self._by_state: list[dict[Instance, None]] = [{} for _ in State]  # each in the order of entering the state
-        self._new_failures: list[tuple[Instance, EnvFailure]] = []
+        self._new_failures: list[tuple[Instance, EnvFailure, bool]] = []
         self._warned_of_counters = self._warned_of_age = False
         self.inexact_causes: tuple[str, ...] = ()
 
@@ -68,6 +74,9 @@ class InstanceSet(LeasedEnvs):
         for lease in leases:
             instance = self.by_slot[lease.slot] = Instance(lease, self._spec)
             self._by_state[instance.state][instance] = None
+            if self._journal_prefix and lease.journal_until > lease.position.step:
+                instance.journal = Journal(self._journal_prefix, lease.slot)
+                self.journaled.add(instance)
             self._pool.submit(BUILD, [(instance, None)])
 
     def finish_build(self, instance: Instance, env_spec: EnvSpec) -> None:
@@ -138,7 +147,9 @@ class InstanceSet(LeasedEnvs):
         had_timesteps = []
         for slot in slots:
             self.failures.pop(slot, None)
+            self._trace_bytes.pop(slot, None)
             if instance := self.by_slot.pop(slot, None):
+                self._end_journal(instance)
                 if instance.state is not State.BUILDING:
                     instance.writer.close_trajectories()
                     del self.build_seconds[instance.lease.token]
@@ -170,9 +181,24 @@ class InstanceSet(LeasedEnvs):
 
     # Failures.
 
-    def fail(self, instance: Instance, failure: EnvFailure) -> None:
-        """Notes a failure. It takes effect at the next `check`."""
-        self._new_failures.append((instance, failure))
+    def write_journals(self, stepping: Sequence[Instance]) -> None:
+        """Called once their actions are in the buffers, and before their envs get them."""
+        for instance in self.journaled.intersection(stepping):
+            if (step := instance.writer.step + 1) > instance.lease.journal_until:
+                self._end_journal(instance)
+            elif instance.journal:
+                actions = pending_actions(self.buffers, instance.writer.pending)
+                instance.journal.add_step(step, actions, instance.quota.order.flush_epoch)
+
+    def _end_journal(self, instance: Instance) -> None:
+        if instance.journal:
+            instance.journal.discard()
+            instance.journal = None
+            self.journaled.remove(instance)
+
+    def fail(self, instance: Instance, failure: EnvFailure, in_call: bool = True) -> None:
+        """Notes a failure. It takes effect at the next `check`. Only one `in_call` would come again in a replay."""
+        self._new_failures.append((instance, failure, in_call))
 
     def check(self) -> bool:
         """Releases the instances that have failed or have returned something unusable. True if there was the latter.
@@ -185,14 +211,32 @@ class InstanceSet(LeasedEnvs):
                 owner, slot, step = (buffer.meta[name].item(index) for name in ("owner", "slot", "step"))
                 where = f" for slot {slot}" if self._spec.instance_size > 1 else ""
                 failure = EnvFailure("invalid", f"returned {reason}{where}", step=step)
-                unusable.append((self.by_slot[owner], failure))
+                unusable.append((self.by_slot[owner], failure, True))
         failures, self._new_failures = unusable + self._new_failures, []
-        for instance, failure in failures:
+        for instance, failure, in_call in failures:
             if instance.state is not State.RELEASED:
                 report = _report(instance, failure)
+                room = MAX_TRACE_BYTES - sum(self._trace_bytes.values())  # a report repeats all its failures
+                trace = self._trace(instance, report.step) if in_call and room > 0 else None
                 self.drop([instance.slot])
+                if trace and (size := len(msgspec.json.encode(trace))) <= room:
+                    report, self._trace_bytes[instance.slot] = msgspec.structs.replace(report, trace=trace), size
                 self.failures[instance.slot] = report
         return bool(unusable)
+
+    def _trace(self, instance: Instance, step: int) -> Trace | None:
+        """Its calls up to the one that failed at this step."""
+        history = instance.history
+        if instance.order is None:
+            return None
+        if instance.replay:
+            return Trace(instance.order.flush_epoch, history.position.step, joined(instance.lease.log))
+        since = [max(history.position.step, history.seeded_at)]
+        views = [BufferView(buffer, [instance.slot], [step]) for buffer in self.buffers]
+        actions = tuple(own for view in views for (own,) in encode_actions(view, since))
+        resets = tuple(reset for reset in history.resets if reset.step <= step)
+        log = instance.own_log.up_to(LogSegment(resets, actions, ()))
+        return log and Trace(instance.order.flush_epoch, step, log)
 
 
 def _refuse_to_recycle(env_spec: EnvSpec) -> None:
@@ -208,7 +252,8 @@ def _refuse_to_recycle(env_spec: EnvSpec) -> None:
 def _report(instance: Instance, failure: EnvFailure) -> Failure:
     step = failure.step
     if step is None:
-        step = instance.lease.position.step if instance.state is State.BUILDING else instance.writer.step + 1
+        building = instance.state is State.BUILDING
+        step = instance.lease.position.step if building else instance.writer.step + (instance.state != State.RESETTING)
     return Failure(
         slot=instance.slot,
         token=instance.lease.token,

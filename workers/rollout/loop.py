@@ -33,9 +33,9 @@ PART_BYTES = 16 << 20  # where one turn has filled them beyond this, the cut is 
 
 
 class Rollout:
-    def __init__(self, spec: RunSpec, pool: Pool) -> None:
+    def __init__(self, spec: RunSpec, pool: Pool, journal_prefix: str = "") -> None:
         self.spec, self._pool = spec, pool
-        self.leases = InstanceSet(spec, pool)  # the instances that this worker holds
+        self.leases = InstanceSet(spec, pool, journal_prefix)  # the instances that this worker holds
         self.order: Order | None = None
         self.steps = 0  # in the fragments that it has cut
         self.inexact_causes: tuple[str, ...] = ()
@@ -127,7 +127,7 @@ class Rollout:
         causes, refusal = self._pool.inspect(order.tasks)
         self.inexact_causes = causes + self.leases.inexact_causes
         for instance in self.leases.built() if refusal else ():
-            self.leases.fail(instance, EnvFailure("invalid", refusal, step=instance.writer.step))
+            self.leases.fail(instance, EnvFailure("invalid", refusal, step=instance.writer.step), in_call=False)
 
     def settle(self) -> bool:
         """Takes the results of the calls that are under way. True when no env is inside a step any more."""
@@ -137,7 +137,7 @@ class Rollout:
 
     def _step(self, ready: list[Instance], deadline: float, credit: int, room: int) -> int:
         """Steps the instances that are ready, once or on the fast path many times. Returns the steps begun."""
-        all_ready = len(ready) == self.leases.count(*WORKING) and not self.leases.building
+        all_ready = len(ready) == self.leases.count(*WORKING) and not (self.leases.building or self.leases.journaled)
         if all_ready and isinstance(self._pool, InlinePool) and can_take_fast_path(self._selectors[0], ready):
             whole_turns = math.ceil(credit / len(ready)) * len(ready)
             return self._take_fast_path(ready, deadline, min(room, whole_turns))
@@ -158,6 +158,8 @@ class Rollout:
             self._send(instances, actions)
 
     def _send(self, instances: list[Instance], actions: list[Arrays]) -> None:
+        if self.leases.journaled:
+            self.leases.write_journals(instances)
         move, stepping = self.leases.move, State.STEPPING
         for instance in instances:
             move(instance, stepping)
@@ -179,7 +181,7 @@ class Rollout:
     def _fail_without_action(self, instances: list[Instance], error: Error) -> None:
         if not self.leases.check():  # an observation may be the cause, and then the others can go on
             for instance in instances:
-                self.leases.fail(instance, EnvFailure("invalid", f"got no action: {error}"))
+                self.leases.fail(instance, EnvFailure("invalid", f"got no action: {error}"), in_call=False)
             self.leases.check()
 
     def _take_results(self, wait: float) -> bool:
@@ -212,7 +214,7 @@ class Rollout:
     def _record_logp(self) -> None:
         for selector in self._selectors:
             for owner in set(selector.buffer.meta["owner"][selector.record_logp()].tolist()):
-                self.leases.fail(self.leases.by_slot[owner], failure_of(Error(NOT_FINITE), "step"))
+                self.leases.fail(self.leases.by_slot[owner], failure_of(Error(NOT_FINITE), "step"), in_call=False)
 
     # What an instance does next.
 
@@ -314,7 +316,7 @@ class Rollout:
                 groups.append(cut_fragments(self.leases, part))
             except Error as error:
                 for instance in part:
-                    self.leases.fail(instance, failure_of(error, "step"))
+                    self.leases.fail(instance, failure_of(error, "step"), in_call=False)
         self.leases.check()
         self._advance_all(self.leases.having(State.AWAITING_CUT))
         return groups

@@ -14,10 +14,12 @@ import numpy as np
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.spaces.leaves import Leaf
-from rollmq.schemas.wire.orders import LogSegment
+from rollmq.schemas.wire.orders import MAX_TRACE_BYTES, LogSegment, joined
+from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.rollout.buffer import RolloutBuffer
 from rollmq.workers.rollout.buffer_view import BufferView, split_bytes
 
+MAX_OWN_LOGS_BYTES = 128 << 20  # over all instances of a run
 _OPEN_ROWS = struct.Struct("<q")  # a carry begins with their count, so that a flush can count them without a replay
 
 
@@ -79,6 +81,47 @@ def restore_carry(view: BufferView, carry: bytes) -> None:
 
 def count_open_rows(segment: LogSegment) -> int:
     return sum(_OPEN_ROWS.unpack_from(carry)[0] for carry in segment.carry if carry)
+
+
+def pending_actions(buffers: Sequence[RolloutBuffer], pending: Sequence[Sequence[int]]) -> tuple[bytes, ...]:
+    """The actions of one instance's next step, as a segment has them."""
+    return tuple(
+        column.take(np.asarray(indices, np.intp), 0).astype(_logged_dtype(leaf), copy=False).tobytes()
+        for buffer, indices in zip(buffers, pending, strict=True)
+        for leaf, column in zip(buffer.layouts.action.leaves, buffer.action, strict=True)
+    )
+
+
+class OwnLog:
+    """An instance's segments since its seeded reset, for a crash file. The learner's may lag, or be switched off."""
+
+    def __init__(self, segments: Sequence[LogSegment], spec: RunSpec) -> None:
+        self._limit = min(MAX_TRACE_BYTES, MAX_OWN_LOGS_BYTES // max(len(spec.instances), 1))
+        self._segments: list[LogSegment] = []  # none once they have passed the limit
+        self._size = 0
+        for segment in segments:
+            self.add(segment)
+
+    def add(self, segment: LogSegment) -> None:
+        if _is_seeded(segment):
+            self._segments, self._size = [], 0
+        elif not self._segments:
+            return
+        self._size += 200 + 200 * len(segment.resets) + sum(map(len, segment.actions))
+        if self._size > self._limit:
+            self._segments = []
+        else:
+            self._segments.append(LogSegment(segment.resets, segment.actions, ()))
+
+    def up_to(self, last: LogSegment) -> LogSegment | None:
+        """All calls from the seeded reset, if they are still known."""
+        if _is_seeded(last):
+            return last
+        return joined([*self._segments, last]) if self._segments else None
+
+
+def _is_seeded(segment: LogSegment) -> bool:
+    return bool(segment.resets and segment.resets[0].seeded)
 
 
 class ReplayLog:

@@ -242,7 +242,11 @@ class BatchedWriter(TimestepWriter):
     def add_step(self, result: Any) -> None:
         self.pending_sub_envs = self.pending[0] = np.zeros(0, np.intp)
         self.step += 1
-        self._add(*result)
+        try:
+            self._add(*result)
+        except Exception:
+            self.step -= 1  # as with the other writers, a step that failed is not counted
+            raise
 
     def _add(self, groups: list[Any], resets_itself: bool) -> None:
         for sub_envs, obs, reward, end, info in groups:

@@ -122,6 +122,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     policy_cache: str = ""  # a folder that the workers of one machine share
     pair: str = ""  # as in `Identity`
     evaluates: bool = False  # it is the second process of its pair
+    journal_prefix: str = ""  # of the files in which it writes down the calls of envs that have crashed a worker
     restarts: int = 0
     name: str = ""
     watchdog_fd: int = -1

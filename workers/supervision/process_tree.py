@@ -26,11 +26,16 @@ def new_tag(name: str) -> str:
     return f"{os.environ.get(TAG, '')}{name}/"
 
 
-def spawn(command: Sequence[str], tag: str, runs_envs: bool = False, **options: Any) -> subprocess.Popen:
+def env_variables(runs_envs: bool) -> dict[str, str]:
     # One thread each: more workers than cores must not mean a pool of spinning threads in each.
-    environment = dict.fromkeys(_THREAD_POOLS, "1") | dict(os.environ) | {TAG: tag}
+    environment = dict.fromkeys(_THREAD_POOLS, "1") | dict(os.environ)
     if runs_envs:  # or an env that loops over a set of names would do so in another order in each process
         environment.setdefault("PYTHONHASHSEED", "0")
+    return environment
+
+
+def spawn(command: Sequence[str], tag: str, runs_envs: bool = False, **options: Any) -> subprocess.Popen:
+    environment = env_variables(runs_envs) | {TAG: tag}
     # What envs print goes to stderr, because stdout's last line is the summary.
     options = {"stdin": subprocess.PIPE, "stdout": 2} | options
     return start_process(command, environment, **options)

@@ -26,6 +26,7 @@ from rollmq.schemas.pausable_clock import PausableClock
 from rollmq.schemas.wire.messages import LOADING, Busy, Death
 from rollmq.schemas.wire.run_spec import evaluation_run
 from rollmq.workers.envs.pools import crashed_slot
+from rollmq.workers.journal import take_journals
 from rollmq.workers.supervision.child_process import Child, WorkerChild
 from rollmq.workers.supervision.fork_start import fork_workers
 from rollmq.workers.supervision.launch_spec import DONE, FATAL, RELOAD, Launch, error_from_crash_report
@@ -84,7 +85,8 @@ class Supervisor:
             launch = msgspec.structs.replace(launch, policy_cache=tempfile.mkdtemp(dir=self._folder))
         for _ in range(count):
             pair = launch.pair or secrets.token_hex(8)
-            self._children.append(WorkerChild(self.tree_tag, msgspec.structs.replace(launch, pair=pair)))
+            own = {"pair": pair, "journal_prefix": str(Path(self._folder, f"journal-{secrets.token_hex(4)}-"))}
+            self._children.append(WorkerChild(self.tree_tag, msgspec.structs.replace(launch, **own)))
 
     def _add_evaluators(self) -> None:
         """An evaluation's envs get a process of their own, so that they cannot disturb those of the training."""
@@ -171,7 +173,9 @@ class Supervisor:
             if status == DONE and child.watchdog.read().slot < 0:
                 self._children.remove(child)
                 return
-            self._deaths.append((child.launch.run, _death(child, status, how, report)))
+            death = _death(child, status, how, report)
+            trace = take_journals(child.launch.journal_prefix, death.slot)
+            self._deaths.append((child.launch.run, msgspec.structs.replace(death, trace=trace)))
             had_started = child.watchdog.timeout > 0  # it is set when the worker joins a run
             told_by_learner = child.local and had_started
         if not told_by_learner:

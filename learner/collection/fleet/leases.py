@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from rollmq.learner.collection.fleet import placement
 from rollmq.learner.collection.fleet.worker_state import WorkerState
 from rollmq.learner.collection.order_tracker import OrderTracker
@@ -17,13 +19,17 @@ class LeaseTable:
         self._order_tracker, self._tokens = order_tracker, tokens
         self.free = set(spec.instances)
         self.any_granted = False
+        self.journal_until: dict[int, int] = {}  # by slot, for its next leases
         self._holders: dict[int, WorkerState] = {}
         self._blocks = itertools.count(SLOT_BLOCK, SLOT_BLOCK)  # none is given twice, or two episodes could look as one
 
     def grant(self, slot: int, worker: WorkerState) -> None:
         self.release(slot)
         self.free.remove(slot)
-        self._give(self._order_tracker.lease(slot, next(self._tokens)), worker)
+        lease = self._order_tracker.lease(slot, next(self._tokens))
+        if until := self.journal_until.get(slot):
+            lease = replace(lease, journal_until=until)
+        self._give(lease, worker)
         self._holders[slot], self.any_granted = worker, True
 
     def grant_block(self, gateway: WorkerState) -> None:

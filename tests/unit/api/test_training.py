@@ -40,7 +40,7 @@ def test_a_run_that_ended_no_iteration_gives_way_to_the_next(unbroken):
         rollmq.train(ENV, workers=1, out="run", tasks=[{"x_init": "left"}], **SMALL | {"seed": 3, "set": {"hidden": 8}})
     Path("run/notes.txt").write_text("mine")
     assert rollmq.train(ENV, workers=1, out="run", **SMALL).weights_sha256 == unbroken.weights_sha256
-    assert sorted(os.listdir("run")) == sorted([*os.listdir(unbroken.out), "notes.txt"])
+    assert sorted(os.listdir("run")) == sorted([*os.listdir(unbroken.out), "crashes", "notes.txt"])
     Path("run/metrics.jsonl").unlink()
     with pytest.raises(rollmq.UsageError, match="already holds a run"):
         rollmq.train(ENV, out="run")

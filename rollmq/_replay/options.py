@@ -1,0 +1,14 @@
+"""What the user has asked of `rollmq replay`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    env: str | None = None
+    env_args: dict[str, Any] = field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()
+    video: str | None = None
+    pdb: bool = False
+    yes: bool = False

@@ -1,0 +1,149 @@
+"""What the replay of a crash and that of an episode share: the env, its checks, the video and the debugger."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import math
+import pdb
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rollmq._api.video_file import video_file
+from rollmq._imports import import_late
+from rollmq._replay.options import Options
+from rollmq.schemas.env_arguments import encode_arguments
+from rollmq.schemas.errors import UsageError
+from rollmq.schemas.fingerprint import Fingerprint, differing, listed
+from rollmq.schemas.spaces.description import EnvSpaces
+from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
+from rollmq.schemas.wire.run_spec import RunSpec
+from rollmq.workers.envs.adapter import EnvSpec
+from rollmq.workers.envs.factory import resolve
+from rollmq.workers.envs.handle import EnvFailure
+from rollmq.workers.foreground_replay import Filming, ForegroundEnv
+from rollmq.workers.user_code import file_modules
+
+# The debugger's first stop is to be in the env, and not on the way there.
+_NOT_THE_ENV = ("gymnasium.core", "gymnasium.envs.registration", "gymnasium.utils.*", "gymnasium.wrappers.*", "copy")
+
+
+class Quit(BaseException):
+    """The user has left the debugger."""
+
+
+def printable(text: str) -> str:
+    """A file may come from anywhere, and must not steer the terminal."""
+    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def require_yes(replayable: bool, spec: RunSpec, options: Options) -> None:
+    if not (options.yes or (replayable and not spec.no_replay)):
+        why = "The run had --no-replay" if spec.no_replay else "The env has `replayable = False`"
+        raise UsageError(f"{why}, and a replay repeats any side effects of its steps. If that is safe, add --yes.")
+
+
+def check_env(now: EnvSpec, fingerprint: Fingerprint | None, spaces: EnvSpaces | None) -> None:
+    """Other code is only named, because trying a fix is what a replay is for."""
+    if spaces and now.spaces != spaces:
+        ours, theirs = format_spaces(now.spaces), printable(format_spaces(spaces))
+        raise UsageError(f"This env has {ours}, but the run's had {theirs}. Name the run's env.")
+    then, code = fingerprint or Fingerprint(), now.fingerprint
+    changes = differing(then.files | then.script, code.files) + differing(then.values, code.values)
+    changes += [
+        f"{name} ({code.versions[name]}, not {then.versions[name]})" for name in differing(then.versions, code.versions)
+    ]
+    if changes:
+        say(f"This env differs from the run's in {listed(changes)}.")
+    if lasting := [*now.normalisers, *(f"self.{name}" for name in now.counters)]:
+        say(f"A replay begins at a seeded reset, so it lacks what earlier episodes left in {listed(lasting)}.")
+
+
+class Camera(Filming):
+    def __init__(self, env: ForegroundEnv, path: str) -> None:
+        self._env, self.path = env, path
+        self._video: Any = None
+        self.frames = 0
+
+    def add_frame(self) -> None:
+        if self.path:
+            self._video = self._video or import_late("rollmq.workers.envs.video_recorder").Video(
+                self._env.env, self.path
+            )
+            self._video.add_frame(self.sub_env)
+            self.frames += 1
+
+    def close(self) -> None:
+        if self._video:
+            self._video.close()
+            say(f"Wrote {self.frames:,} frames to {self.path}.")
+
+
+@contextlib.contextmanager
+def opened(
+    name: str, wrappers: Sequence[str], slot: int, spec: RunSpec, options: Options
+) -> Iterator[tuple[ForegroundEnv, Camera]]:
+    """Imports the env's code. The env is built by its first call, and is closed at the end."""
+    video = video_file(options.video) if options.video else ""
+    if not faulthandler.is_enabled():
+        faulthandler.enable()
+    factory = resolve(name, encode_arguments(options.env_args), local=False, wrappers=wrappers)
+    env = ForegroundEnv(dataclasses.replace(factory, renders=bool(video)), slot, spec)
+    if not options.pdb:
+        env.before_call = _deadline(spec.step_timeout)
+    with contextlib.ExitStack() as stack:
+        stack.callback(faulthandler.cancel_dump_traceback_later)
+        stack.callback(env.close_env)
+        camera = stack.enter_context(contextlib.closing(Camera(env, video)))
+        try:
+            yield env, camera
+        except KeyboardInterrupt:
+            traceback.print_exc()  # which shows where an env hangs
+            raise
+
+
+def _deadline(seconds: float) -> Callable[[], None]:
+    """A call that hangs ends the process with its stack. Setting the timer starts a thread, so it is done seldom."""
+    set_at = -math.inf
+
+    def renew() -> None:
+        nonlocal set_at
+        if (now := time.monotonic()) - set_at >= 1:
+            set_at = now
+            faulthandler.dump_traceback_later(min(seconds, 1e6) + 1, exit=True, file=sys.__stderr__ or 2)
+
+    return renew
+
+
+class _Debugger(pdb.Pdb):
+    def is_skipped_module(self, module_name: str | None) -> bool:
+        """Only until the first stop, so that one can then step into anything."""
+        if not self.skip or not module_name or file_modules.path_of(module_name):
+            return False
+        return module_name.startswith("rollmq.") or super().is_skipped_module(module_name)
+
+    def interaction(self, *arguments: Any) -> None:
+        self.skip = None
+        super().interaction(*arguments)
+
+
+def call_in_debugger(call: Callable[[Any], Any], argument: Any) -> Any:
+    say("This is the call that failed in the run. The debugger stops at its start.")
+    if (result := _Debugger(skip=_NOT_THE_ENV).runcall(call, argument)) is None:
+        raise Quit
+    return result
+
+
+def show_failure(env: ForegroundEnv, failure: EnvFailure, verdict: str, options: Options) -> None:
+    """The env's exception is the last line, as if its own program had run it."""
+    say(verdict)
+    if failure.traceback:
+        say(failure.traceback.rstrip())
+    if options.pdb and env.error:
+        pdb.post_mortem(env.error.__traceback__)
