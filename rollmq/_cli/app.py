@@ -283,12 +283,13 @@ def keygen(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the keys are kept.")] = Path("keys"),
     add: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Make a key for another worker.")] = None,
     revoke: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Stop admitting a worker's key.")] = None,
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="Hold each key of an old set to its name.")] = False,
 ) -> None:
     """Make the keys that protect a fleet.
 
     It writes a key file for each role, and Redis's certificate and users.
     """
-    print(*_implementation("keygen").keygen(folder, add or [], revoke or []), sep="\n")
+    print(*_implementation("keygen").keygen(folder, add or [], revoke or [], upgrade), sep="\n")
 
 
 @command()
