@@ -24,7 +24,8 @@ def clients(address, pause, stop, results):
                     client.get_action(episode, obs)
                     calls.append((asked, time.monotonic() - asked))
                     client.add_reward(episode, 1.0)
-                    time.sleep(pause)
+                    if pause:  # even a sleep of 0 waits for a timer
+                        time.sleep(pause)
                 client.end_episode(episode, obs)
 
     calls, obs = [], np.zeros(4, np.float32)
@@ -70,6 +71,9 @@ def main():
         <= max(3 * one["idle"]["p99_ms"], 10)
         for name, one in figures.items()
     }
+    for phase, one in figures["flat out"].items():
+        targets[f"flat out, {phase}: 10,000 actions/s"] = one["actions_per_second"] >= 10_000
+        targets[f"flat out, {phase}: p99 under 10 ms"] = one["p99_ms"] < 10
     finish("latency", figures, targets)
 
 

@@ -107,15 +107,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--venv", type=Path, default=Path(__file__).parent.parent / "build/ray", help="made if absent")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", choices=("off-policy", "on-policy", "learning"), help="the others stay as recorded")
     options = parser.parse_args()
     ray, answers = [ray_python(options.venv), "-c", CLIENT], our_answers()
     own = [sys.executable, Path(__file__).with_name("rllink_client.py").absolute()]
-    speeds = {
-        "off-policy": rates(own, answers, options.rounds),
-        "on-policy": rates(ray, answers, options.rounds, "--lag", 0),
-    }
+    recorded = json.loads((Path(__file__).parent / "results/rllink.json").read_text())
+    speeds, returns = recorded["steps_per_second"], recorded["returns_by_clients"]
+    for mode, program, flags in (("off-policy", own, ()), ("on-policy", ray, ("--lag", 0))):
+        if options.only in (None, mode):
+            speeds[mode] = rates(program, answers, options.rounds, *flags)
     print(speeds, flush=True)
-    returns = {count: returns_of(ray, count) for count in (1, 4)}
+    if options.only in (None, "learning"):
+        returns = {count: returns_of(ray, count) for count in (1, 4)}
     targets = {f"{mode}, 80% of the idle server's rate": one["ratio"]["median"] >= 0.8 for mode, one in speeds.items()}
     for count, figures in returns.items():
         targets[f"{count} at once reach 450"] = all(statistics.median(each) >= 450 for each in figures.values())

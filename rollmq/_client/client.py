@@ -23,7 +23,7 @@ from rollmq.schemas.errors import Error, SpaceError, Timeout, UsageError, senten
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import DEFAULT_ADDRESS
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
-from rollmq.schemas.spaces.json_values import read_action, read_value, write_value
+from rollmq.schemas.spaces.json_values import plain_leaf, read_action, read_value, write_value
 from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.spaces.spaces_file import read_spaces
 from rollmq.schemas.wire import client_protocol
@@ -141,7 +141,12 @@ class Client:
         return (self._find(episode).began or (-1,))[0] != self._requests.flush_epoch
 
     def get_action(self, episode: str, obs: Any, *, agent: str = "", mask: Any = None) -> Any:
-        return self.get_actions(episode, {agent: obs}, masks={agent: mask})[agent]
+        if self._local:
+            return self.get_actions(episode, {agent: obs}, masks={agent: mask})[agent]
+        state = self._find(episode)
+        policy, leaves, mask = self._read_obs(agent, obs, mask)
+        (result,) = self._ask(state, {agent: self._act(episode, agent, policy, leaves, mask)})
+        return self._action(policy, result.action)
 
     def get_actions(
         self, episode: str, observations: Mapping[str, Any], *, masks: Mapping[str, Any] | None = None
@@ -163,11 +168,7 @@ class Client:
             self._chose_at = time.monotonic()
             return chosen
         results = self._ask(state, {agent: self._act(episode, agent, *parts) for agent, parts in seen.items()})
-        actions = {}
-        for (agent, (policy, *_)), result in zip(seen.items(), results, strict=True):
-            layout = self._layouts[policy].env_action
-            actions[agent] = layout.each_for_env([leaf[None] for leaf in read_value(layout, result.action)])[0]
-        return actions
+        return {agent: self._action(seen[agent][0], one.action) for agent, one in zip(seen, results, strict=True)}
 
     def log_action(
         self, episode: str, obs: Any, action: Any, *, agent: str = "", mask: Any = None, logp: float | None = None
@@ -186,6 +187,10 @@ class Client:
     def add_reward(self, episode: str, reward: float | Mapping[str, float], *, agent: str = "") -> None:
         """Adds to the reward of the agent's last action. A dict has rewards for several agents."""
         self._find(episode)
+        if type(reward) is float and abs(reward) <= 3e38:
+            self._policy_of(agent)
+            self._requests.post([Reward(episode, reward, agent)], False)
+            return
         rewards = reward if isinstance(reward, Mapping) else {agent: reward}
         for name in rewards:
             self._policy_of(name)
@@ -254,6 +259,7 @@ class Client:
             self._episodes.popitem(last=False)
 
     def _note(self, event: Event, result: Result) -> None:
+        """For a start, an end or a refusal."""
         with self._lock:
             if not (state := self._episodes.get(event.episode)):
                 return
@@ -284,6 +290,12 @@ class Client:
         packed = write_value(self._layouts[policy].obs, obs, packed=True)
         return Act(episode, packed, agent, None if mask is None else mask.tolist())
 
+    def _action(self, policy: int, value: Any) -> Any:
+        layout = self._layouts[policy].env_action
+        if leaf := plain_leaf(layout):  # the gateway has clipped it
+            return leaf.dtype.type(value) if layout.space.kind == "discrete" else np.array(value, leaf.dtype)
+        return layout.each_for_env([array[None] for array in read_value(layout, value)])[0]
+
     def _end(self, episode: str, agent: str, obs: Any, truncated: bool) -> End:
         layout = self._layouts[self._policy_of(agent)].obs
         with _as_usage_error(agent):
@@ -293,22 +305,26 @@ class Client:
     def _ask(self, state: _Episode, asked: Mapping[Any, Event]) -> list[Result]:
         """A call that repeats one which timed out waits for that one's answer, so that it makes no second row."""
         earlier, state.unanswered = state.unanswered, {}
-        posted = {key: old for key, old in earlier.items() if asked.get(key) == old.event}
+        posted: list[Posted] = []
         try:
-            if others := [old for key, old in earlier.items() if key not in posted]:
-                self._wait(others)  # the gateway takes no second observation before it has answered the first
-            new = [key for key in asked if key not in posted]
-            posted |= zip(new, self._requests.post([asked[key] for key in new]), strict=True)
+            posted = self._post_again(asked, earlier) if earlier else self._requests.post(asked.values())
             if posted:
-                self._wait(list(posted.values()))
+                self._wait(posted)
         except BaseException:
-            state.unanswered |= earlier | posted
+            state.unanswered |= earlier | dict(zip(asked, posted, strict=False))
             raise
-        results = [posted[key].result or Result() for key in asked]
-        for result in results:
+        results = []
+        for one in posted:
+            results.append(result := one.result or Result())
             if result.error:
                 raise UsageError(sentence(result.error[0].upper() + result.error[1:]))
         return results
+
+    def _post_again(self, asked: Mapping[Any, Event], earlier: Mapping[Any, Posted]) -> list[Posted]:
+        same = {key: old for key, old in earlier.items() if asked.get(key) == old.event}
+        if others := [old for key, old in earlier.items() if key not in same]:
+            self._wait(others)  # the gateway takes no second observation before it has answered the first
+        return [same.get(key) or self._requests.post([event])[0] for key, event in asked.items()]
 
     def _wait(self, posted: Sequence[Posted] = ()) -> None:
         started = time.monotonic()

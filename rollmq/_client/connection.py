@@ -79,9 +79,11 @@ class GatewayConnection:
         try:
             self._limited(deadline).sendall(client_protocol.frame(message))
             body = self._read(deadline)
-            with contextlib.suppress(msgspec.ValidationError):
+            try:
                 if type(answer := decoder.decode(body)) is not dict or answer.get("type") != "ERROR":
                     return answer
+            except msgspec.ValidationError:
+                pass  # an ERROR is not of the decoder's type
             if not (reason := _ANY_ANSWER.decode(body).get("message")):
                 raise ProtocolError("its answer is not the one that the protocol has")
             older = " Upgrade the run's rollmq." * str(reason).endswith("this gateway 1")

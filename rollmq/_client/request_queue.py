@@ -4,8 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,6 +13,7 @@ from rollmq._client.connection import GatewayConnection
 from rollmq.schemas.errors import Error
 from rollmq.schemas.wire.client_protocol import (
     MAX_EVENTS,
+    End,
     Event,
     Events,
     GetPolicy,
@@ -22,6 +22,7 @@ from rollmq.schemas.wire.client_protocol import (
     Replay,
     Result,
     Results,
+    Start,
 )
 
 log = logging.getLogger("rollmq")
@@ -31,10 +32,10 @@ ENVELOPE_BYTES = 100  # of a request, or of a replayed event
 DRAIN_POLL_SECONDS = 0.02
 
 _RESULTS = msgspec.json.Decoder(Results)
+_CHANGE_EPISODES = Start, End
 
 
-@dataclass(eq=False, slots=True)
-class Posted:
+class Posted(msgspec.Struct, eq=False, gc=False):
     event: Event
     data: msgspec.Raw
     awaited: bool
@@ -63,7 +64,7 @@ class RequestQueue:
     def queued(self) -> int:
         return len(self._queue)
 
-    def post(self, new: Sequence[Event], awaited: bool = True) -> list[Posted]:
+    def post(self, new: Iterable[Event], awaited: bool = True) -> list[Posted]:
         posted = [Posted(event, msgspec.Raw(msgspec.json.encode(event)), awaited) for event in new]
         self._queue.extend(posted)
         return posted
@@ -137,7 +138,8 @@ class RequestQueue:
         for number, (one, result) in enumerate(zip(sent, reply.results, strict=True), request.first or 0):
             if result.keep is not None:
                 kept[number] = KeptEvent(number, result.keep, one.data)
-            self.on_result(one.event, result)
+            if result.error or type(one.event) in _CHANGE_EPISODES:
+                self.on_result(one.event, result)
             one.result = result
             if result.error and not one.awaited and not result.error.startswith("unknown episode"):
                 log.warning("The gateway refused a step of episode %r: %s", one.event.episode, result.error)

@@ -4,8 +4,10 @@ A text is a string, and a sequence is a list of its items.
 """
 
 import base64
+import binascii
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,9 +20,17 @@ from rollmq.schemas.spaces.layout import Arrays, Layout, Part
 from rollmq.schemas.spaces.leaves import Leaf, TextLeaf
 
 
+@functools.lru_cache(64)
+def plain_leaf(layout: Layout) -> Leaf | None:
+    """The leaf of a space that is one array of numbers. Most are, and their values take a shorter way."""
+    return None if layout.space.children or layout.varies else layout.leaves[0]
+
+
 def read_value(layout: Layout, value: Any, *batch_shape: int) -> Arrays:
     """From JSON or from Python. The arrays are finite, and may share the value's memory."""
     try:
+        if leaf := plain_leaf(layout):
+            return [_read_leaf(leaf, value, batch_shape)]
         return _read(layout, value, batch_shape)
     except SpaceError as error:
         raise SpaceError(f"{error}{stack_advice(layout, value, *batch_shape)}") from None
@@ -51,7 +61,16 @@ def read_action(layout: Layout, value: Any, *batch_shape: int) -> Arrays:
 
 def write_value(layout: Layout, arrays: Arrays, packed: bool = False) -> Any:
     """One value. `packed` chooses base64, which is smaller and quicker."""
+    if packed and plain_leaf(layout):
+        return binascii.b2a_base64(arrays[0].tobytes(), newline=False).decode()
     return _nest(layout.space, (_write(part, arrays[span], packed) for part, span in layout.spans))
+
+
+def write_values(layout: Layout, arrays: Arrays) -> list[Any]:
+    """A value for each row."""
+    if plain_leaf(layout):
+        return arrays[0].tolist()
+    return [write_value(layout, [array[index] for array in arrays]) for index in range(len(arrays[0]))]
 
 
 def _write(part: Part, arrays: Arrays, packed: bool) -> Any:
@@ -108,14 +127,18 @@ def _read(layout: Layout, value: Any, batch_shape: tuple[int, ...] = ()) -> Arra
 def _read_leaf(leaf: Leaf, part: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
     if isinstance(part, str) and not isinstance(leaf, TextLeaf):
         try:
-            part = np.frombuffer(base64.b64decode(part, validate=True), leaf.dtype).reshape((*batch_shape, *leaf.shape))
+            data = binascii.a2b_base64(part, strict_mode=True)
+            array = np.frombuffer(data, leaf.dtype).reshape(batch_shape + leaf.shape)
         except ValueError:
             wanted = f"{leaf.dtype} values of shape {(*batch_shape, *leaf.shape)}"
             raise SpaceError(f"{leaf.name} is the text {part!r:.40}, which is not base64 of {wanted}") from None
+        return _finite(leaf, array)
     return _finite(leaf, leaf.cast(part, *batch_shape))
 
 
 def _finite(leaf: Leaf, array: np.ndarray) -> np.ndarray:
+    if array.ndim == 1 and len(array) <= 32 and math.isfinite(sum(array.tolist())):  # quicker than NumPy's calls
+        return array
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise SpaceError(f"{leaf.name} holds NaN or infinity")
     return array

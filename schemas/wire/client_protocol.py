@@ -138,6 +138,7 @@ Request = Hello | Events | Replay | GetPolicy | Rllink
 _KINDS: dict[str, Any] = {"HELLO": Hello, "EVENTS": Events, "REPLAY": Replay, "GET_POLICY": GetPolicy}
 _KINDS |= dict.fromkeys(Rllink.__annotations__["type"].__args__, Rllink)
 _decoder = functools.cache(msgspec.json.Decoder)
+_decode_event = _decoder(Event).decode
 
 
 def proof(token: str, nonce: str) -> str:
@@ -181,7 +182,16 @@ def parse(data: bytes | Raw, kind: Any) -> Any:
         raise ProtocolError(f"{error}{hint}") from None
 
 
+def parse_event(data: Raw) -> Event:
+    try:
+        return _decode_event(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return parse(data, Event)  # which words the error
+
+
 def parse_request(body: bytes) -> Request:
+    if body.startswith(b'{"type":"EVENTS",') and len((request := parse(body, Events)).events) <= MAX_EVENTS:
+        return request
     if body and (body[0] & 0xF0 == 0x80 or body[0] in b"\xde\xdf"):  # a MessagePack map
         raise ProtocolError(
             "this is RLlink's MessagePack dialect (Ray 2.49 and later), which carries pickles and is not spoken here. "

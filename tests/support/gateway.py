@@ -39,6 +39,6 @@ def losses(tracker):
 
 
 def taken(tracker, steps=None):
-    shares = tracker.row_queue.take(steps or tracker.row_queue.cut_rows)
+    shares = tracker.row_queue.take(steps := steps or tracker.row_queue.cut_rows, steps)
     transitions = sorted((one for share in shares for one in share.transitions), key=lambda one: (one.slot, one.agent))
     return Batch(to_rows(transitions, tracker.layouts[0], 0), tracker.layouts[0])

@@ -16,7 +16,6 @@ from rollmq.schemas.wire import client_protocol
 from rollmq.schemas.wire.client_protocol import (
     Act,
     Chunk,
-    Event,
     Events,
     GetPolicy,
     Hello,
@@ -26,6 +25,7 @@ from rollmq.schemas.wire.client_protocol import (
     Rllink,
     frame,
     parse,
+    parse_event,
 )
 from rollmq.workers.gateway.client_state import ClientState, Settled
 from rollmq.workers.gateway.episode_tracker import PendingAction
@@ -66,18 +66,8 @@ class Conversation:
         self._rllink = RllinkSession(self._tracker, f"{host}/RLlink") if rllink else None
         self._client: ClientState | None = None
         self._nonce, self._closed = "", False
-        self._max_bytes = client_protocol.frame_limit(self._tracker.spaces)
-
-    @property
-    def greeted(self) -> bool:
-        return bool(self._client or self._rllink)
-
-    @property
-    def max_bytes(self) -> int:
-        """A replayed event may be as large as any, and has its `keep` beside it."""
-        if self._client and self._client.kept:
-            return min(2 * self._max_bytes, client_protocol.MAX_FRAME)
-        return self._max_bytes if self.greeted else MAX_HELLO_BYTES
+        self._request_bytes = client_protocol.frame_limit(self._tracker.spaces)
+        self.greeted, self.max_bytes = rllink, self._request_bytes if rllink else MAX_HELLO_BYTES
 
     def close(self) -> None:
         self._closed = True
@@ -113,13 +103,15 @@ class Conversation:
             self._check_token(hello)
         sessions, tracker = self._shared.sessions, self._tracker
         self._client = sessions.open(hello, self._host)
+        # A replayed event may be as large as any, and has its `keep` beside it.
+        self.greeted, self.max_bytes = True, self._request_bytes * (2 if self._client.kept else 1)
         return {
             "type": "WELCOME",
             **({"session": self._client.session} if self._client.kept else {"gateway": sessions.name}),
             "spaces": write_spaces(tracker.spaces),
             "agent_policies": tracker.spec.agent_policies,
             "episode_timeout": tracker.spec.episode_timeout,
-            "max_bytes": self._max_bytes,
+            "max_bytes": self._request_bytes,
         }
 
     def _check_token(self, hello: Hello) -> None:
@@ -173,6 +165,7 @@ class Conversation:
 
     def _enter(self, client: ClientState, request: Events, results: list[Result]) -> Iterator[Wait]:
         tracker, shared, trains = self._tracker, self._shared, False
+        may_pause = tracker.spec.pause or tracker.spec.pace_clients
         pending: list[PendingAction] = []
         first = request.first if client.kept else None
         for index, raw in enumerate(request.events):
@@ -181,10 +174,11 @@ class Conversation:
                 if client.replaced:
                     raise SessionOver
             try:
-                event = parse(raw, Event)
+                event = parse_event(raw)
                 number = None if first is None else first + index
                 results.append(tracker.enter(client, event, pending, number, len(raw)))
-                trains = trains or (isinstance(event, Act) and tracker.find((client, event.episode)).training)
+                if may_pause and not trains and isinstance(event, Act):
+                    trains = tracker.find((client, event.episode)).training
             except Error as error:
                 results.append(Result(error=str(error)))
         while trains and shared.paused(0):
@@ -203,7 +197,7 @@ class Conversation:
         for kept in request.events:
             if client.replaced:
                 raise SessionOver
-            event = parse(kept.event, Event)
+            event = parse_event(kept.event)
             try:
                 self._tracker.replay(client, event, kept.keep, kept.number, len(kept.event))
             except Error as error:  # a limit, or a client that has changed what it kept

@@ -17,7 +17,7 @@ from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.rows import policy_layouts
 from rollmq.schemas.spaces.description import EnvSpaces
-from rollmq.schemas.spaces.json_values import read_action, read_value, write_value
+from rollmq.schemas.spaces.json_values import read_action, read_value, write_values
 from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.wire.client_protocol import Act, End, Event, Result, Reward, Start
 from rollmq.schemas.wire.orders import Order
@@ -116,31 +116,34 @@ class EpisodeTracker:
     ) -> Result:
         """An event that raises has changed nothing. It has a `number` and a `size` if its client can keep it."""
         key = client, event.episode
-        episode = self._start(key, event) if isinstance(event, Start) else self.find(key)
+        if type(event) is Start:
+            return self._enter_start(key, event, number, size)
+        episode = self.find(key)
         result = Result(stale=episode.flush_epoch != self.order.flush_epoch)
-        if isinstance(event, Start):
-            result.began = episode.flush_epoch, episode.task
-            result.task = self.order.tasks[episode.task] if self.order.tasks and not result.stale else None
-            if number is not None:
-                episode.start, result.keep = (number, size), write_keep(Began(*result.began))
-            return result
+        closes = type(event) is End and event.agent is None
         # An episode without training makes no rows, so a new gateway needs only its start and its end.
-        kept = number is not None and (episode.training or (isinstance(event, End) and event.agent is None))
-        events = [number] if number is not None and kept else []
-        if isinstance(event, Act):
+        events = [number] if number is not None and (episode.training or closes) else []
+        if type(event) is Act:
             self._act(episode, event, result, all_pending, events)
-        elif isinstance(event, Reward):
+        elif type(event) is Reward:
             self.reward(episode, event.agent, event.reward, events)
-        else:
+        elif type(event) is End:
             self._end(episode, event, events)
-        if number is not None and client.kept:
-            if kept:
-                result.keep = result.keep or ""
-                client.kept.add(number, size)
-            else:
-                self.row_queue.settle(client, Settled([number]), in_turn=False)
-        if isinstance(event, End) and event.agent is None:
+        if events and client.kept:
+            result.keep = result.keep or ""
+            client.kept.add(events[0], size)
+        elif number is not None:
+            self.row_queue.settle(client, Settled([number]), in_turn=False)
+        if closes:
             self.close(key, events=events)
+        return result
+
+    def _enter_start(self, key: Key, event: Start, number: int | None, size: int) -> Result:
+        episode = self._start(key, event)
+        result = Result(began=(episode.flush_epoch, episode.task), stale=episode.flush_epoch != self.order.flush_epoch)
+        result.task = self.order.tasks[episode.task] if self.order.tasks and not result.stale else None
+        if number is not None:
+            episode.start, result.keep = (number, size), write_keep(Began(episode.flush_epoch, episode.task))
         return result
 
     def replay(self, client: ClientState, event: Event, keep: str, number: int, size: int) -> None:
@@ -418,16 +421,16 @@ class EpisodeTracker:
                     pending.result.keep = self._keep_of(pending.transition)  # the step before it ended there
                     self.row_queue.settle(pending.episode.client, Settled(pending.transition.events or ()))
             return
-        copies = runner.layouts.env_action.for_env(actions)
-        for index, (pending, logp) in enumerate(zip(all_pending, runner.logp(params, actions).tolist(), strict=True)):
-            transition = pending.transition
-            transition.action = [array[index] for array in actions]
-            transition.logp, transition.version = logp, self.order.version
-            pending.result.action = write_value(runner.layouts.env_action, [array[index] for array in copies])
-            if pending.episode.training:
-                self.row_queue.expect(pending.episode.client, transition)
-                pending.result.keep = self._keep_of(transition)
-            pending.result.stale = pending.episode.flush_epoch != self.order.flush_epoch
+        layout, order = runner.layouts.env_action, self.order
+        answers = write_values(layout, layout.for_env(actions))
+        logps, samples = runner.logp(params, actions).tolist(), zip(*actions, strict=True)
+        for pending, answer, logp, sample in zip(all_pending, answers, logps, samples, strict=True):
+            episode, transition, result = pending.episode, pending.transition, pending.result
+            transition.action, transition.logp, transition.version = list(sample), logp, order.version
+            result.action, result.stale = answer, episode.flush_epoch != order.flush_epoch
+            if episode.training:
+                self.row_queue.expect(episode.client, transition)
+                result.keep = self._keep_of(transition)
 
     @staticmethod
     def _run(runner: RequestRunner, all_pending: list[PendingAction], deterministic: bool) -> tuple[np.ndarray, Arrays]:

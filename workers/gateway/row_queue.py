@@ -31,6 +31,10 @@ class RowQueue:
         self._capacity = max(MAX_BYTES // step_bytes, 1)
         self.cut_rows = max(CUT_BYTES // step_bytes, 1)  # the most that one data message should hold
 
+    @property
+    def clients(self) -> int:
+        return len(self._clients)
+
     def expect(self, client: ClientState, transition: Transition) -> None:
         """For a step that has got its action. It must later be added or dropped."""
         client.versions[transition.version] = client.versions.get(transition.version, 0) + 1
@@ -84,14 +88,16 @@ class RowQueue:
         self.steps -= count
         return popped
 
-    def take(self, steps: int, oldest_version: int = 0, only: Collection[str] | None = None) -> list[Share]:
+    def take(
+        self, steps: int, most_each: int, oldest_version: int = 0, only: Collection[str] | None = None
+    ) -> list[Share]:
         """About so many steps, in equal parts as far as the clients have them. Others than `only` send no steps."""
         shares, clients = [], sorted(self._clients, key=attrgetter("queued_steps"))
         wanted = [client for client in clients if only is None or client.name in only]
         taken: dict[ClientState, list[Transition]] = {}
         for index, client in enumerate(wanted):
             before = self.steps
-            taken[client] = self._pop(client, -(-steps // (len(wanted) - index)))
+            taken[client] = self._pop(client, min(-(-steps // (len(wanted) - index)), most_each))
             steps -= before - self.steps
         for client in clients:
             transitions, tally = taken.get(client, []), Tally()

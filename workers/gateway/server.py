@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from rollmq.brokers.system import WINDOWS
 from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.workers.gateway.connection import Connection
 from rollmq.workers.gateway.conversation import Conversation, SessionOver, Shared, Wait
@@ -19,7 +20,7 @@ from rollmq.workers.gateway.sessions import Sessions
 
 log = logging.getLogger("rollmq")
 
-MAX_CONNECTIONS = 512
+MAX_CONNECTIONS = 256 if WINDOWS else 512  # `select` takes 512 sockets there, and raises beyond that
 TURN_SECONDS = 0.001
 TICK_SECONDS = 0.1
 

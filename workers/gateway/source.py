@@ -58,11 +58,12 @@ class GatewaySource:
 
     def __init__(self, ports: GatewayPorts, factory: Factory | None) -> None:
         self._ports, self._factory = ports, factory
-        sys.setswitchinterval(0.0005)  # a cut must not keep clients from their actions
+        sys.setswitchinterval(0.0001)  # a cut must not keep clients from their actions
         gc.set_threshold(20_000)  # waiting transitions are many objects and no garbage
+        gc.freeze()  # or a full collection would walk all that is imported, while clients wait
         self.leases = SlotBlockLease()
         self.order: Order | None = None
-        self.steps = self._credit = 0
+        self.steps = self._credit = self._fragment_rows = 0
         self._tracker: EpisodeTracker | None = None
         self._cut_due = threading.Event()
         self._incarnation = ""
@@ -109,6 +110,7 @@ class GatewaySource:
                 if self.spec.knows_clients:
                     self._tracker.learner = hashlib.sha256(self._incarnation.encode()).hexdigest()[:8]
                 self._server.use(self._tracker)
+            self._fragment_rows = _fragment_rows(self._tracker)
 
     def run(self, seconds: float, credit: int) -> None:
         """The server's thread does the work, so this waits until a cut is due."""
@@ -136,8 +138,15 @@ class GatewaySource:
         return self._tracker.row_queue.steps + more_steps >= self._credit
 
     def _check_cut_due(self) -> None:
-        if self._tracker and 0 < min(self._credit, _fragment_rows(self._tracker)) <= self._tracker.row_queue.steps:
+        if not self._tracker or (steps := self._tracker.row_queue.steps) < min(self._credit, self._fragment_rows):
+            return
+        if 0 < min(self._credit, self._message_rows(self._tracker)) <= steps and not self.cut_due:
             self._cut_due.set()
+
+    def _message_rows(self, tracker: EpisodeTracker) -> int:
+        """A fragment costs as much as many rows, so a message for several clients holds more."""
+        several = self._fragment_rows * min(max(tracker.row_queue.clients, 1), 4)
+        return min(several, tracker.row_queue.cut_rows, max(self._credit, self._fragment_rows))
 
     @property
     def cut_due(self) -> bool:
@@ -150,7 +159,8 @@ class GatewaySource:
             return []
         with self._server.lock:
             order, only = tracker.order, None if self._credit > 0 else self._awaited
-            shares = tracker.row_queue.take(_fragment_rows(tracker), order.version - order.max_lag, only)
+            oldest = order.version - order.max_lag
+            shares = tracker.row_queue.take(self._message_rows(tracker), self._fragment_rows, oldest, only)
             for share in shares:
                 share.client.sent_steps += share.steps
                 self._credit -= share.steps

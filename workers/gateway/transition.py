@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ def _as_timesteps(transitions: Sequence[Transition], layouts: PolicyLayouts) -> 
     """A transition of n steps becomes n + 1 timesteps. Also returns the index of each transition's last one."""
 
     def field(name: str) -> list[Any]:
-        return [getattr(transition, name) for transition in transitions]
+        return list(map(attrgetter(name), transitions))
 
     lengths = np.array(field("steps")) + 1
     outcomes = np.cumsum(lengths) - 1
