@@ -69,7 +69,9 @@ def _skipped_keys(kind: type, written: Mapping[str, Any]) -> list[str]:
     """Those that are for `train`. Its `out`, `policy` and `listen` mean something else to other commands."""
     foreign = setting_names(TrainSettings).keys() - setting_names(kind).keys()
     if kind in (ServeSettings, DashboardSettings) and "external" in written:
-        foreign |= {"listen"}
+        foreign |= {"listen", "tls_cert", "tls_key"}
+    if kind is ServeSettings and any(_plain(key) in foreign for key in written):
+        foreign |= {"insecure"}
     if kind is DeploySettings:
         foreign |= {"out"}
     if kind is SampleSettings and any(_plain(key) in foreign for key in written):

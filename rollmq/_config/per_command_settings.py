@@ -22,6 +22,7 @@ from rollmq.schemas.settings import (
     SamplingSettings,
     Seconds,
     Seed,
+    TlsSettings,
     TrainSettings,
     setting,
 )
@@ -157,9 +158,9 @@ class BrokerSettings(ConnectionSettings):
 
 
 @dataclass(frozen=True)
-class DashboardSettings(ConnectionSettings):
+class DashboardSettings(TlsSettings, ConnectionSettings):
     listen: str = setting("127.0.0.1:8050", "The address to serve the page at.", "HOST:PORT")
-    insecure: bool = setting(False, "Face the network without a token.")
+    insecure: bool = setting(False, "Face the network without a token, or without TLS.")
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,8 @@ class GatewaySettings(ListenerSettings, ConnectionSettings):
 
 
 @dataclass(frozen=True)
-class ServeSettings:
+class ServeSettings(TlsSettings):
     listen: str = setting("127.0.0.1:8000", "The address to serve the API at.", "HOST:PORT")
+    insecure: bool = setting(False, "Face the network without a token, or without TLS.")
     follow: bool = setting(False, "Load each new policy that a live run saves.")
     seed: Whole | None = setting(None, "The seed of sampled actions.")

@@ -17,7 +17,8 @@ from rollmq._config.per_command_settings import DashboardSettings
 from rollmq._monitor import live_run
 from rollmq._monitor.dashboard_data import DashboardData
 from rollmq._pages import page
-from rollmq.brokers.security.listeners import address_of, open_listener, parse_address, token
+from rollmq.brokers.security.listeners import parse_address, token
+from rollmq.brokers.security.tls import open_http_port
 from rollmq.schemas.errors import UsageError
 
 log = logging.getLogger("rollmq")
@@ -34,12 +35,13 @@ def serve(folders: Sequence[Path], keywords: dict[str, Any]) -> None:
     for file in filter(Path.is_file, folders):
         raise UsageError(f"{file} is a file. Give the folder that is --out in training, or a folder of such folders.")
     address: dict[str, Any] = {name: given[name] for name in ("redis", "run", "keys") if name in given}
-    with open_listener(settings.listen, "--listen", guarded=not settings.insecure) as listener:
+    listener, url, tls = open_http_port(settings.listen, settings.tls_cert, settings.tls_key, settings.insecure)
+    with listener:
         names = None if settings.insecure else ("localhost", parse_address(settings.listen, "--listen")[0])
         config = uvicorn.Config(
-            application(folders, address, names), lifespan="off", log_level="error", timeout_graceful_shutdown=2
+            application(folders, address, names), lifespan="off", log_level="error", timeout_graceful_shutdown=2, **tls
         )
-        log.info("The dashboard is at http://%s", address_of(listener))
+        log.info("The dashboard is at %s", url)
         uvicorn.Server(config).run([listener])
 
 

@@ -30,7 +30,8 @@ from rollmq._serve.policies import (
     Question,
     Questions,
 )
-from rollmq.brokers.security.listeners import TOKEN, address_of, open_listener, token
+from rollmq.brokers.security.listeners import TOKEN, token
+from rollmq.brokers.security.tls import open_http_port
 from rollmq.schemas.errors import Error, SpaceError, UsageError
 
 log = logging.getLogger("rollmq")
@@ -49,7 +50,8 @@ class Refusal(msgspec.Struct, frozen=True):
 def serve(folder: Path, keywords: dict[str, Any]) -> None:
     settings = ServeSettings(**gather(ServeSettings, keywords))
     policies = Policies(folder.expanduser(), settings.seed)
-    with open_listener(settings.listen, "--listen") as listener:
+    listener, url, tls = open_http_port(settings.listen, settings.tls_cert, settings.tls_key, settings.insecure)
+    with listener:
         if settings.follow:
             _await_policy(policies, folder)
         policies.load()
@@ -67,8 +69,9 @@ def serve(folder: Path, keywords: dict[str, Any]) -> None:
             backlog=128,  # also the most that are accepted at once, before any limit applies
             timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=2,
+            **tls,
         )
-        log.info("Serving %s at http://%s, where a browser shows its API", folder, address_of(listener))
+        log.info("Serving %s at %s, where a browser shows its API", folder, url)
         uvicorn.Server(config).run([listener])
 
 

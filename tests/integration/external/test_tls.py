@@ -1,18 +1,27 @@
 """TLS and tokens at the ports that other programs connect to."""
 
+import base64
+import http.client
+import json
+import re
 import socket
+import ssl
 import threading
 from pathlib import Path
 
+import gymnasium
 import pytest
 from cryptography.hazmat.primitives import serialization
 
 import rollmq
 from rollmq._cli.commands.keygen import keygen
 from rollmq.brokers.security.certificates import server_files
-from rollmq.brokers.security.tls import find_certificate
+from rollmq.brokers.security.listeners import check_exposure
+from rollmq.brokers.security.tls import find_certificate, open_http_port
 from rollmq.schemas.wire.client_protocol import proof
 from support.external import RawClient, collecting, external, opened
+from support.policies import save_policy
+from support.processes import until
 
 SECRET = "a sécret of this test"
 
@@ -66,6 +75,36 @@ def test_a_client_does_not_send_its_token_to_whoever_listens():
             rollmq.Client(f"127.0.0.1:{server.getsockname()[1]}", token="hunter2")
         thread.join()
     assert b"hunter2" not in b"".join(heard) and proof("hunter2", "1").encode() in heard[1]
+
+
+def test_serve_and_the_dashboard_speak_https(cli, keys, monkeypatch):
+    monkeypatch.setenv("ROLLMQ_TOKEN", "secret")
+    save_policy(Path("run"), gymnasium.spaces.Box(0, 1, (2,)), gymnasium.spaces.Discrete(1))
+    flags = "--listen", "127.0.0.1:0", "--tls-cert", keys / "server.crt", "--tls-key", keys / "server.pem"
+    server, dashboard = cli("serve", "run", *flags), cli("dashboard", "run", *flags)
+    context = ssl.create_default_context(cafile=keys / "server.crt")
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+
+    def ask(command, login, *request):
+        port = until(lambda: re.search(r"https://127.0.0.1:(\d+)", command.err))[1]
+        link = http.client.HTTPSConnection("localhost", int(port), context=context, timeout=60)
+        link.request(*request, headers={"authorization": login})
+        with link.getresponse() as answer:
+            status, body = answer.status, answer.read()
+        link.close()
+        return status, body
+
+    assert json.loads(ask(server, "Bearer secret", "POST", "/act", '{"obs": [0, 1]}')[1])["action"] == 0
+    assert ask(dashboard, f"Basic {base64.b64encode(b':secret').decode()}", "GET", "/")[0] == 200
+    assert ask(server, "", "GET", "/health")[0] == ask(dashboard, "", "GET", "/state")[0] == 401
+
+
+def test_http_may_not_face_the_network_with_a_token_in_the_clear(monkeypatch):
+    monkeypatch.setenv("ROLLMQ_TOKEN", "secret")
+    with pytest.raises(rollmq.UsageError, match=r"--tls-cert.*--insecure"):
+        open_http_port("0.0.0.0:0", None, None, insecure=False)
+    check_exposure("0.0.0.0:0", "--listen", insecure=True, token_in_clear=True)
+    check_exposure("0.0.0.0:0", "--listen")  # as a gateway does
 
 
 def test_a_certificate_that_cannot_work_is_refused_with_the_cause(keys):

@@ -10,6 +10,7 @@ import rollmq
 from rollmq.learner.collection.clients.repeats import SeenEvents
 from rollmq.learner.training.episode_statistics import finished_episodes
 from rollmq.workers.gateway import client_state, row_queue, sessions
+from rollmq.workers.gateway.conversation import Conversation
 from support.external import PAIR
 from support.memory_gateways import MemoryRun
 
@@ -182,6 +183,15 @@ def test_a_client_cannot_make_a_false_row_by_changing_what_it_keeps():
     batches = run.finish()
     assert not run.coordinator.membership.gateways[-1].refusal and run.dropped > 20
     assert {action for batch in batches for action in batch["action"].tolist()} == {0, 1, 2}
+
+
+@pytest.mark.parametrize("exposed", [False, True])
+def test_a_client_of_protocol_1_is_admitted_with_a_warning_if_its_token_crossed_a_network(exposed, caplog, monkeypatch):
+    monkeypatch.setenv("ROLLMQ_TOKEN", "secret")
+    answers, shared = [], MemoryRun(4).gateways[0].server.shared
+    hello = b'{"type": "HELLO", "protocol": 1, "client": "c", "token": "secret"}'
+    list(Conversation(shared, answers.append, "192.0.2.1", rllink=False, exposed=exposed).answer(hello))
+    assert b"WELCOME" in answers[0] and ("192.0.2.1 speaks protocol 1" in caplog.text) == exposed
 
 
 def test_ranges_of_events_agree_with_a_set():
