@@ -25,6 +25,7 @@ from rollmq._config.per_command_settings import (
     WorkerSettings,
 )
 from rollmq._imports import import_late
+from rollmq.brokers.system import prepare_output
 from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.settings import ConnectionSettings, FleetSettings, RunSettings, TrainSettings
 
@@ -308,10 +309,11 @@ def deploy(
 
 def main() -> None:
     handle_interrupts()
+    prepare_output()
     display.show_notices()
     sys.path.append("")  # so that `module:name` is found in the working directory
     try:
-        app()
+        app(windows_expand_args=False)  # or click would expand *, ~ and $NAME in patterns and values
     except Error as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
