@@ -178,6 +178,6 @@ def test_the_stored_run_of_format_1_opens_whole():
 
 def test_a_run_from_a_later_release_is_refused(unbroken, monkeypatch):
     shutil.copytree(unbroken.out, "run")
-    monkeypatch.setattr(checkpoint, "FORMAT", 0)
+    monkeypatch.setattr(checkpoint, "STORED_TASKS_FORMAT", 0)
     with pytest.raises(rollmq.Error, match="has format 1, and this rollmq reads up to 0"):
         rollmq.train(out="run", resume=True)
