@@ -183,7 +183,9 @@ def _read(frame: bytes | memoryview | pa.Buffer, expected: _Expected) -> pa.Reco
     source, schema, usual = pa.BufferReader(frame), expected.schema, expected.usual
     if bytes(frame[: len(usual)]) == usual:
         source.seek(len(usual))
-    elif not (found := pa.ipc.read_schema(pa.ipc.read_message(source))).equals(schema):
+    elif (first := pa.ipc.read_message(source)).type != "schema":  # pyarrow would read it as one, unchecked
+        raise ProtocolError("an Arrow frame does not begin with its schema")
+    elif not (found := pa.ipc.read_schema(first)).equals(schema):
         raise ProtocolError(f"the fragments' Arrow schema is not the run's: {found.to_string()!r:.400}")
     message = pa.ipc.read_message(source)
     if message.metadata_version != pa.MetadataVersion.V5 or _compressed(message.metadata.to_pybytes()):
