@@ -24,6 +24,7 @@ from rollmq.schemas.run_file_names import BEST, EVENTS, METRICS, SETTINGS, WEIGH
 
 T = TypeVar("T")
 
+STALE_SECONDS = 15.0  # after which a speed is no longer the present one
 UNUSED_SECONDS = 600.0  # after which a run's curves are dropped from memory
 
 
@@ -77,7 +78,7 @@ class WatchedRun:
         found: dict[str, Any] = {key: last.get(key) for key in ("iteration", "steps", "mean_return", "success_rate")}
         found |= {"state": "unknown", "reason": "", "problems": [], "metrics_stamp": stamp(self.folder / METRICS)}
         found["best_evaluation"] = self._files.read(self.folder / BEST / METRICS, last_line).get(SCORE)
-        for part in (partial(self._target, last), partial(self._state, found, answers), self._trial):
+        for part in (partial(self._target, last), partial(self._state, found, answers), partial(self._trial, found)):
             try:
                 found.update(part())
             except (Error, OSError) as error:
@@ -93,10 +94,11 @@ class WatchedRun:
 
     def _state(self, known: dict[str, Any], answers: Callable[[], bool]) -> dict[str, Any]:
         if state := read_state(self.folder):
-            shown = ("state", "reason", "time", "present_steps_per_second", "seconds_left")
-            return {key: getattr(state, key) for key in shown} | (
-                {"share_done": 1.0} if state.state == "finished" else {}
-            )
+            found = {key: getattr(state, key) for key in ("state", "reason", "time")}
+            if state.state == "running" and time.time() - state.time > STALE_SECONDS:
+                return found | {"reason": "Its learner has stopped reporting, and may be paused."}
+            found |= {key: getattr(state, key) for key in ("present_steps_per_second", "seconds_left")}
+            return found | ({"share_done": 1.0} if state.state == "finished" else {})
         if is_starting(self.folder):  # or it is run by a release that keeps no state
             if answers():
                 return {"state": "running" if known["steps"] else "starting"}
@@ -108,16 +110,16 @@ class WatchedRun:
             return ended | {"state": "finished", "reason": f"It reached --{known['target_unit']} {known['target']:,}."}
         return ended | {"state": "ended", "reason": "It is from a release of rollmq that did not record why."}
 
-    def _trial(self) -> dict[str, Any]:
+    def _trial(self, known: dict[str, Any]) -> dict[str, Any]:
         """What a sweep says of this run, if it is one of a sweep's."""
-        file, named = (
-            self.folder.parent.parent / sweep_folder.STATE,
-            re.fullmatch(r"trial-(\d+)-seed-\d+", self.folder.name),
-        )
-        if not named or not file.exists():
+        file = self.folder.parent.parent / sweep_folder.STATE
+        named = re.fullmatch(r"trial-(\d+)-seed-\d+", self.folder.name)
+        if not (named and file.exists() and (trial := self._sweeps.read(file, _trials).get(int(named[1])))):
             return {}
-        if not (trial := self._sweeps.read(file, _trials).get(int(named[1]))):
-            return {}
+        if trial["state"] == "pruned" and known["state"] == "stopped":
+            return {"trial": trial, "state": "pruned", "reason": trial["reason"]}
+        if trial["state"] in ("pruned", "failed") and known["state"] == "finished":
+            return {"trial": trial, "reason": f"{known['reason']} Its trial has no score. {trial['reason']}"}
         return {"trial": trial}
 
 
@@ -140,7 +142,8 @@ def _flat_settings(folder: Path) -> dict[str, Any]:
         return {}
     stored = read_settings(folder)
     hyperparameters = stored.pop("set") if isinstance(stored.get("set"), dict) else {}
-    return stored | {f"set.{name}": value for name, value in hyperparameters.items()}
+    flat = stored | {f"set.{name}": value for name, value in hyperparameters.items()}
+    return {name: flat[name] for name in sorted(flat, key=lambda name: (name not in ("algo", "env"), name))}
 
 
 def as_text(value: Any) -> str:

@@ -17,7 +17,7 @@ async function draw() {
   setText(find("h1"), title ? `rollmq: ${title}` : "rollmq");
   runList.show(runs);
   const shown = runList.shown, isAlone = runs.length === 1;
-  const lead = !isAlone ? "" : isLive(shown) && shown.share_done != null ? `${percent(shown.share_done)} ` : `${stateOf(shown)} `;
+  const lead = !isAlone ? "" : isLive(shown) && shown.share_done != null ? `${percent(shown.share_done)} ` : `${shown.state} `;
   document.title = lead + find("h1").textContent;
   // With several runs, their charts belong next to their list.
   const [upper, lower] = runs.length > 1 ? [find("#curves"), find("#run")] : [find("#run"), find("#curves")];

@@ -2,7 +2,6 @@
 // One run: its state and figures, its fleet, its events and its settings.
 
 const isLive = (run) => run.state === "running" || run.state === "starting";
-const stateOf = (run) => run.state === "stopped" && run.trial?.state === "pruned" ? "pruned" : run.state;
 const ifKnown = (value, format) => value == null ? null : format(value);
 
 const fleetTable = new Table(find("#fleet"), "workers, gateways and clients", [
@@ -50,17 +49,16 @@ class RunView {
   }
 
   showSummary(run, status, now) {
-    const live = isLive(run), speed = status?.present_steps_per_second ?? run.present_steps_per_second;
-    const left = status?.seconds_left ?? run.seconds_left;
+    const live = isLive(run), speed = run.present_steps_per_second;
     setText(find("#name"), run.name);
-    setText(find("#state"), find("#state").dataset.state = stateOf(run));
+    setText(find("#state"), find("#state").dataset.state = run.state);
     setText(find("#when"), live || !run.time ? "" : `${run.state === "killed" ? "last seen " : ""}${moment(run.time)}, ${ago(now - run.time)}`);
-    showLongText(find("#reason"), stateOf(run) === "pruned" ? run.trial.reason : run.reason ?? "");
+    showLongText(find("#reason"), run.reason ?? "");
     setBar(find("#progress .bar"), run.share_done);
     const of = (unit) => run.target_unit === unit ? ` of ${number(run.target)}` : "";
     showTerms(find("#figures"), [
       ["done", ifKnown(run.share_done, percent)],
-      ["time left", live && run.share_done != null ? ifKnown(left, duration) ?? "–" : null],
+      ["time left", live && run.share_done != null ? ifKnown(run.seconds_left, duration) ?? "–" : null],
       ["steps/s now", live && run.share_done != null ? ifKnown(speed, number) ?? "–" : null],
       ["steps", number(run.steps ?? 0) + of("steps")],
       ["iteration", ifKnown(run.iteration ?? (of("iterations") ? 0 : null), (count) => number(count) + of("iterations"))],

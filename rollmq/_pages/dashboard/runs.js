@@ -9,7 +9,7 @@ class RunList {
     Object.assign(this, { onChange, runs: [], chosen: null, shownId: null, styles: new Map(), problems: [] });
     this.table = new Table(find("#runs"), "runs", [
       { title: "run", text: true, value: (run) => run.name, create: (run) => this.controls(run.id), update: (cell, run) => this.update(cell, run) },
-      { title: "state", text: true, value: stateOf, update: (cell, run) => setText(cell, cell.dataset.state = stateOf(run)) },
+      { title: "state", text: true, value: (run) => run.state, update: (cell, run) => setText(cell, cell.dataset.state = run.state) },
       { title: "done", value: (run) => run.share_done, format: percent },
       { title: "time left", value: (run) => run.seconds_left, format: duration },
       { title: "steps/s now", value: (run) => run.present_steps_per_second },

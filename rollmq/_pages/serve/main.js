@@ -4,6 +4,7 @@
 let policies, routes;
 const chosenRoute = () => routes[find("#route").selectedIndex];
 const entries = (pairs) => pairs.flatMap(([term, text]) => [make("dt", {}, term), make("dd", {}, text)]);
+const withCode = (text) => text.split("`").map((part, index) => index % 2 ? make("code", {}, part) : part);
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 async function guarded(work) {
@@ -26,7 +27,7 @@ async function load() {
   find("#policy").append(...Object.keys(policies).map((name) => make("option", { value: name }, name)));
   find("#route").append(...routes.map((route) => make("option", {}, title(route))));
   find("#routes").append(...entries([
-    ...routes.map((route) => [title(route), route.about.description + fields(route)]),
+    ...routes.map((route) => [title(route), make("span", {}, ...withCode(route.about.description + fields(route)))]),
     ["GET /openapi.json", "The OpenAPI document, from which clients can be generated."],
   ]));
   find("main").hidden = false;
@@ -37,7 +38,7 @@ function choose() {
   const name = find("#policy").value, route = chosenRoute();
   find("#description").replaceChildren(...entries(Object.entries(policies[name]).map(([key, value]) =>
     [key, make("code", {}, typeof value === "string" ? value : JSON.stringify(value))])));
-  setText(find("#purpose"), route.about.description);
+  find("#purpose").replaceChildren(...withCode(route.about.description));
   find("#body").hidden = !route.content;
   find("#body").value = route.content ? JSON.stringify(route.content["x-examples"][name]) : "";
   setText(find("#outcome"), "");

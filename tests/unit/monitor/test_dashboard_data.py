@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from rollmq._monitor import run_search
 from rollmq._monitor.dashboard_data import DashboardData
 from rollmq._monitor.run_search import find_runs
+from rollmq.learner.events.run_state import RunState, write_state
 from support.paths import FIXTURES
 
 
@@ -89,6 +91,23 @@ def test_a_file_that_cannot_be_read_costs_only_its_own_part(file):
     works = {"settings.json": details["settings"], "run-state.json": row["state"] == "stopped"}
     works["events.jsonl"] = details.get("events")
     assert [name for name, part in works.items() if not part] == [file]
+
+
+def test_a_run_that_its_sweep_has_stopped_is_called_pruned():
+    copy("sweep-1", "sweep")
+    trial = next(one for one in json.loads(Path("sweep/sweep.json").read_text())["trials"] if one["state"] == "pruned")
+    for fixture in ("run-2-native", "events-1"):
+        copy(fixture, f"sweep/runs/trial-{trial['number']}-seed-0")
+    (row,) = rows(DashboardData([Path("sweep")], {})).values()
+    assert (row["state"], row["reason"]) == ("pruned", trial["reason"])
+
+
+@pytest.mark.parametrize(("age", "speed"), [(0, 5.0), (30, None)])
+def test_the_speed_of_a_silent_learner_is_not_shown_as_the_present_one(age, speed):
+    copy("run-2-native", "run")
+    write_state(Path("run"), RunState("running", "", time.time() - age, "far", 1, "far", present_steps_per_second=5.0))
+    row = rows(DashboardData([Path("run")], {}))["run"]
+    assert (row["state"], row.get("present_steps_per_second"), "paused" in row["reason"]) == ("running", speed, age > 0)
 
 
 def test_events_are_sent_again_only_when_they_have_changed():
