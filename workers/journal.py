@@ -52,7 +52,7 @@ def take_journals(prefix: str, slot: int | None) -> Trace | None:
     calls = []
     for path in Path(prefix).parent.glob(f"{Path(prefix).name}*"):
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            if str(path) == f"{prefix}{slot}":
+            if path == Path(f"{prefix}{slot}"):
                 calls = _lines.decode_lines(path.read_bytes())
         with contextlib.suppress(OSError):
             path.unlink()

@@ -14,7 +14,7 @@ from msgspec import Struct
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.spaces.description import EnvSpaces
-from rollmq.schemas.wire.orders import LogSegment, Task, Whole
+from rollmq.schemas.wire.orders import SLOT_BLOCK, LogSegment, Task, Whole
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.step_messages import Entry, Replay
 
@@ -85,7 +85,8 @@ def _signature(fields: dict[str, Any], key: bytes) -> str:
 
 def _check(crash: Crash) -> None:
     spec, steps = crash.spec, crash.steps
-    if not (1 <= spec.instance_size <= 1 << 20 and 1 <= spec.frame_stack <= 1024 and 0 < spec.step_timeout <= 1e9):
+    has_slots = spec.instance_size >= 1 and crash.slot + spec.instance_size <= spec.slots <= SLOT_BLOCK
+    if not (has_slots and 1 <= spec.frame_stack <= 1024 and 0 < spec.step_timeout <= 1e9):
         raise ValueError("a setting is out of its range")
     if (crash.calls and not spec.stepped) or (steps and spec.stepped):
         raise ValueError("its calls are those of another kind of run")

@@ -138,6 +138,7 @@ class FailureHandler:
         hints += to_repeat
         if streak.verdict == "stop" and self._machine_is_at_fault(worker):
             del self._streaks[slot]
+            notices.append(Event("crash", what + hints, warning=bool(command), command=command))
             env_id = self._membership.learner.env_id
             ours = f"the run's is {env_id}" if env_id else "the run's works elsewhere"
             self._membership.refuse(worker, f"its env, where {ours}, {failure.summary}\n{failure.traceback}".rstrip())

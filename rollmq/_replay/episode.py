@@ -44,6 +44,7 @@ def replay_episode(folder: Path, slot: int, episode: int, options: Options) -> i
         if not isinstance(outcome := env.call(BUILD), EnvFailure):
             session.require_yes(outcome.replayable, spec, options)
             session.check_env(outcome, read_fingerprint(folder), None)
+            camera.deadline.suspend()
             check = _Comparison(slot, episode, camera)
             check.read(recorded, found.files, dict(outcome.spaces.policies))
             # An agent that comes back has a number of its own, within the env's episode.

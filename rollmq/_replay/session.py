@@ -65,14 +65,32 @@ def check_env(now: EnvSpec, fingerprint: Fingerprint | None, spaces: EnvSpaces |
         say(f"A replay begins at a seeded reset, so it lacks what earlier episodes left in {listed(lasting)}.")
 
 
+class Deadline:
+    """A call that hangs ends the process with its stack. Setting the timer starts a thread, so it is done seldom."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._set_at = min(seconds, 1e6), -math.inf
+
+    def renew(self) -> None:
+        if (now := time.monotonic()) - self._set_at >= 1:
+            self._set_at = now
+            faulthandler.dump_traceback_later(self._seconds + 1, exit=True, file=sys.__stderr__ or 2)
+
+    def suspend(self) -> None:
+        """Until the env's next call, for work that is not the env's."""
+        self._set_at = -math.inf
+        faulthandler.cancel_dump_traceback_later()
+
+
 class Camera(Filming):
-    def __init__(self, env: ForegroundEnv, path: str) -> None:
-        self._env, self.path = env, path
+    def __init__(self, env: ForegroundEnv, path: str, deadline: Deadline) -> None:
+        self._env, self.path, self.deadline = env, path, deadline
         self._video: Any = None
         self.frames = 0
 
     def add_frame(self) -> None:
         if self.path:
+            self.deadline.suspend()
             self._video = self._video or import_late("rollmq.workers.envs.video_recorder").Video(
                 self._env.env, self.path
             )
@@ -95,30 +113,18 @@ def opened(
         faulthandler.enable()
     factory = resolve(name, encode_arguments(options.env_args), local=False, wrappers=wrappers)
     env = ForegroundEnv(dataclasses.replace(factory, renders=bool(video)), slot, spec)
+    deadline = Deadline(spec.step_timeout)
     if not options.pdb:
-        env.before_call = _deadline(spec.step_timeout)
+        env.before_call = deadline.renew
     with contextlib.ExitStack() as stack:
-        stack.callback(faulthandler.cancel_dump_traceback_later)
         stack.callback(env.close_env)
-        camera = stack.enter_context(contextlib.closing(Camera(env, video)))
+        camera = stack.enter_context(contextlib.closing(Camera(env, video, deadline)))
+        stack.callback(deadline.suspend)
         try:
             yield env, camera
         except KeyboardInterrupt:
             traceback.print_exc()  # which shows where an env hangs
             raise
-
-
-def _deadline(seconds: float) -> Callable[[], None]:
-    """A call that hangs ends the process with its stack. Setting the timer starts a thread, so it is done seldom."""
-    set_at = -math.inf
-
-    def renew() -> None:
-        nonlocal set_at
-        if (now := time.monotonic()) - set_at >= 1:
-            set_at = now
-            faulthandler.dump_traceback_later(min(seconds, 1e6) + 1, exit=True, file=sys.__stderr__ or 2)
-
-    return renew
 
 
 class _Debugger(pdb.Pdb):

@@ -131,7 +131,8 @@ class ReplayLog:
         self.last_segment = segments[-1]
         self.resets = deque(reset for segment in segments for reset in segment.resets)
         columns = iter(zip(*(segment.actions for segment in segments), strict=True))
-        self._actions = [[_decode_actions(leaf, next(columns)) for leaf in one.action.leaves] for one in layouts]
+        # A journal that ends in its first reset has no columns.
+        self._actions = [[_decode_actions(leaf, next(columns, ())) for leaf in one.action.leaves] for one in layouts]
         self._used = [0] * len(layouts)
 
     def take(self, counts: list[int]) -> list[Arrays] | None:

@@ -7,12 +7,16 @@ import shutil
 import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
 import rollmq
 from rollmq.learner.recovery import crash_folder, crashes
 from rollmq.learner.storage.recorded_logs import FOLDER
+from rollmq.schemas.wire.orders import Reset
+from rollmq.workers.journal import Journal, take_journals
+from support import memory_fleet
 from support.envs import crashing
 from support.memory_fleet import STORM, MemorySampler
 from support.paths import FIXTURES
@@ -164,6 +168,7 @@ def test_the_stored_format_is_still_read(run_cli, kind):
         (",true,[0]", ",false,[0]", "do not begin with a seeded reset"),
         (",true,[0]", ",true,[7]", "out of range"),
         ('"last_step":', '"last_step":0,"was":', "out of order"),
+        ('"slot": 1', f'"slot": {10**30}', "out of its range"),
         ('"instance_size":1', '"instance_size":99999999999', "out of its range"),
         (']]],["', ']]],["AAAA', "do not fit this env's action space"),
     ],
@@ -173,6 +178,19 @@ def test_a_damaged_file_is_refused_by_name(run_cli, old, new, words):
     assert old in text
     Path("damaged.json").write_text(text.replace(old, new, 1))
     assert words in run_cli("replay", "damaged.json", f"{MODULE}:Fragile", status=2).err
+
+
+def test_a_journal_has_the_calls_since_the_seeded_reset_even_if_that_is_the_only_one(run_cli):
+    journal, other, first = Journal("dead-", 1), Journal("dead-", 10), Reset(9, True, (0,), (2,), (None,))
+    for one in (journal, other):
+        one.add_reset(Reset(0, True, (0,), (0,), (None,)), 0)
+        one.add_step(1, (bytes(4),), 0)
+    journal.add_reset(first, 0)
+    trace = take_journals("dead-", 1)
+    assert (trace.step, trace.log.resets, trace.log.actions) == (9, (first,), ()) and not list(Path().iterdir())
+    steps = {"steps": {"last_step": trace.step, "log": trace.log}}
+    Path("a.json").write_bytes(msgspec.json.encode(json.loads((FIXTURES / "crash-1-steps.json").read_text()) | steps))
+    assert "made every call" in run_cli("replay", "a.json", f"{MODULE}:Fragile").err
 
 
 def test_crash_files_are_bounded_and_a_folder_that_cannot_be_written_stops_nothing(monkeypatch):
@@ -245,3 +263,17 @@ def test_an_episode_is_found_across_a_resume_and_what_is_not_there_is_refused(ru
 
 def test_the_stored_replay_logs_are_still_read(run_cli):
     assert "came out as it was" in run_cli("replay", FIXTURES / "recorded-logs-1", "--slot", 1, "--episode", 3).out
+
+
+def test_the_episodes_of_agents_with_policies_of_their_own_are_compared_too(run_cli):
+    mapping = {"left": "a", "right": "b"}
+    rollmq.train(f"{MODULE}:SturdyTurns", iterations=2, record=True, agent_policies=mapping, **SMALL)
+    rows = sum(recorded_episodes(policy)[1, 2] for policy in "ab")
+    assert f"recorded: {rows} rows" in run_cli("replay", "run", "--slot", 1, "--episode", 2).out
+
+
+def test_a_recording_that_was_made_through_lost_workers_has_every_episode(run_cli, monkeypatch):
+    monkeypatch.setattr(memory_fleet, "Faults", lambda: STORM)
+    rollmq.train(f"{MODULE}:Sturdy", iterations=5, record=True, reseed_steps=12, workers=2, **SMALL)
+    for (slot, episode), rows in recorded_episodes().items():
+        assert f"recorded: {rows} rows" in run_cli("replay", "run", "--slot", slot, "--episode", episode).out
