@@ -285,12 +285,13 @@ def keygen(
     add: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Make a key for another worker.")] = None,
     revoke: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Stop admitting a worker's key.")] = None,
     upgrade: Annotated[bool, typer.Option("--upgrade", help="Hold each key of an old set to its name.")] = False,
+    host: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A name for the servers' certificate.")] = None,
 ) -> None:
     """Make the keys that protect a fleet.
 
-    It writes a key file for each role, and Redis's certificate and users.
+    It writes a key file for each role, Redis's certificate and users, and a certificate for --tls-cert.
     """
-    print(*_implementation("keygen").keygen(folder, add or [], revoke or [], upgrade), sep="\n")
+    print(*_implementation("keygen").keygen(folder, add or [], revoke or [], upgrade, host or []), sep="\n")
 
 
 @command()

@@ -36,6 +36,8 @@ from rollmq.workers.inference.request_runner import RequestRunner
 SEND_EVENTS, SEND_SECONDS = 128, 0.1  # what needs no answer is sent when there is this much, or it is this old
 CLOSE_SECONDS = 2.0
 
+_client_numbers = itertools.count(1)
+
 
 @dataclass(eq=False, slots=True)
 class _Episode:
@@ -61,7 +63,7 @@ class Client:
 
     With `inference="client"` the policy is fetched as it changes, and runs here. `timeout` bounds each call, which
     meanwhile connects again as often as need be. `token` defaults to the environment variable ROLLMQ_TOKEN.
-    `name` is what `rollmq status` calls this client, by default its host and process id.
+    `name` is what `rollmq status` calls this client, by default its host, process id and number in the process.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class Client:
             raise UsageError(f'`inference` is "server" or "client", not {inference!r}.')
         if not (isinstance(timeout, int | float) and 0 < timeout <= 1e9):
             raise UsageError(f"`timeout` is a number of seconds above 0, not {timeout!r}.")
-        name = f"{socket.gethostname():.80}/{os.getpid()}" if name is None else name
+        name = f"{socket.gethostname():.70}/{os.getpid()}/{next(_client_numbers)}" if name is None else name
         if not (isinstance(name, str) and len(name) <= client_protocol.MAX_NAME and name.isprintable()):
             raise UsageError(f"`name` is text of at most {client_protocol.MAX_NAME} characters, not {name!r:.60}.")
         self._episodes: OrderedDict[str, _Episode] = OrderedDict()  # the one longest unused first
