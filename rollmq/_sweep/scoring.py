@@ -50,7 +50,7 @@ def _look_up(values: Any, name: str) -> Any:
 
 def at_tenths(curves: Mapping[str, Curve], metric: str, steps: int, iterations: int | None) -> tuple[float | None, ...]:
     """The metric's latest value at each tenth that a run of this length has reached, or None if it had none yet."""
-    lines = curves.get("iteration", [])
+    lines: Any = curves.get("iteration", [])
     curve = [(at, at) for at, _ in lines] if metric == "steps" else curves.get(metric, [])
     found = []
     for tenth in range(1, TENTHS + 1):
