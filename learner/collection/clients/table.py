@@ -154,7 +154,7 @@ class ClientTable:
 
     def status(self) -> dict[str, Any]:
         """Of the clients that were heard last."""
-        shown = []
+        shown: list[dict[str, Any]] = []
         for client in itertools.islice(reversed(self._clients.values()), MAX_SHOWN):
             share = self._shares.get(client) or _Share()
             shown.append(
