@@ -60,7 +60,7 @@ class Crashes:
             return None if failure.kind == "invalid" else crash(step=max(failure.step, 0))
         if isinstance(self._order_tracker, StepTracker):
             calls = _calls(self._order_tracker, failure)
-            return calls and crash(step=max(failure.step, 0), calls=calls)
+            return crash(step=max(failure.step, 0), calls=calls) if calls else None
         if failure.trace:
             return crash(step=failure.trace.step, steps=self._steps(failure.trace))
         if failure.kind == "invalid":

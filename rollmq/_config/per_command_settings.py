@@ -130,7 +130,7 @@ class EvalSettings(EnvSettings):
 
     def for_sampler(self) -> SamplingSettings:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(EnvSettings)}
-        return SamplingSettings(**values | ({"recycle_steps": 0} if self.video else {}))
+        return dataclasses.replace(SamplingSettings(**values), recycle_steps=0 if self.video else self.recycle_steps)
 
 
 @dataclass(frozen=True)

@@ -236,7 +236,7 @@ class InstanceSet(LeasedEnvs):
         actions = tuple(own for view in views for (own,) in encode_actions(view, since))
         resets = tuple(reset for reset in history.resets if reset.step <= step)
         log = instance.own_log.up_to(LogSegment(resets, actions, ()))
-        return log and Trace(instance.order.flush_epoch, step, log)
+        return Trace(instance.order.flush_epoch, step, log) if log else None
 
 
 def _refuse_to_recycle(env_spec: EnvSpec) -> None:
