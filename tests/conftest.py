@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import multiprocessing.resource_tracker
 import os
 import secrets
 import sys
@@ -35,6 +36,13 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     """Slow tests come first and unit tests last, so that pytest's workers end together."""
     items.sort(key=lambda item: (not item.get_closest_marker("slow"), item.path.is_relative_to(ROOT / "tests/unit")))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def resource_tracker():
+    """With `spawn`, it lasts as long as pytest, so no test may be the one that starts it."""
+    if multiprocessing.get_start_method() == "spawn":
+        multiprocessing.resource_tracker.ensure_running()
 
 
 @pytest.fixture(autouse=True, scope="session")
