@@ -114,3 +114,11 @@ def test_the_reference_has_every_setting():
     names |= {word for command in found for option in command.params for word in option.opts if word[:2] == "--"}
     names |= {field.name for name in BUILT_IN_ALGORITHMS for field in dataclasses.fields(find_algorithm(name).settings)}
     assert not [name for name in names if not re.search(f"`{name}[` ]", text)]
+
+
+def test_the_reference_names_the_flags_of_train_that_deploy_lacks():
+    commands = typer.main.get_command(app).commands
+    train, deploy = ({word for option in commands[name].params for word in option.opts} for name in ("train", "deploy"))
+    text = (ROOT / "docs/reference/commands.md").read_text()
+    excepted = re.search(r"`deploy` takes the flags of `train`, except(.*?)\. ", text, re.S)[1]
+    assert set(re.findall(r"`(--[\w-]+)`", excepted)) == {word for word in train - deploy if word[:2] == "--"}
