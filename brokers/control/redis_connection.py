@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -22,6 +23,16 @@ _FAILURES = redis.RedisError, RedisClusterException
 class RedisDown(Error):
     """Redis did not serve this time; the caller may try again."""
 
+    advice = "Start redis-server there"  # for a part that has never reached it
+
+
+class _NoPrimary(RedisDown):
+    advice = "Check that name and the Sentinels' addresses"
+
+
+class _NoHashSlots(RedisDown):
+    advice = "Finish setting the cluster up"
+
 
 class Connection:
     def __init__(self, url: str, timeout: float = 5.0) -> None:
@@ -37,6 +48,13 @@ class Connection:
         except _FAILURES as error:
             self.close()
             raise _translated(error) from None
+        except IndexError as error:
+            # redis-py takes the first of a cluster's primaries without checking that there is one.
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if frame.f_globals["__name__"] != "redis.cluster":
+                raise
+            self.close()
+            raise _NoHashSlots("The cluster's nodes have no hash slots") from None
 
     def close(self) -> None:
         """It can be used again."""
@@ -55,6 +73,8 @@ def _translated(error: BaseException) -> Error:
         return Error(f"Redis refused access: {text}. {advice}")
     if "No master found" in text and "Authentication" in text:
         return Error(f"The Sentinels refused access. Put their password in {SENTINEL_PASSWORD}, if they have one.")
+    if missing := re.match(r"No master found for (.*?)(?: : (.*))?$", text, re.DOTALL):
+        return _NoPrimary(f"No Sentinel names a working primary called {missing[1]}{_sentinel_faults(missing[2])}")
     if isinstance(error, MovedError) or text.startswith("MOVED "):
         return UsageError("That Redis is in cluster mode. Begin its URL with redis+cluster:// or rediss+cluster://.")
     if "Cluster mode is not enabled" in text:
@@ -69,6 +89,22 @@ def _translated(error: BaseException) -> Error:
     if isinstance(error, ReadOnlyError) or "READONLY" in text:
         return RedisDown("Redis is a read-only replica there. Unless it is failing over, name the primary in --redis")
     return RedisDown(text)
+
+
+def _sentinel_faults(listed: str | None) -> str:
+    """redis-py puts the repr of a whole client before each Sentinel's error."""
+    faults = [entry.rpartition(")> - ")[2].rstrip(".") for entry in listed.split(", <redis.")] if listed else []
+    faults = ["a server at one of the addresses is no Sentinel" if "unknown command" in f else f for f in faults]
+    return f" ({'; '.join(dict.fromkeys(faults))})" if faults else ""
+
+
+def _advice(url: str, error: RedisDown) -> str:
+    # A server that speaks TLS hangs up on a client that does not, and one that does not leaves a handshake unanswered.
+    if not url.startswith("rediss") and re.search("reset by peer|closed by server", str(error)):
+        return "If it has TLS, write rediss:// and add --keys"
+    if url.startswith("rediss") and re.search("Timeout connecting|WRONG_VERSION_NUMBER", str(error)):
+        return "See that it is up and that no firewall is in the way. If it runs without TLS, write redis://"
+    return error.advice
 
 
 def reach(url: str, seconds: float, quiet: float = 1.0, private: bool = False) -> None:
@@ -88,10 +124,7 @@ def reach(url: str, seconds: float, quiet: float = 1.0, private: bool = False) -
                         f"Redis at {redact(url)} has a certificate that is not known here. If `rollmq keygen` made it, "
                         f"add --keys; for a Redis of your own, add ?ssl_ca_certs=FILE to the URL. {error}"
                     ) from None
-                # One that speaks TLS hangs up on a client that does not.
-                hung_up = not url.startswith("rediss") and re.search("reset by peer|closed by server", str(error))
-                advice = "If it has TLS, write rediss:// and add --keys" if hung_up else "Start redis-server there"
-                advice = "It is still starting, so the machine may be overloaded" if private else advice
+                advice = "It is still starting, so the machine may be overloaded" if private else _advice(url, error)
                 if waited >= seconds:
                     otherwise = ". Raise --connect-timeout" if private else ", or correct --redis"
                     raise Timeout(f"Cannot reach {name}: {error}. {advice}{otherwise}.") from None

@@ -11,7 +11,7 @@ from typing import Any
 
 from rollmq._imports import import_late
 from rollmq._monitor.curves import scalars
-from rollmq.brokers.security.listeners import cause_of, is_loopback, parse_address
+from rollmq.brokers.security.listeners import cause_of, format_address, is_loopback, parse_address
 from rollmq.schemas.errors import Error, UsageError
 
 log = logging.getLogger("rollmq")
@@ -101,7 +101,7 @@ def prometheus(
         server, _ = client.start_http_server(port, host, registry)
     except OSError as error:
         raise Error(f"Cannot listen on {address}: {cause_of(error)}. Choose another --prometheus.") from None
-    log.info("Prometheus's metrics are at http://%s:%d/metrics", host, server.server_port)
+    log.info("Prometheus's metrics are at http://%s/metrics", format_address(host, server.server_port))
     try:
         yield figures.note
     finally:

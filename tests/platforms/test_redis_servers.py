@@ -15,6 +15,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import rollmq
+from rollmq._monitor.metric_exporters import prometheus
+from rollmq.brokers.control.redis_connection import Connection, RedisDown, reach
 from rollmq.brokers.control.redis_messaging import statuses
 from rollmq.brokers.control.redis_server import binary
 from support.memory_fleet import MemorySampler, fingerprint
@@ -163,6 +165,35 @@ def test_a_cluster_fails_over(servers, url_of):
     sample_through(servers, url, [is_listed, servers.processes[owner].kill])
 
 
+def test_a_cluster_without_slots_is_waited_for(servers):
+    port = servers.start("cluster-enabled yes", "cluster-port {next_port}")
+    url, node = f"redis+cluster://127.0.0.1:{port}", servers.client(port)
+    with pytest.raises(rollmq.Timeout, match=r"no hash slots\. Finish setting the cluster up"):
+        reach(url, 0)
+    node.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+    until(lambda: node.cluster("info")["cluster_state"] == "ok")
+    with contextlib.closing(Connection(url)) as connection:
+        with pytest.raises(IndexError), connection.use() as cluster:
+            cluster.keys()[0]  # our own mistake is no outage
+        node.execute_command("CLUSTER RESET")
+        for _ in ("on the old connection", "on a new one"):
+            with pytest.raises(RedisDown), connection.use() as cluster:
+                cluster.get("key")
+
+
+def test_sentinels_that_name_no_primary_say_why(servers):
+    plain, dead = servers.start(), free_port()
+    sentinel = servers.start(f"sentinel monitor main 127.0.0.1 {plain} 1", sentinel=True)
+    for ports, message in [
+        ([sentinel], r"No Sentinel names a working primary called 'mian'\. Check that name"),
+        ([dead, sentinel], rf"called 'mian' \(.*127\.0\.0\.1:{dead}.*refused\)\. Check that name"),
+        ([plain], r"is no Sentinel\)\. Check that name"),
+    ]:
+        with pytest.raises(rollmq.Timeout, match=message) as refusal:
+            reach(f"redis+sentinel://{','.join(f'127.0.0.1:{port}' for port in ports)}/mian", 0)
+        assert len(str(refusal.value)) < 350
+
+
 def test_a_large_policy_crosses_a_slow_link_once_and_silences_no_worker(servers, caplog):
     relay = servers.enter_context(Relay(servers.start(), bytes_per_second=2e6))
     sample_through(servers, relay.url, [], hidden=(1320, 1320), worker_timeout=2)
@@ -181,9 +212,11 @@ def test_a_redis_that_evicts_the_policy_is_named(servers, caplog):
     assert "Redis keeps losing" in caplog.text
 
 
-def test_ipv6(servers):
+def test_ipv6(servers, caplog):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("this machine has no IPv6")
     sample_through(servers, f"redis://[::1]:{servers.start(host='::1')}", [], broker=("--bind", "[::1]:0"))
+    with caplog.at_level("INFO", "rollmq"), prometheus("[::1]:0", False, "run", dict):
+        assert "at http://[::1]:" in caplog.text

@@ -101,6 +101,11 @@ def test_a_redis_that_will_not_serve_is_named_for_what_it_is(idle_redis, options
         sampler.collect(1)
 
 
+def test_tls_to_a_redis_without_it_is_not_taken_for_a_missing_redis(redis):
+    with pytest.raises(rollmq.Timeout, match="If it runs without TLS, write redis://"):
+        reach(redis.url.replace("redis", "rediss"), 0)
+
+
 @pytest.mark.parametrize(
     "url", ["redis+sentinel://:secret@h:1", "redis+cluster://:secret@h:1/0", "redis+cluster://:secret@h", "redis+x://h"]
 )
