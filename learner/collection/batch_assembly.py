@@ -25,15 +25,16 @@ def assemble(finished: FinishedOrder, policy: int, layouts: PolicyLayouts, after
 
 def _sorted_rows(ranges: Sequence[RowRange], policy: int, whole_episodes: bool) -> tuple[Rows, int]:
     """By slot, agent and time."""
+    # Sorting the ranges spares a second copy, but cuts up the data messages if each has a part of every slot's rows.
+    several = len(ranges) > len({part.slot for part in ranges})
     runs: list[list] = []  # neighbours in a data message are copied together
-    for part in sorted(ranges, key=lambda part: part.slot):
+    for part in ranges if several else sorted(ranges, key=lambda part: part.slot):
         source, start, stop = part.rows[policy], part.starts[policy], part.stops[policy]
         if runs and runs[-1][0] is source and runs[-1][2] == start:
             runs[-1][2] = stop
         else:
             runs.append([source, start, stop])
     rows = concatenate([one if stop - start == len(one) else one.between(start, stop) for one, start, stop in runs])
-    several = len(ranges) > len({part.slot for part in ranges})
     if "agent" in rows.columns:
         rows.columns["agent"] = np.array(rows.columns["agent"].tolist(), np.str_)  # as wide as these names need
         # A worker's trajectory ids are reused in any order, so an agent's episodes need sorting too.

@@ -108,6 +108,7 @@ class OrderTracker:
         self.full_log = ""  # says which replay log was the first to pass its limit
         # For a rewind: the count of external steps before the last order, and the external fragments that it took.
         self._external: tuple[int, list[_Arrival]] = 0, []
+        self._counted: tuple[Snapshot | None, int] = None, 0
         self.snapshot, self.histories = snapshot, dict(snapshot.histories)
 
     @property
@@ -126,7 +127,10 @@ class OrderTracker:
 
     @property
     def steps(self) -> int:
-        return self.snapshot.steps(self._spec)
+        """Counted once for each snapshot, since every status asks and the count visits every slot."""
+        if self._counted[0] is not self.snapshot:
+            self._counted = self.snapshot, self.snapshot.steps(self._spec)
+        return self._counted[1]
 
     def delivered(self, slot: int) -> int:
         return self.histories[slot].position.step

@@ -42,6 +42,9 @@ def _for_a_lease_holder(
         return Waiting("a new worker to start, in place of one that died", True)
     if membership.local_workers_missing:
         return Waiting("this run's own workers to start and import the env", True)
+    has_room = any(one.identity.max_slots is None for one in membership.able_to_lease().values())
+    if has_room and not (failing or membership.expects_more(now)):
+        return Waiting("the slots to be handed to the workers")
     lacking = f"{len(free) * spec.instance_size} of {spec.slots // spec.ranks} slots have none"
     if workers and not membership.expects_more(now) and all(one.identity.max_slots is not None for one in workers):
         lacking += ", and all workers are at their --max-slots"
