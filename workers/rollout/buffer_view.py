@@ -29,11 +29,12 @@ class BufferView:
         # Only agents share a slot.
         grouped = _sorted_by(included, meta["trajectory"]) if buffer.layouts.multi_agent else included
         self.by_trajectory = _sorted_by(grouped, meta["slot"])
-        t, trajectory = buffer.fields(self.by_trajectory, "t", "trajectory")
+        t, trajectory, slot = buffer.fields(self.by_trajectory, "t", "trajectory", "slot")
         needs_action = self._needs_action.take(self.by_trajectory)
         # Marks those of `by_trajectory` that are followed by their outcome, so that the two make a row.
         self.has_outcome = needs_action.copy()
         self.has_outcome[:-1] &= (trajectory[1:] == trajectory[:-1]) & (t[1:] == t[:-1] + 1)
+        self.has_outcome[:-1] &= slot[1:] == slot[:-1]  # the id may have been the next slot's a moment ago
         self.has_outcome[-1:] = False
         self._unfinished = np.zeros(buffer.size, np.bool_)
         self._unfinished[self.by_trajectory[needs_action & ~self.has_outcome]] = True
