@@ -142,7 +142,7 @@ def for_native_engine(mlp: Mlp) -> MlpPolicy:
     scales = _feature_scales(PolicyLayouts(mlp.info.spaces).obs)
     normaliser = np.stack([np.zeros_like(scales), scales, np.full_like(scales, np.inf)])
     units = np.array([[-np.inf], [np.inf], [1], [0]], np.float32).repeat(mlp.widths[-1], 1)
-    return MlpPolicy(mlp.info, mlp.widths, mlp.relu, normaliser.tobytes(), flat.tobytes(), units.tobytes())
+    return MlpPolicy(mlp.info, mlp.widths, mlp.relu, normaliser.tobytes(), flat.view(np.uint8).data, units.tobytes())
 
 
 def as_onnx(mlp: Mlp) -> "onnx.ModelProto":
