@@ -37,6 +37,12 @@ class Own(nn.Linear):
         return out + OPTIONS["shift"]
 
 
+@pytest.fixture(autouse=True)
+def same_weights():
+    """Some weights put a mean of WIDE near zero, where its rounding exceeds any relative tolerance."""
+    torch.manual_seed(0)
+
+
 def built_in():
     policy = rollmq.Policy(BOX, WIDE, hidden=(16,))
     nn.init.normal_(policy.actor.head.weight)
