@@ -121,7 +121,6 @@ def env_of(name):
 
 def learn(name, out, url):
     """Trains until the iteration that the file `last` beside `out` names, once there is one. Prints the summary."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     fleet = {"redis": url, "workers": 0, "worker_timeout": 1.5, "connect_timeout": 120} if url else {"workers": 4}
     settings = {"envs": SLOTS, "horizon": HORIZON, "out": out, "resume": True, "record": True} | RUNS[name][1] | fleet
     last = Path(out).with_name("last")
@@ -246,6 +245,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=RUNS, default=RUNS, metavar="RUN")
     parser.add_argument("--learn", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    # A background job ignores Ctrl-C, and so would a learner that it has just started.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if options.learn:
         return learn(*options.learn)
     struck, runs, targets = collections.Counter(), {}, {}

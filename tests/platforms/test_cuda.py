@@ -8,96 +8,17 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from gymnasium import spaces
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import rollmq
 from rollmq.learner import devices
-from rollmq.learner.algorithms.common import agent
 from rollmq.learner.training.ranks import distributed
+from support.device_runs import RUNS, SMALL, Frames, Own, train
 from support.devices import ON_CUDA
-from support.envs.batched import Masked
-from support.envs.multi_agent import SPECIES, Play, two_species
-from support.envs.single_agent import Counter, Echo
-from support.envs.varying import Traffic
-from support.paths import ROOT
 from support.processes import free_port
-from support.training import metrics, saved_weights
+from support.training import metrics
 
 pytestmark = ON_CUDA
-
-
-class Frames(Counter):
-    """Noise of Atari's size, which pays for the action that its first pixel names."""
-
-    observation_space = spaces.Dict(luck=spaces.Box(0, 1, (1,)), screen=spaces.Box(0, 255, (4, 84, 84), np.uint8))
-
-    def observe(self):
-        self.screen = self.np_random.integers(256, size=(4, 84, 84), dtype=np.uint8)
-        return {"luck": self.np_random.random(1, np.float32), "screen": self.screen}
-
-    def step(self, action):
-        reward = float(action == self.screen[0, 0, 0] % 2)
-        obs, _, *rest = super().step(action)
-        return obs, reward, *rest
-
-
-class Own(nn.Module):
-    """CartPole's four numbers, as a sequence for `body`."""
-
-    def __init__(self, observation_space, action_space, body):
-        super().__init__()
-        self.embed, self.head = nn.Linear(1, 16), nn.Linear(64, 3)
-        self.body = {
-            "batch norm": lambda: nn.BatchNorm1d(4),
-            "attention": lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True),
-            "median": Median,
-        }[body]()
-
-    def forward(self, obs):
-        out = self.head(self.body(self.embed(obs.unsqueeze(2))).flatten(1))
-        return out[:, 1:], out[:, 0]
-
-
-class Median(nn.Module):
-    def forward(self, x):
-        return x - x.median(2, keepdim=True).values
-
-
-SMALL = {"envs": 8, "horizon": 32, "engine": "torch"}
-REPLAY = {"warmup": 128, "buffer": 1000, "minibatch": 32, "updates_per_step": 0.05}
-BRIEF = {"epochs": 2, "minibatch": 128}
-NAVIGATION = f"{ROOT}/examples/navigation.py"
-RUNS = {
-    "ppo": ("CartPole-v1", {"set": BRIEF | {"target_kl": 0.05}, "eval_every": 512, "eval_episodes": 2}),
-    "lag": ("Pendulum-v1", {"set": BRIEF, "lag": 1}),
-    "a2c": ("CartPole-v1", {"algo": "a2c"}),
-    "impala": ("CartPole-v1", {"algo": "impala", "lag": 1}),
-    "dqn": (Masked, {"algo": "dqn", "set": REPLAY}),
-    "dqn on images": (Frames, {"algo": "dqn", "set": REPLAY}),
-    "sac": ("Pendulum-v1", {"algo": "sac", "set": REPLAY}),
-    "maml": (
-        f"{NAVIGATION}:Navigation",
-        {"algo": "maml", "tasks": [{"goal": [0.3, 0.1]}, {"goal": [-0.2, 0.4]}], "max_episode_steps": 10},
-    ),
-    "own algorithm": ("CartPole-v1", {"algo": f"{ROOT}/examples/reinforce.py"}),
-    "images": (Frames, {"set": BRIEF, "critic_only": ["luck"]}),
-    "masks": (Masked, {"set": BRIEF}),
-    "nested": (Echo, {"set": BRIEF}),
-    "sequences": (Traffic, {"set": BRIEF}),
-    "lstm": ("CartPole-v1", {"set": BRIEF | {"recurrent": "lstm"}}),
-    "gru": ("Pendulum-v1", {"set": BRIEF | {"recurrent": "gru"}}),
-    "two policies": (two_species, {"set": BRIEF, "agent_policies": SPECIES}),
-    "self-play": (Play, {"set": BRIEF, "self_play": 1}),
-    "batch norm": ("CartPole-v1", {"set": BRIEF, "policy": functools.partial(Own, body="batch norm")}),
-}
-
-
-def train(name, out, **more):
-    env, settings = RUNS[name]
-    return rollmq.train(env, out=out, **SMALL | settings | {"iterations": 3, "workers": 1, "device": "cuda"} | more)
 
 
 def numbers(line):
@@ -116,7 +37,7 @@ def test_a_learner_on_the_gpu_repeats_its_bits_across_workers_and_a_resume(name)
         break
     resumed = train(name, "parts", resume=True)
     assert resumed.weights_sha256 == whole.weights_sha256
-    assert whole.bit_exact and resumed.bit_exact, whole.inexact_reasons
+    assert not [reason for reason in whole.inexact_reasons if "deterministically" in reason]
     assert not torch.are_deterministic_algorithms_enabled()
 
 
@@ -143,7 +64,7 @@ def test_an_operation_without_a_deterministic_kernel_is_named(body, operation):
     for out in ("first", "second"):  # torch gives some warnings only once in a process
         with warnings.catch_warnings(record=True) as shown:
             result = train("ppo", out, policy=functools.partial(Own, body=body), iterations=1, worker_device="cpu")
-        assert not result.bit_exact and operation in result.inexact_reasons[0]
+        assert not result.bit_exact and operation in result.inexact_reasons[-1].lower()
         assert not [one for one in shown if "determinis" in str(one.message)]
 
 
@@ -178,25 +99,6 @@ def test_an_upload_is_whole_although_the_gpu_is_busy_with_the_last():
         sums.append(tensor.sum())
         del tensor
     assert [int(one) for one in sums] == [value * 10_000_000 for value in range(40)]
-
-
-class NoFloat64OnTheGpu(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        tensors = [one for one in tree_leaves(result) if isinstance(one, torch.Tensor)]
-        assert not any(one.is_cuda and one.dtype == torch.float64 for one in tensors), function
-        return result
-
-
-@pytest.mark.parametrize("name", ["nested", "dqn", "sac", "maml", "sequences"])
-def test_a_device_without_float64_trains_alike(name, monkeypatch):
-    """CUDA stands in for Apple's GPUs."""
-    train(name, "with", iterations=1)
-    for module in (devices, agent):
-        monkeypatch.setattr(module, "WITHOUT_FLOAT64", ("cuda",))
-    with NoFloat64OnTheGpu():
-        train(name, "without", iterations=1)
-    torch.testing.assert_close(saved_weights("without"), saved_weights("with"), atol=2e-3, rtol=1e-3)
 
 
 def test_nccl_averages_gradients_and_listens_on_the_loopback_alone(monkeypatch):

@@ -71,9 +71,9 @@ class ContinuousActions:
             raise UsageError(f"ContinuousActions needs Boxes with finite bounds, not {action_space}.")
         self._layout = action_layout(action_space)
         ranges = [head.ranges for head in self._layout.heads if isinstance(head, GaussianHead)]
-        free, middle, half = (torch.from_numpy(np.concatenate(parts)).to(device) for parts in zip(*ranges, strict=True))
-        self._free = None if free.all() else free.nonzero()[:, 0]
-        self._middle, self._half = middle[free].float(), half[free].float()
+        free, middle, half = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*ranges, strict=True))
+        self._free = None if free.all() else free.nonzero()[:, 0].to(device)
+        self._middle, self._half = middle[free].float().to(device), half[free].float().to(device)
         self.size = len(self._half)
         self._widths = [leaf.size for leaf in self._layout.leaves for _ in ("mean", "log_std")]
 

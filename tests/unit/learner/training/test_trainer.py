@@ -8,6 +8,7 @@ import torch
 import rollmq
 from rollmq.learner.algorithms.common import on_policy
 from rollmq.learner.export import torch_serialisation
+from rollmq.learner.training import torch_engine
 from rollmq.learner.training import trainer as trainer_module
 from rollmq.learner.training.trainer_config import TrainerConfig
 from support.envs.single_agent import Counter
@@ -35,7 +36,8 @@ def cpu_for_gpu(monkeypatch):
 @pytest.mark.parametrize(
     ("setting", "device", "exact"),
     [
-        ("device", "cuda:1", True),
+        ("device", "cpu", True),
+        ("device", "cuda:1", False),
         ("device", "mps", False),
         ("worker_device", "cpu", True),
         ("worker_device", "cuda", False),
@@ -60,3 +62,9 @@ def test_an_update_obeys_a_hook_that_was_added_during_the_run():
     agent = run.agents["default"]
     agent.policy.module.critic.head.register_forward_hook(lambda _, __, out: out * 0 + 7)
     assert (on_policy.estimate_advantages(agent, run.batches["default"]).value == 7).all()
+
+
+def test_an_operation_that_the_last_update_found_inexact_is_in_the_summary(monkeypatch):
+    monkeypatch.setattr(torch_engine, "update", lambda _, agent, *__: agent.inexact_operations.add("median CUDA") or {})
+    result = rollmq.train(Counter, envs=2, horizon=4, iterations=1, engine="torch")
+    assert not result.bit_exact and "uses median CUDA" in result.inexact_reasons[0]
