@@ -23,7 +23,7 @@ from rollmq.schemas.errors import Error, SpaceError, Timeout, UsageError, senten
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.settings import DEFAULT_ADDRESS
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
-from rollmq.schemas.spaces.json_values import plain_leaf, read_action, read_value, write_value
+from rollmq.schemas.spaces.json_values import plain_leaf, read_value, write_value
 from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.spaces.spaces_file import read_spaces
 from rollmq.schemas.wire import client_protocol
@@ -81,7 +81,7 @@ class Client:
             raise UsageError(f"`timeout` is a number of seconds above 0, not {timeout!r}.")
         name = f"{socket.gethostname():.70}/{os.getpid()}/{next(_client_numbers)}" if name is None else name
         if not (isinstance(name, str) and len(name) <= client_protocol.MAX_NAME and name.isprintable()):
-            raise UsageError(f"`name` is text of at most {client_protocol.MAX_NAME} characters, not {name!r:.60}.")
+            raise UsageError(f"`name` is at most {client_protocol.MAX_NAME} printable characters, not {name!r:.60}.")
         self._episodes: OrderedDict[str, _Episode] = OrderedDict()  # the one longest unused first
         self._lock, self._ids, self._rng = threading.RLock(), itertools.count(), np.random.default_rng()
         self._local, self._closed, self._paused_seconds = inference == "client", False, 0.0
@@ -181,7 +181,7 @@ class Client:
         event, layout = self._act(episode, agent, policy, leaves, mask), self._layouts[policy].action
         event.logp = None if logp is None else _number(logp, "logp")
         with _as_usage_error(agent):
-            self._policies.runners[policy][0].check_logged(chosen := read_action(layout, action), mask, event.logp)
+            self._policies.runners[policy][0].check_logged(chosen := read_value(layout, action), mask, event.logp)
         event.action = write_value(layout, chosen, packed=True)
         self._send_if_due()
         self._requests.post([event], awaited=False)

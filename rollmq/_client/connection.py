@@ -17,6 +17,7 @@ from rollmq.schemas.wire.client_protocol import HEADER, MAX_FRAME, Hello
 RETRY_SECONDS = 0.1
 TIMEOUT_SLACK = 0.02  # setting a socket's timeout is a system call, so one that is this near is left as it is
 
+_WRONG_HOST = (62, 64)  # OpenSSL's codes for a host name and an IP address that a certificate does not list
 _ANY_ANSWER = msgspec.json.Decoder(dict)
 
 
@@ -64,6 +65,11 @@ class GatewayConnection:
         try:
             return context.wrap_socket(link, server_hostname=self._target.host)
         except ssl.SSLCertVerificationError as error:
+            if error.verify_code in _WRONG_HOST:
+                raise Error(
+                    f"The certificate at {self.address} is for another host than {self._target.host!r}. Use a name "
+                    "that it lists, or add its #FINGERPRINT from the run's log to the address."
+                ) from None
             raise Error(
                 f"The certificate at {self.address} is not trusted: {error.verify_message}. Add its #FINGERPRINT "
                 "from the run's log to the address, or name its authority's certificate in SSL_CERT_FILE."

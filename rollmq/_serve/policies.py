@@ -16,7 +16,7 @@ from rollmq.schemas.errors import Error, SpaceError, UsageError, suggest
 from rollmq.schemas.rows import PolicyLayouts
 from rollmq.schemas.run_file_names import policy_file
 from rollmq.schemas.spaces.description import DEFAULT_POLICY
-from rollmq.schemas.spaces.json_values import json_annotation, read_action, stack_advice, write_value
+from rollmq.schemas.spaces.json_values import json_annotation, read_value, stack_advice, write_value
 from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.spaces.leaves import TextLeaf
 from rollmq.schemas.spaces.spaces_file import write_space
@@ -123,7 +123,7 @@ class Served:
         except msgspec.ValidationError as error:
             advice = stack_advice(self.runner.layouts.obs, obs)
             raise SpaceError(f"obs does not fit its space: {str(error).replace('`$', '`obs')}{advice}") from None
-        leaves = read_action(self.runner.layouts.obs, obs)  # as with actions, only a Box may leave its bounds
+        leaves = read_value(self.runner.layouts.obs, obs)
         width = self.runner.state_width
         with np.errstate(over="ignore"):
             memory = np.zeros(width, np.float32) if state is None else np.array(state, np.float32)

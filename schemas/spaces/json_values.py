@@ -27,7 +27,10 @@ def plain_leaf(layout: Layout) -> Leaf | None:
 
 
 def read_value(layout: Layout, value: Any, *batch_shape: int) -> Arrays:
-    """From JSON or from Python. The arrays are finite, and may share the value's memory."""
+    """From JSON or from Python. The arrays are finite, and may share the value's memory.
+
+    Only a Box may lie outside its bounds, as a sampled action does.
+    """
     try:
         if leaf := plain_leaf(layout):
             return [_read_leaf(leaf, value, batch_shape)]
@@ -48,15 +51,6 @@ def stack_advice(layout: Layout, value: Any, *batch_shape: int) -> str:
                     "a new first axis, oldest first"
                 )
     return ""
-
-
-def read_action(layout: Layout, value: Any, *batch_shape: int) -> Arrays:
-    """A Box action may lie outside its bounds, as a sample does."""
-    arrays = read_value(layout, value, *batch_shape)
-    for leaf, array in zip(layout.leaves, arrays, strict=True):
-        if leaf.forbids(array):
-            raise SpaceError(f"{leaf.name} is {array.tolist()!r:.80}, which is outside its space")
-    return arrays
 
 
 def write_value(layout: Layout, arrays: Arrays, packed: bool = False) -> Any:
@@ -120,7 +114,7 @@ def _read(layout: Layout, value: Any, batch_shape: tuple[int, ...] = ()) -> Arra
             arrays.append(_read_leaf(part, _part(part, value), batch_shape))
         else:
             padded = part.flatten(_part(part, value), *batch_shape, read=functools.partial(_read, part.item))
-            arrays += map(_finite, part.leaves, padded)
+            arrays += map(_usable, part.leaves, padded)
     return arrays
 
 
@@ -132,11 +126,13 @@ def _read_leaf(leaf: Leaf, part: Any, batch_shape: tuple[int, ...]) -> np.ndarra
         except ValueError:
             wanted = f"{leaf.dtype} values of shape {(*batch_shape, *leaf.shape)}"
             raise SpaceError(f"{leaf.name} is the text {part!r:.40}, which is not base64 of {wanted}") from None
-        return _finite(leaf, array)
-    return _finite(leaf, leaf.cast(part, *batch_shape))
+        return _usable(leaf, array)
+    return _usable(leaf, leaf.cast(part, *batch_shape))
 
 
-def _finite(leaf: Leaf, array: np.ndarray) -> np.ndarray:
+def _usable(leaf: Leaf, array: np.ndarray) -> np.ndarray:
+    if not leaf.continuous and leaf.forbids(array):
+        raise SpaceError(f"{leaf.name} is {array.tolist()!r:.80}, which is outside its space")
     if array.ndim == 1 and len(array) <= 32 and math.isfinite(sum(array.tolist())):  # quicker than NumPy's calls
         return array
     if array.dtype.kind == "f" and not np.isfinite(array).all():

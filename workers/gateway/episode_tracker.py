@@ -17,7 +17,7 @@ from rollmq.schemas.errors import Error, UsageError
 from rollmq.schemas.policy_file import Network
 from rollmq.schemas.rows import policy_layouts
 from rollmq.schemas.spaces.description import EnvSpaces
-from rollmq.schemas.spaces.json_values import read_action, read_value, write_values
+from rollmq.schemas.spaces.json_values import read_value, write_values
 from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.wire.client_protocol import Act, End, Event, Result, Reward, Start
 from rollmq.schemas.wire.orders import Order
@@ -217,7 +217,7 @@ class EpisodeTracker:
             transition = self._open(episode, event.agent, agent_state, obs, mask, events)
             all_pending.append(PendingAction(episode, agent_state, transition, result))
             return
-        action = read_action(runner.layouts.action, event.action)
+        action = read_value(runner.layouts.action, event.action)
         runner.check_logged(action, mask, event.logp)
         state = None if event.state is None else np.array(event.state, np.float32)
         if state is not None and len(state) != runner.state_width:

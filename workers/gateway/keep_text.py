@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from rollmq.schemas.errors import ProtocolError
-from rollmq.schemas.spaces.json_values import read_action
+from rollmq.schemas.spaces.json_values import read_value
 from rollmq.schemas.spaces.layout import Arrays, Layout
 from rollmq.schemas.wire.client_protocol import Number, Whole
 
@@ -37,7 +37,7 @@ class Acted(Struct, array_like=True, tag=2, gc=False):
             raise ProtocolError("its `keep` does not fit the action space") from None
         if not np.isfinite(state).all():
             raise ProtocolError("its `keep` holds NaN or infinity")
-        return read_action(layout, layout.nest(leaves)), state if len(state) else None
+        return read_value(layout, layout.nest(leaves)), state if len(state) else None
 
 
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Began | Acted).decode

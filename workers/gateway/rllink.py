@@ -14,7 +14,7 @@ import numpy as np
 
 from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.schemas.policy_file import Network
-from rollmq.schemas.spaces.json_values import read_action, read_value
+from rollmq.schemas.spaces.json_values import read_value
 from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.spaces.leaves import Leaf
 from rollmq.schemas.wire.client_protocol import Chunk, Start, frame_limit
@@ -81,7 +81,7 @@ class RllinkSession:
             return None
         layouts = self._tracker.layouts[0]
         (obs,) = read_value(layouts.obs, chunk.obs, count + 1)
-        actions = read_action(layouts.action, chunk.actions, count)
+        actions = read_value(layouts.action, chunk.actions, count)
         return CheckedChunk(chunk, obs, actions, self._logps(chunk, actions), self._version)
 
     def enter(self, steps: CheckedChunk) -> Iterator[None]:

@@ -188,3 +188,11 @@ def test_a_clients_slips_are_named():
             client.log_action(episode, [0, 0], 2, agent="a", mask=[1, 0, 1], logp=0)
         with pytest.raises(rollmq.Error, match="is closed"):
             client.start_episode()
+
+
+def test_a_loaded_policy_refuses_a_label_outside_its_space_as_a_gateway_does():
+    policy = rollmq.load(save_policy(Path("run"), gymnasium.spaces.Discrete(3), gymnasium.spaces.Discrete(2)))
+    assert policy.act([0, 2]).shape == (2,)
+    for obs in (3, [0, -1]):
+        with pytest.raises(rollmq.Error, match=r"obs.*outside its space"):
+            policy.act(obs)

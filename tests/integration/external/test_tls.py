@@ -37,10 +37,13 @@ def test_a_client_trusts_a_gateway_by_its_fingerprint_or_by_an_authority(keys, m
             (f"{unpinned}#abc", {}, "64 hexadecimal digits"),
             (unpinned.removeprefix("tls://"), {}, "speaks only TLS"),
             (sampler.address, {"token": "guess"}, "token is wrong"),
+            (sampler.address, {"name": "two\nlines"}, "printable"),
         ]:
             with pytest.raises(rollmq.Error, match=message):
                 rollmq.Client(address, **options)
         monkeypatch.setenv("SSL_CERT_FILE", str(keys / "server.crt"))
+        with pytest.raises(rollmq.Error, match=r"for another host than '127\.1'\. .*#FINGERPRINT"):
+            rollmq.Client(unpinned.replace("127.0.0.1", "127.1"))  # the same address, by a name that it does not list
         for count, address in enumerate((sampler.address, unpinned)):
             with rollmq.Client(address) as client:
                 client.get_action(episode := client.start_episode(), [count] * 50_000)

@@ -131,3 +131,23 @@ def test_evaluation_takes_no_turn_of_the_tasks_from_training():
     tracker = new_tracker(tasks=({"goal": 0}, {"goal": 1}))
     results = enter(tracker, *(Start(str(number), training=bool(number % 2)) for number in range(6)))
     assert [result.task["goal"] for result in results] == [0, 0, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("space", "inside", "outside"),
+    [
+        ({"type": "discrete", "n": 3, "start": 1}, 3, 0),
+        ({"type": "multi_discrete", "nvec": [2, 5]}, [1, 4], [4, 1]),
+        ({"type": "multi_binary", "n": 2}, [0, 1], "AAI="),
+        ({"type": "dict", "spaces": {"room": {"type": "discrete", "n": 3}}}, {"room": 2}, {"room": 3}),
+        ({"type": "sequence", "space": {"type": "discrete", "n": 3, "start": 1}, "max_items": 4}, [1], [1, 4]),
+    ],
+)
+def test_an_observed_label_outside_its_space_is_refused(space, inside, outside):
+    tracker = new_tracker(spaces={"observation": space, "action": {"type": "discrete", "n": 2}})
+    enter(tracker, Start("e"), Act("e", inside))
+    for event in (Act("e", outside), Act("e", outside, action=0), End("e", obs=outside)):
+        with pytest.raises(Error, match=r"obs.*outside its space"):
+            enter(tracker, event)
+    enter(tracker, End("e", obs=inside))
+    assert len(taken(tracker)) == 1
