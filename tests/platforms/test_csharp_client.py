@@ -102,7 +102,8 @@ def test_a_refused_call_changes_nothing(play):
     with external() as sampler, collecting(sampler, 1) as batches:
         lines = printed(play("refusals", sampler.address))
     of_obs = ["shape", "over the limit", "obs must be finite", "holds a Vector3", "itself", "surrogate", "null"]
-    others = ["is not a string", "reward must be a finite", "log: The gateway refused", "episode is over", "True"]
+    logged = ["Rewards for that step go to the agent's action before it.", "Its last steps are dropped"]
+    others = ["is not a string", "reward must be a finite", *logged, "episode is over", "True"]
     check_lines(lines, of_obs + others)
     assert batches[0]["obs"].tolist() == [[5, 5]] and batches[0]["reward"].tolist() == [0]
 

@@ -120,7 +120,14 @@ namespace Rollmq
             if (over) throw new UsageException("This episode is over. Start another.");
             var head = new (string, object?)[] { ("do", kind), ("episode", id), ("agent", agent) };
             string json = JsonWriter.WriteObject(head.Concat(fields).ToArray());
-            return new Posted(id, json) { Agent = agent, NeedsLastAction = kind != "reward" };
+            string ifRefused = kind switch
+            {
+                "act" => " Rewards for that step go to the agent's action before it.",
+                "end" when agent == null => " Its last steps are dropped when it expires.",
+                "end" => " The agent has not ended.",
+                _ => "",
+            };
+            return new Posted(id, json) { Agent = agent, NeedsLastAction = kind != "reward", IfRefused = ifRefused };
         }
     }
 }

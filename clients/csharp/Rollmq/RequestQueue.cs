@@ -12,6 +12,7 @@ namespace Rollmq.Internal
         public readonly string Json, Episode;
         public string? Agent; // null for the whole episode
         public bool AsksForAction, NeedsLastAction;
+        public string IfRefused = ""; // what follows from that, since the caller has gone on meanwhile
         public TaskCompletionSource<Value>? Answer; // if the caller waits for it
 
         public Posted(string episode, string json) => (Episode, Json) = (episode, json);
@@ -113,7 +114,7 @@ namespace Rollmq.Internal
         {
             if (one.Answer != null)
                 one.Answer.TrySetException(new UsageException($"The gateway refused the call: {reason}."));
-            else Warnings.Add($"The gateway refused an event of episode {one.Episode}: {reason}.");
+            else Warnings.Add($"The gateway refused an event of episode {one.Episode}: {reason}.{one.IfRefused}");
         }
 
         // The messages for a gateway that does not know this client. Only `Accept` changes what they hold.

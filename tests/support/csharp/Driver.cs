@@ -117,6 +117,7 @@ public static class Driver
         await Try(async () => (await episode.GetActionAsync(new[] { 5, 5 })).AsString());
         await Try(() => Task.Run(() => episode.AddReward(double.PositiveInfinity)));
         episode.LogAction(new[] { 6, 6 }, 17);
+        client.StartEpisode().End(new[] { 7 });
         await client.FlushAsync();
         episode.End();
         await Try(() => episode.GetActionAsync(new[] { 0, 0 }));
