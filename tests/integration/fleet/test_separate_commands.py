@@ -109,7 +109,7 @@ def test_bad_peers_get_one_message_each_and_the_run_goes_on(cli, redis, caplog):
             for frames in [[b"junk"]] * 50 + [[b"{}", bytes(65 << 20)], [b'{"protocol": 9}']]:
                 push.send_multipart(frames)
             until(lambda: "protocol version 9" in caplog.text)
-        assert caplog.text.count("malformed message") == caplog.text.count("oversized data message") == 1
+        assert caplog.text.count("JSON is malformed") == caplog.text.count("missing required field") == 1
         assert fingerprint(sampler.collect(8)) == fingerprint(calm.collect(8))
 
 

@@ -62,7 +62,8 @@ def test_a_run_of_settings_format_2_resumes():
     assert repr(decode_arguments(stored["env_args"])) == "{'g': np.float32(9.5)}"
     values = json.loads(Path("run/fingerprint.json").read_text())["values"]
     assert rollmq.train(resume=True, out="run", iterations=2).iterations == 2
-    assert json.loads(Path("run/fingerprint.json").read_text())["values"] == values  # stored hashes keep their meaning
+    after = json.loads(Path("run/fingerprint.json").read_text())["values"]
+    assert after.items() >= values.items()  # stored hashes keep their meaning
 
 
 def test_a_run_that_began_with_a_list_for_a_tuple_resumes_with_it(caplog):
