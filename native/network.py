@@ -49,5 +49,5 @@ def _misfit(policy: MlpPolicy, layouts: PolicyLayouts) -> str:
         return "the number or the widths of its layers are out of range"
     if (widths[0], widths[-1]) != ends or policy.info.state:
         return "its layers do not fit its spaces"
-    sizes = len(policy.normaliser), len(policy.weights), len(policy.units)
+    sizes = len(policy.normaliser), policy.weights.nbytes, len(policy.units)  # msgspec 0.19's views have a wrong `len`
     return "" if sizes == (24 * ends[0], 4 * mlp_size(widths), 16 * ends[1]) else "its arrays do not fit its layers"

@@ -62,7 +62,7 @@ def encode_mlp(policy: MlpPolicy) -> bytes:
     encode, weights = msgspec.msgpack.encode, policy.weights
     after = encode("units") + encode(policy.units)
     before = encode(msgspec.structs.replace(policy, weights=b"")).removesuffix(encode(b"") + after)
-    return b"".join((MLP_PREFIX, before, _BIN_32, len(weights).to_bytes(4), weights, after))
+    return b"".join((MLP_PREFIX, before, _BIN_32, weights.nbytes.to_bytes(4), weights, after))
 
 
 def decode_mlp(graph: bytes) -> MlpPolicy:

@@ -87,6 +87,7 @@ def taskkill(windows, pid):
     windows.run(*WINE, "taskkill", "/F", "/PID", pid)
 
 
+@pytest.mark.slow
 def test_pip_builds_it_without_a_compiler(windows):
     log = windows.run(
         *WINE, windows.python, "-m", "pip", "wheel", "-v", *OFFLINE, windows_path(windows.folder / "clone")
@@ -112,7 +113,7 @@ def test_the_kernels_have_the_bits_that_they_have_on_linux(windows):
     assert "portable" in hashes and set(hashes.values()) == {"9fce4dd766cc139c"}  # as in test_kernel_builds.py
 
 
-@pytest.mark.parametrize("concurrency", ["none", "processes"])
+@pytest.mark.parametrize("concurrency", ["none", pytest.param("processes", marks=pytest.mark.slow)])
 def test_a_worker_that_is_killed_crashes_and_hangs_changes_no_byte_of_a_linux_run(
     windows, locked, keys, start, concurrency, caplog
 ):
@@ -158,6 +159,7 @@ def test_a_worker_leaves_nothing_behind(windows, start, redis, how):
         check_nothing_is_left(windows)
 
 
+@pytest.mark.slow
 def test_train_is_stopped_and_resumed_to_the_weights_of_linux(windows, start, redis):
     assert "docker run" in start("train", "CartPole-v1").wait(1).err
     flags = "--redis", redis, "--out", "rün", "--workers", 1
@@ -183,6 +185,7 @@ def test_check(windows, start):
     check_nothing_is_left(windows)
 
 
+@pytest.mark.slow
 def test_check_of_an_fmu(windows, start):
     example, names = ROOT / "examples/fmu", [name for name in dir(FMU2Slave) if name.startswith("fmi2")]
     Path("stubs.c").write_text("".join(f"int {name}(void) {{ return 3; }}\n" for name in names))
@@ -195,6 +198,7 @@ def test_check_of_an_fmu(windows, start):
     check_nothing_is_left(windows)
 
 
+@pytest.mark.slow
 def test_load_and_serve_choose_the_actions_of_linux(windows, start):
     folder, rows = FIXTURES / "run-1", [[0, 0, angle, angle] for angle in (-0.2, -0.1, 0.1, 0.2)]
     actions = [int(rollmq.load(folder).act(row)) for row in rows]
@@ -223,6 +227,7 @@ def test_a_vector_env(windows, redis):
     assert "rewards: [1.0, 1.0]" in windows.run(*WINE, windows.python, "-c", VECTOR_ENV, redis)
 
 
+@pytest.mark.slow
 def test_what_does_not_run_there_is_refused(start):
     for command in (
         start("sweep", "CartPole-v1", "--out", "sweep"),
@@ -232,6 +237,7 @@ def test_what_does_not_run_there_is_refused(start):
         assert "does not run on Windows" in command.wait(2).err
 
 
+@pytest.mark.slow
 def test_both_clients_feed_a_run_through_a_gateway_that_is_killed(windows, start, redis):
     Path("include").mkdir()
     Path("include/nlohmann").symlink_to("/usr/include/nlohmann")

@@ -30,6 +30,14 @@ class MockTensor(torch.Tensor):
     def __torch_dispatch__(cls, function, kinds, args=(), kwargs=None):
         return dispatch(function, args, kwargs or {})
 
+    @property
+    def data(self):
+        return self.detach()
+
+    @data.setter
+    def data(self, value):
+        self.inner = value.inner
+
     def __deepcopy__(self, memo):
         copy = MockTensor(self.inner.clone())
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
