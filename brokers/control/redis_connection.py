@@ -23,6 +23,8 @@ _FAILURES = redis.RedisError, RedisClusterException
 class RedisDown(Error):
     """Redis did not serve this time; the caller may try again."""
 
+    is_refusal = False  # it answered, and said why not
+
     advice = "Start redis-server there"  # for a part that has never reached it
 
 
@@ -64,6 +66,11 @@ class Connection:
                 old.close()
 
 
+def _refusal(text: str) -> RedisDown:
+    (error := RedisDown(text)).is_refusal = True
+    return error
+
+
 def _translated(error: BaseException) -> Error:
     if isinstance(error, RedisClusterException) and error.__cause__:
         error = error.__cause__
@@ -85,9 +92,9 @@ def _translated(error: BaseException) -> Error:
             "If the address is a Sentinel's, write redis+sentinel://HOST:PORT/NAME."
         )
     if "maxmemory" in text:
-        return RedisDown("Redis is out of memory, and refuses to write. Free some, or raise its maxmemory")
+        return _refusal("Redis is out of memory, and refuses to write. Free some, or raise its maxmemory")
     if isinstance(error, ReadOnlyError) or "READONLY" in text:
-        return RedisDown("Redis is a read-only replica there. Unless it is failing over, name the primary in --redis")
+        return _refusal("Redis is a read-only replica there. Unless it is failing over, name the primary in --redis")
     return RedisDown(text)
 
 

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 import msgspec
 from redis.exceptions import NoPermissionError
 
-from rollmq.brokers.control.redis_connection import Connection
+from rollmq.brokers.control.redis_connection import Connection, RedisDown
 from rollmq.brokers.control.redis_keys import ALL_STATUS, Keys, run_of
 from rollmq.brokers.control.redis_policies import StoredPolicies, Write, read_policy
 from rollmq.brokers.security.senders import SHARED, user_of
@@ -99,8 +99,19 @@ class LearnerControl:
         self._connection, self._keys, self._incarnation = Connection(url), Keys(run), incarnation
         self.policies = StoredPolicies(self._keys)
 
-    def claim(self) -> None:
-        """Takes the run's name. A holder that renews its lock is alive; a dead one's lock runs out."""
+    def claim(self, seconds: float = 0.0) -> None:
+        """Takes the run's name. For so many seconds it tries again while Redis does not serve, as on a lossy link."""
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                return self._claim()
+            except RedisDown as error:
+                if time.monotonic() >= deadline or error.is_refusal:
+                    raise
+            time.sleep(0.2)
+
+    def _claim(self) -> None:
+        """A holder that renews its lock is alive; a dead one's lock runs out."""
         lock, left = self._keys.key("learner"), LOCK_MS + 1
         with self._connection.use() as redis:
             while not redis.set(lock, self._incarnation, nx=True, px=LOCK_MS):

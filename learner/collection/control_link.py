@@ -62,7 +62,7 @@ class ControlLink:
         self._control = LearnerControl(endpoint.login, endpoint.run, coordinator.incarnation)
         self.outage = ""  # what is wrong with Redis, while it does not answer
         self._evicts, self._earlier_losses, self._counted_since = False, 0, 0.0
-        self._control.claim()
+        self._control.claim(coordinator.settings.connect_timeout)
 
     def exchange(
         self,

@@ -57,7 +57,7 @@ class SharedFleet:
         self._closing = threading.Event()
 
         self._control = SweepControl(url, settings.run, secrets.token_hex(8))
-        self._control.claim()
+        self._control.claim(settings.connect_timeout)
         self._thread = threading.Thread(target=self._run, name="rollmq-fleet", daemon=True)
         self._thread.start()
 

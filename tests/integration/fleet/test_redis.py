@@ -136,3 +136,13 @@ def test_a_private_redis_that_is_slow_to_start_is_not_taken_for_a_missing_one(mo
     monkeypatch.setattr(redis_server, "_first_usable", lambda: (str(Path("slow").absolute()), (7, 0)))
     with pytest.raises(rollmq.Timeout, match=r"this run's own Redis.*still starting.*Raise --connect-timeout\.$"):
         rollmq.Sampler("CartPole-v1", workers=1, connect_timeout=0.2)
+
+
+def test_a_learner_starts_although_redis_fails_to_answer_just_after_it_was_reached(redis, monkeypatch):
+    def set_lock(*arguments, real=redis_py.Redis.set, **options):
+        monkeypatch.setattr(redis_py.Redis, "set", real)
+        raise redis_py.TimeoutError("Timeout connecting to server")
+
+    monkeypatch.setattr(redis_py.Redis, "set", set_lock)
+    with rollmq.Sampler("CartPole-v1", redis=redis.url, envs=1, workers=1) as sampler:
+        assert len(sampler.collect(2)) == 2 and redis_py.Redis.set is not set_lock

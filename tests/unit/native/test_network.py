@@ -72,7 +72,7 @@ def test_a_damaged_policy_is_refused():
     sampler, rng = MemorySampler("Pendulum-v1"), np.random.default_rng(0)
     graph = published(sampler, rollmq.Policy(sampler.observation_space, sampler.action_space, hidden=[2]))
     changes = [{"widths": widths} for widths in ((), (3, 2), (3, 0, 2), (3, 1 << 40, 2), (4, 2, 2), (3, 2, 1))]
-    changes += [{name: bytes(8)} for name in ("normaliser", "weights", "units")]
+    changes += [{name: memoryview(bytes(8))} for name in ("normaliser", "weights", "units")]
     for damaged in (graph[:-1], *(encode_mlp(msgspec.structs.replace(decode_mlp(graph), **one)) for one in changes)):
         with pytest.raises(rollmq.Error, match="the policy is damaged"):
             load_network(damaged)
