@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import rollmq
+from rollmq.workers.supervision import fork_start
 from rollmq.workers.supervision.fork_start import MIN_WORKERS, Fork
 from rollmq.workers.supervision.supervisor import Supervisor
 from support.memory_fleet import MemorySampler, fingerprint
@@ -68,7 +69,8 @@ def test_each_fork_is_a_child_with_its_own_generator_and_its_own_descendants(wri
 
 
 def test_forks_that_cannot_be_adopted_give_way_to_spawned_workers(monkeypatch):
-    """The tests' stand-in for `python` runs its program as another process's child."""
+    """As where the system lets no process take in orphans."""
+    monkeypatch.setattr(fork_start, "_adopt_children", lambda starter: (starter.kill(), starter.wait()))
     kinds = kinds_of_process(monkeypatch)
     with rollmq.Sampler("CartPole-v1", envs=MIN_WORKERS, workers=MIN_WORKERS) as sampler:
         assert len(sampler.collect(40)) == 40
