@@ -98,6 +98,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
             "--drop-obs": self.drop_obs,
             "--critic-only": self.critic_only,
             "--episode-key": self.episode_keys,
+            "--recycle-steps": self.recycle_steps,
         }
         return [flag for flag, value in used.items() if value]
 

@@ -36,6 +36,17 @@ def test_a_bad_worker_is_told_so_and_the_run_goes_on(stranger, message):
         raise sampler.fleet.exits[0]
 
 
+@pytest.mark.parametrize(
+    ("settings", "flag"), [({}, None), ({"frame_stack": 2}, "--frame-stack"), ({"recycle_steps": 9}, "--recycle-steps")]
+)
+def test_a_worker_of_the_first_release_is_refused_if_it_would_ignore_a_setting(settings, flag):
+    sampler = MemorySampler(Counter, envs=2, **settings)
+    sampler.fleet.join(spec_revision=0)
+    settle(sampler, 30)
+    refusals = [str(error).partition("too old to know ")[2] for error in sampler.fleet.exits]
+    assert refusals == ([f"{flag}. Upgrade it"] if flag else [])
+
+
 def test_a_worker_that_sends_malformed_rows_is_refused(monkeypatch):
     sampler, encode = MemorySampler(Counter, envs=4, workers=2), data_messages.encode
 
