@@ -1,7 +1,7 @@
 """What the worker's protocol drives: the rollout loop, or in a gateway the episodes of external simulators."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.policy_file import Network
@@ -31,6 +31,8 @@ class Leases(Protocol):
 
     def drop(self, slots: list[int]) -> None: ...
 
+    def restore_progress(self) -> dict[str, Any]: ...
+
 
 class FragmentSource(Protocol):
     order: Order | None  # the last that it began
@@ -52,6 +54,8 @@ class FragmentSource(Protocol):
     def owes(self, order: Order) -> bool: ...
 
     def begin(self, order: Order, networks: Mapping[str, Network], earlier: Sequence[Order] = ()) -> None: ...
+
+    def release_networks(self) -> None: ...
 
     def abandon(self) -> None: ...
 

@@ -18,9 +18,7 @@ from rollmq.schemas.wire.orders import Order, Task
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.stored_tasks import decode_tasks
 from rollmq.workers.fragment_source import FragmentSource, Leases
-from rollmq.workers.leased_envs import LeasedEnvs
 from rollmq.workers.outbox import Outbox
-from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.stepping.server import StepServer
 
 Fetch = Callable[[str], Network | None]  # by a graph's name; None if it cannot be had now
@@ -120,7 +118,7 @@ class Session(ABC):
             fingerprint=None if learner_knows_code else leases.fingerprint,
             memory=self.memory,
             **self._progress(),
-            **(leases.restore_progress() if isinstance(leases, LeasedEnvs) else {}),
+            **leases.restore_progress(),
         )
 
     @abstractmethod
@@ -226,7 +224,7 @@ class OrderSession(Session):
 
     def _load_networks(self, order: Order) -> bool:
         missing = order.graphs - self._networks.keys()
-        if missing and isinstance(self.source, Rollout) and not self.source.working:
+        if missing and not self.source.working:
             self.source.release_networks()  # so that a large policy's old weights are gone when its new ones come
             self._networks = {name: network for name, network in self._networks.items() if name in order.graphs}
         for name in missing:

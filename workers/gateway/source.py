@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollmq.brokers.security.tls import server_context
 from rollmq.brokers.system import inherited_socket
@@ -48,6 +48,9 @@ class SlotBlockLease:
     def drop(self, slots: list[int]) -> None:
         if self.current and self.current.slot in slots:
             self.current = None
+
+    def restore_progress(self) -> dict[str, Any]:
+        return {}
 
 
 class GatewaySource:
@@ -93,6 +96,9 @@ class GatewaySource:
 
     def owes(self, order: Order) -> bool:
         return bool(order.stream and self.leases.current and self.leases.spaces)
+
+    def release_networks(self) -> None:
+        """Its clients may ask for an action at any moment, so it keeps them."""
 
     def abandon(self) -> None:
         """External simulators cannot go back, so their episodes go on."""
