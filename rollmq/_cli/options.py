@@ -12,11 +12,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from rollmq._config.per_command_settings import EXTERNAL_SETTINGS
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.settings import flag
 
-EXTERNAL_SETTINGS: tuple[str, ...] = ("external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout")
-EXTERNAL_SETTINGS += ("pace_clients", "client_wait", "tls_cert", "tls_key")
 # The headings of a long help page. Settings that are under none of these come first.
 _SECTIONS = {
     "Sweep": ("space", "trials", "parallel", "seeds", "metric", "direction", "prune"),

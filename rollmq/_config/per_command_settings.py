@@ -86,8 +86,9 @@ class DeploySettings(TrainSettings):
     learner_image: str = setting("rollmq-learner", "The image of the learner.", "NAME")
 
 
-NOT_SWEPT: tuple[str, ...] = ("ranks", "external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout")
-NOT_SWEPT += ("pace_clients", "client_wait", "tls_cert", "tls_key")
+EXTERNAL_SETTINGS: tuple[str, ...] = ("external", "spaces_from", "batch_steps", "listen", "rllink", "episode_timeout")
+EXTERNAL_SETTINGS += ("pace_clients", "client_wait", "tls_cert", "tls_key")
+NOT_SWEPT = ("ranks", *EXTERNAL_SETTINGS)
 
 
 @dataclass(frozen=True)
