@@ -1,11 +1,11 @@
 """ZeroMQ sockets as rollmq sets them up. They do not promise delivery, so data messages are acknowledged."""
 
-import ipaddress
 from urllib.parse import urlsplit
 
 import zmq
 
 from rollmq.brokers.security.credentials import Credentials
+from rollmq.brokers.security.listeners import is_loopback_ip
 from rollmq.schemas.errors import ProtocolError
 
 QUEUE_MESSAGES = 64
@@ -34,8 +34,8 @@ def validation_error(address: str, key: str, keys: Credentials | None) -> str:
 
 def _on_this_machine(address: str) -> bool:
     try:
-        return ipaddress.ip_address(urlsplit(address).hostname or "").is_loopback
-    except ValueError:
+        return is_loopback_ip(urlsplit(address).hostname or "")
+    except ValueError:  # a broker may advertise any text
         return False
 
 

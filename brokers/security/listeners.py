@@ -49,9 +49,18 @@ def cause_of(error: OSError) -> str:
     return (error.strerror or str(error)).partition(" (while attempting")[0]
 
 
-def is_loopback(host: str, flag: str) -> bool:
+def is_loopback_ip(host: str) -> bool:
+    """By its text alone, so a host's name never counts."""
     try:
-        return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def is_loopback(host: str, flag: str) -> bool:
+    """It looks a name up on this machine."""
+    try:
+        return all(is_loopback_ip(str(found[4][0])) for found in socket.getaddrinfo(host, None))
     except (OSError, UnicodeError):
         raise UsageError(f"{flag} names the host {host!r}, which is unknown. Use an address of this machine.") from None
 

@@ -1,7 +1,6 @@
 """The gateway's TCP server. One thread serves all clients, in turns that are short whatever a client sends."""
 
 import asyncio
-import ipaddress
 import logging
 import socket
 import ssl
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from rollmq.brokers.security.listeners import is_loopback_ip
 from rollmq.brokers.system import WINDOWS
 from rollmq.schemas.errors import Error, ProtocolError
 from rollmq.workers.gateway.connection import Connection
@@ -101,7 +101,8 @@ class GatewayServer:
 
     def _converse(self, connection: Connection) -> None:
         if self._shared:
-            exposed = not (self._ports.tls or self._ports.insecure or _is_local(connection.host))
+            is_local = not connection.host or is_loopback_ip(connection.host)
+            exposed = not (self._ports.tls or self._ports.insecure or is_local)
             connection.conversation = Conversation(
                 self._shared, connection.send, connection.host, connection.rllink, exposed
             )
@@ -152,7 +153,3 @@ class GatewayServer:
                 shared.sessions.tracker.answer(pending)
         for job in jobs:
             self._work(job)
-
-
-def _is_local(host: str) -> bool:
-    return not host or ipaddress.ip_address(host.partition("%")[0]).is_loopback

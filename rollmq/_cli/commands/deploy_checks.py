@@ -12,7 +12,7 @@ from rollmq._config.per_command_settings import DeploySettings
 from rollmq._imports import import_late
 from rollmq._monitor.metric_exporters import prometheus_address
 from rollmq.brokers.security.credentials import PASSWORD
-from rollmq.brokers.security.listeners import parse_address
+from rollmq.brokers.security.listeners import is_loopback_ip, parse_address
 from rollmq.brokers.security.tls import find_certificate
 from rollmq.learner.native import support
 from rollmq.learner.training.trainer_config import check_equal_shares
@@ -99,7 +99,7 @@ def _check_listeners(platform: str, settings: DeploySettings) -> None:
         if not port or port in ports:
             raise UsageError(f"Clients must know where to connect. Give --{name} a fixed port of its own.")
         ports.add(port)
-        if platform == "compose" and not _ip_address(host):
+        if platform == "compose" and not _is_ip_address(host):
             raise UsageError(f"Compose publishes a port at an IP address. Give --{name} one, such as 0.0.0.0:{port}.")
         faces_network = platform in CONTAINER_PLATFORMS or not _is_local(host)
         if faces_network and name == "rllink" and not settings.insecure:
@@ -125,10 +125,10 @@ def _check_redis(platform: str, url: str) -> None:
 
 def _is_local(host: str) -> bool:
     """By its text alone, because the cluster's names may be unknown here."""
-    return address.is_loopback if (address := _ip_address(host)) else host.lower() == "localhost"
+    return is_loopback_ip(host) or host.lower() == "localhost"
 
 
-def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _is_ip_address(host: str) -> bool:
     with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host)
-    return None
+        return bool(ipaddress.ip_address(host))
+    return False
