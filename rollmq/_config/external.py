@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +26,32 @@ log = logging.getLogger("rollmq")
 MAX_FILE_BYTES = 4 << 20
 
 
+def listeners_of(settings: ListenerSettings) -> dict[str, str]:
+    """The addresses that a gateway listens at, by the names of their flags."""
+    addresses = {"listen": settings.listen or (None if settings.rllink else DEFAULT_ADDRESS), "rllink": settings.rllink}
+    return {name: address for name, address in addresses.items() if address}
+
+
+def check_listeners(settings: ListenerSettings, is_local: Callable[[str], bool]) -> None:
+    """`is_local` says whether only the gateway's own machine can reach a host."""
+    host = parse_address(settings.rllink, "--rllink")[0] if settings.rllink else ""
+    if host and not settings.insecure and not is_local(host):
+        raise UsageError("RLlink has no token, so anybody who reaches it can feed the run. Add --insecure if so.")
+    if find_certificate(settings.tls_cert, settings.tls_key) and "listen" not in listeners_of(settings):
+        raise UsageError("RLlink's clients cannot speak TLS, so --tls-cert is for --listen. Add that, or leave it out.")
+
+
 def open_listeners(
     settings: ListenerSettings, stack: contextlib.ExitStack, spaces: EnvSpaces | None = None
 ) -> GatewayPorts:
-    host = parse_address(settings.rllink, "--rllink")[0] if settings.rllink else ""
-    if host and not settings.insecure and not is_loopback(host, "--rllink"):
-        raise UsageError("RLlink has no token, so anybody who reaches it can feed the run. Add --insecure if so.")
+    check_listeners(settings, lambda host: is_loopback(host, "--rllink"))
     if settings.rllink and not importlib.util.find_spec("onnx"):
         raise UsageError("--rllink needs onnx, which the slim install leaves out. Run `pip install onnx`.")
     fds, ports, certificate = [-1, -1], [], find_certificate(settings.tls_cert, settings.tls_key)
-    native = settings.listen or (None if settings.rllink else DEFAULT_ADDRESS)
-    if certificate and not native:
-        raise UsageError("RLlink's clients cannot speak TLS, so --tls-cert is for --listen. Add that, or leave it out.")
-    for index, (address, flag) in enumerate(((native, "--listen"), (settings.rllink, "--rllink"))):
-        if address:
-            listener = stack.enter_context(open_listener(address, flag, guarded=not index and not settings.insecure))
+    for index, name in enumerate(("listen", "rllink")):
+        if address := listeners_of(settings).get(name):
+            guarded = not index and not settings.insecure
+            listener = stack.enter_context(open_listener(address, f"--{name}", guarded))
             fds[index] = listener.fileno()
             ports.append(client_address(address_of(listener), None if index else certificate))
             log.info("%s connect to %s", ("Clients", "RLlink's clients")[index], ports[-1])

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rollmq._cli.commands.deploy_checks import CONTAINER_PLATFORMS, check_deployable, listeners_of
+from rollmq._cli.commands.deploy_checks import CONTAINER_PLATFORMS, check_deployable
+from rollmq._config.external import listeners_of
 from rollmq._config.loading import gather, with_mode
 from rollmq._config.per_command_settings import SET_BY_DEPLOY, DeploySettings
 from rollmq._config.unused_settings import Facts, warn_of_unused
@@ -93,7 +94,7 @@ def _spec(
         run=settings.run,
         keys=path_of(settings.keys or "keys"),
         redis=settings.redis,
-        listeners=listeners_of(settings),
+        listeners=listeners_of(settings) if settings.external else {},
         tls_files={name: path_of(path) for name, path in tls_files.items() if path},
         ranks=settings.ranks,
         workers=settings.workers if env else 0,

@@ -7,17 +7,16 @@ import re
 
 import gymnasium
 
+from rollmq._config.external import check_listeners, listeners_of
 from rollmq._config.loading import check_env, convert
 from rollmq._config.per_command_settings import DeploySettings
 from rollmq._imports import import_late
 from rollmq._monitor.metric_exporters import prometheus_address
 from rollmq.brokers.security.credentials import PASSWORD
 from rollmq.brokers.security.listeners import is_loopback_ip, parse_address
-from rollmq.brokers.security.tls import find_certificate
 from rollmq.learner.native import support
 from rollmq.learner.training.trainer_config import check_equal_shares
 from rollmq.schemas.errors import UsageError
-from rollmq.schemas.settings import DEFAULT_ADDRESS
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
 from rollmq.workers.envs.fmu.naming import PREFIX
 from rollmq.workers.envs.godot import naming as godot
@@ -28,12 +27,6 @@ CONTAINER_PLATFORMS = ("compose", "kubernetes")
 _REDIS_URL = re.compile(r"rediss?(?:\+sentinel|\+cluster)?://(?:(?P<login>.*)@)?(?P<hosts>[^/?@]+)(?:[/?].*)?")
 
 
-def listeners_of(settings: DeploySettings) -> dict[str, str]:
-    """The addresses that external simulators connect to, by the names of their flags."""
-    listen = settings.listen or (DEFAULT_ADDRESS if settings.external and not settings.rllink else None)
-    return {name: address for name, address in {"listen": listen, "rllink": settings.rllink}.items() if address}
-
-
 def check_deployable(platform: str, env: str | None, settings: DeploySettings) -> None:
     settings.spec()
     if env is None and settings.spaces_from is None:
@@ -42,7 +35,8 @@ def check_deployable(platform: str, env: str | None, settings: DeploySettings) -
     _check_training(settings)
     _check_code(platform, env, settings)
     _check_devices(platform, settings)
-    _check_listeners(platform, settings)
+    if settings.external:
+        _check_listeners(platform, settings)
     if settings.redis is not None:
         _check_redis(platform, settings.redis)
     if env and settings.workers % settings.ranks:
@@ -91,8 +85,6 @@ def _check_devices(platform: str, settings: DeploySettings) -> None:
 
 
 def _check_listeners(platform: str, settings: DeploySettings) -> None:
-    if find_certificate(settings.tls_cert, settings.tls_key) and "listen" not in listeners_of(settings):
-        raise UsageError("RLlink's clients cannot speak TLS, so --tls-cert is for --listen. Add that, or leave it out.")
     ports = set()
     for name, address in listeners_of(settings).items():
         host, port = parse_address(address, f"--{name}")
@@ -101,9 +93,7 @@ def _check_listeners(platform: str, settings: DeploySettings) -> None:
         ports.add(port)
         if platform == "compose" and not _is_ip_address(host):
             raise UsageError(f"Compose publishes a port at an IP address. Give --{name} one, such as 0.0.0.0:{port}.")
-        faces_network = platform in CONTAINER_PLATFORMS or not _is_local(host)
-        if faces_network and name == "rllink" and not settings.insecure:
-            raise UsageError("RLlink has no token, so anybody who reaches it can feed the run. Add --insecure if so.")
+    check_listeners(settings, lambda host: platform not in CONTAINER_PLATFORMS and _is_local(host))
 
 
 def _check_redis(platform: str, url: str) -> None:
