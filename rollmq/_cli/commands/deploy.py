@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rollmq._cli.commands.deploy_checks import CONTAINER_PLATFORMS, check_deployable
+from rollmq._cli.commands.deploy_checks import CONTAINER_PLATFORMS, check_deployable, has_whole_episodes
 from rollmq._config.external import listeners_of
 from rollmq._config.loading import gather, with_mode
 from rollmq._config.per_command_settings import SET_BY_DEPLOY, DeploySettings
@@ -42,8 +42,7 @@ def deploy(name: str, env: str | None, keywords: dict[str, Any]) -> list[str]:
     given, contained = gather(DeploySettings, keywords), name in CONTAINER_PLATFORMS
     settings = DeploySettings(**_defaults(given) | with_mode(given))
     check_deployable(name, env, settings)
-    whole_episodes = bool(settings.episodes_per_iteration) or settings.algo == "maml"
-    warn_of_unused(settings, given, Facts(whole_episodes=whole_episodes, containers=contained))
+    warn_of_unused(settings, given, Facts(whole_episodes=has_whole_episodes(settings), containers=contained))
     file, keys = Path(settings.out or ".").expanduser() / platform.FILE, Path(settings.keys or "keys").expanduser()
     if keys.is_file():
         raise UsageError(f"`deploy` hands out every role's key. Give --keys their folder, such as {keys.parent}.")

@@ -27,6 +27,11 @@ CONTAINER_PLATFORMS = ("compose", "kubernetes")
 _REDIS_URL = re.compile(r"rediss?(?:\+sentinel|\+cluster)?://(?:(?P<login>.*)@)?(?P<hosts>[^/?@]+)(?:[/?].*)?")
 
 
+def has_whole_episodes(settings: DeploySettings) -> bool:
+    """As far as is known here, where the user's own algorithm may not exist."""
+    return bool(settings.episodes_per_iteration) or settings.algo == "maml"
+
+
 def check_deployable(platform: str, env: str | None, settings: DeploySettings) -> None:
     settings.spec()
     if env is None and settings.spaces_from is None:
@@ -55,7 +60,7 @@ def _check_training(settings: DeploySettings) -> None:
     if obstacle and settings.engine == "native":
         raise support.refusal(obstacle)
     if settings.ranks > 1:
-        check_equal_shares(settings, bool(settings.episodes_per_iteration) or settings.algo == "maml")
+        check_equal_shares(settings, has_whole_episodes(settings))
     if settings.prometheus:
         prometheus_address(settings.prometheus, settings.insecure)
 
