@@ -51,3 +51,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def sentence(text: str) -> str:
     """An error that is meant to be quoted within another has no full stop."""
     return text if text.endswith((".", "?")) else f"{text}."
+
+
+def check_format(what: object, found: int, newest: int) -> None:
+    """Refuses a stored file that a newer rollmq wrote. `what` names it."""
+    if found > newest:
+        raise Error(f"{what} has format {found}, and this rollmq reads up to {newest}. Upgrade it.")

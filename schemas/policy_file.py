@@ -6,7 +6,7 @@ from collections.abc import Collection
 import msgspec
 import numpy as np
 
-from rollmq.schemas.errors import Error, ProtocolError
+from rollmq.schemas.errors import Error, ProtocolError, check_format
 from rollmq.schemas.rows import check_spaces
 from rollmq.schemas.spaces.critic_only import actor_spaces, hidden_keys
 from rollmq.schemas.spaces.description import Space, Spaces
@@ -152,5 +152,4 @@ def _params_width(action: Space) -> int:
 
 
 def _check_format(found: int) -> None:
-    if found > VARYING_FORMAT:
-        raise Error(f"the policy has format {found}, and this rollmq reads up to {VARYING_FORMAT}. Upgrade it.")
+    check_format("the policy", found, VARYING_FORMAT)

@@ -8,7 +8,7 @@ import msgspec
 
 from rollmq.learner.events.event import Event, kept
 from rollmq.learner.storage.file_io import read_bytes, replace_file
-from rollmq.schemas.errors import Error
+from rollmq.schemas.errors import check_format
 from rollmq.schemas.run_file_names import EVENTS
 
 FORMAT = 1
@@ -27,8 +27,7 @@ def read_events(folder: Path) -> list[Event]:
         return []
     lines, events = read_bytes(folder / EVENTS, MAX_BYTES).split(b"\n"), []
     with contextlib.suppress(*_UNREADABLE):
-        if (found := msgspec.json.decode(lines[0], type=_Header).format) > FORMAT:
-            raise Error(f"{folder / EVENTS} has format {found}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+        check_format(folder / EVENTS, msgspec.json.decode(lines[0], type=_Header).format, FORMAT)
     for line in lines:
         with contextlib.suppress(*_UNREADABLE):
             events.append(msgspec.json.decode(line, type=Event))

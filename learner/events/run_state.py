@@ -11,7 +11,7 @@ import msgspec
 import psutil
 
 from rollmq.learner.storage.file_io import read_bytes, replace_file
-from rollmq.schemas.errors import Error
+from rollmq.schemas.errors import Error, check_format
 from rollmq.schemas.run_file_names import RUN_STATE
 
 FORMAT = 1
@@ -60,8 +60,7 @@ def _stored(path: Path) -> RunState | None:
         return None
     try:
         stored = msgspec.json.decode(read_bytes(path, 1 << 20), type=dict)
-        if (found := stored["format"]) > FORMAT:
-            raise Error(f"{path} has format {found}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+        check_format(path, stored["format"], FORMAT)
         return msgspec.convert(stored, RunState)
     except (msgspec.DecodeError, UnicodeError, KeyError, TypeError, RecursionError) as error:
         raise Error(f"{path} is damaged: {error}. Remove it.") from None

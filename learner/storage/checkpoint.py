@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from rollmq.learner.collection.snapshot import SamplerProgress, SlotHistory
 from rollmq.learner.training.episode_statistics import EpisodeStatistics
-from rollmq.schemas.errors import Error, ProtocolError
+from rollmq.schemas.errors import Error, ProtocolError, check_format
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.wire.orders import Order, Task
 from rollmq.schemas.wire.stored_tasks import decode_tasks, stored_form
@@ -60,8 +60,7 @@ def load_tensors(data: bytes) -> dict[str, np.ndarray]:
         tensors = safetensors.numpy.load(data)
         if tensors.pop("sha256").tobytes() != sha256(tensors):
             raise Damaged("its checksum is wrong")
-        if (found := int(tensors.pop("format"))) > (newest := STORED_TASKS_FORMAT):
-            raise Error(f"The checkpoint has format {found}, and this rollmq reads up to {newest}. Upgrade it.")
+        check_format("The checkpoint", int(tensors.pop("format")), STORED_TASKS_FORMAT)
         return tensors
     except (SafetensorError, KeyError, ValueError) as error:
         raise Damaged(str(error)) from None

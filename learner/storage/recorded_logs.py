@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from rollmq.learner.storage.file_io import read_bytes, replace_file
-from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.errors import Error, UsageError, check_format
 from rollmq.schemas.wire.orders import Fragment, LogSegment, Task, Whole, joined
 
 FORMAT = 1
@@ -122,8 +122,7 @@ def _parts_in(folder: Path, slot: int) -> Iterator[tuple[str, Part, tuple[Task, 
     for path in paths:
         try:
             data = read_bytes(path, MAX_FILE_BYTES)
-            if (found := msgspec.msgpack.decode(data, type=_Version).format) > FORMAT:
-                raise Error(f"{path} has format {found}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+            check_format(path, msgspec.msgpack.decode(data, type=_Version).format, FORMAT)
             file = msgspec.msgpack.decode(data, type=_File)
             own = [(part, file.tasks[part.tasks]) for part in file.parts if part.slot == slot]
         except (msgspec.DecodeError, IndexError, UnicodeError) as error:

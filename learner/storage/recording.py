@@ -14,7 +14,7 @@ from rollmq.learner.storage import recorded_logs
 from rollmq.learner.storage.file_io import replace_file
 from rollmq.schemas.arrow_columns import from_arrow, nested_from_arrow, to_arrow
 from rollmq.schemas.batch import Batch, layouts_of, rows_of, table_of
-from rollmq.schemas.errors import Error, UsageError, suggest
+from rollmq.schemas.errors import Error, UsageError, check_format, suggest
 from rollmq.schemas.rows import MASKS, PolicyLayouts, Rows, in_one_shape
 from rollmq.schemas.spaces.description import Spaces
 from rollmq.schemas.spaces.gymnasium_spaces import to_gym
@@ -176,8 +176,7 @@ def _opened(path: Path) -> Iterator[tuple[parquet.ParquetFile, Description]]:
     try:
         with parquet.ParquetFile(path) as file:
             fields = msgspec.json.decode(file.metadata.metadata[METADATA_KEY], type=dict)
-            if (found := fields["format"]) > VARYING_FORMAT:
-                raise Error(f"{path} has format {found}, and this rollmq reads up to {VARYING_FORMAT}. Upgrade it.")
+            check_format(path, fields["format"], VARYING_FORMAT)
             yield file, msgspec.convert(fields, Description, str_keys=True)
     except (pa.ArrowException, OSError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise Error(f"{path} is damaged, or is not a recording of rollmq's: {error!r}") from None

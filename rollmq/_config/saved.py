@@ -15,7 +15,7 @@ import msgspec
 from rollmq._config.loading import convert
 from rollmq.learner.storage.file_io import read_bytes
 from rollmq.schemas.env_arguments import encode_arguments
-from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.errors import Error, UsageError, check_format
 from rollmq.schemas.fingerprint import Fingerprint, differing
 from rollmq.schemas.json_checks import as_json
 from rollmq.schemas.run_file_names import BEST, FINGERPRINT, SETTINGS, SETTINGS_FORMAT, SNAPSHOTS, policy_file
@@ -86,8 +86,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
         raise UsageError(f"{folder} holds no run: {problem}. {advice or 'Give the folder that was --out in training.'}")
     try:
         stored = json.loads(read_bytes(folder / SETTINGS, 64 << 20))
-        if (found := stored.pop("format")) > SETTINGS_FORMAT:
-            raise Error(f"{folder} has format {found}, and this rollmq reads up to {SETTINGS_FORMAT}. Upgrade it.")
+        check_format(folder, found := stored.pop("format"), SETTINGS_FORMAT)
         if found < 2:
             stored["set"]["scale_actions"] = False  # those runs began without it
         stored = _LATER_SETTINGS | stored

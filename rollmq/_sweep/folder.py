@@ -15,7 +15,7 @@ from rollmq._sweep.config_file import to_toml
 from rollmq._sweep.records import Plan, Trial, ranked
 from rollmq.brokers.system import try_lock
 from rollmq.learner.storage.file_io import read_bytes, replace_file
-from rollmq.schemas.errors import Error, Timeout, UsageError
+from rollmq.schemas.errors import Error, Timeout, UsageError, check_format
 from rollmq.schemas.run_file_names import LOCK, SETTINGS
 
 log = logging.getLogger("rollmq")
@@ -29,8 +29,7 @@ LEFTOVER_SECONDS = 60.0
 def read_sweep(path: Path) -> tuple[Plan, list[Trial]]:
     try:
         stored = json.loads(read_bytes(path / STATE, 1 << 30))
-        if (found := stored["format"]) > FORMAT:
-            raise Error(f"{path} has format {found}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+        check_format(path, stored["format"], FORMAT)
         return msgspec.convert(stored["plan"], Plan), msgspec.convert(stored["trials"], list[Trial])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise Error(f"{path / STATE} is damaged: {error}. Restore a copy, or choose another --out.") from None
