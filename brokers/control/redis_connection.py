@@ -23,9 +23,11 @@ _FAILURES = redis.RedisError, RedisClusterException
 class RedisDown(Error):
     """Redis did not serve this time; the caller may try again."""
 
-    is_refusal = False  # it answered, and said why not
-
     advice = "Start redis-server there"  # for a part that has never reached it
+
+
+class RedisRefusal(RedisDown):
+    """It answered, and said why it does not serve."""
 
 
 class _NoPrimary(RedisDown):
@@ -66,11 +68,6 @@ class Connection:
                 old.close()
 
 
-def _refusal(text: str) -> RedisDown:
-    (error := RedisDown(text)).is_refusal = True
-    return error
-
-
 def _translated(error: BaseException) -> Error:
     if isinstance(error, RedisClusterException) and error.__cause__:
         error = error.__cause__
@@ -92,9 +89,11 @@ def _translated(error: BaseException) -> Error:
             "If the address is a Sentinel's, write redis+sentinel://HOST:PORT/NAME."
         )
     if "maxmemory" in text:
-        return _refusal("Redis is out of memory, and refuses to write. Free some, or raise its maxmemory")
+        return RedisRefusal("Redis is out of memory, and refuses to write. Free some, or raise its maxmemory")
     if isinstance(error, ReadOnlyError) or "READONLY" in text:
-        return _refusal("Redis is a read-only replica there. Unless it is failing over, name the primary in --redis")
+        return RedisRefusal(
+            "Redis is a read-only replica there. Unless it is failing over, name the primary in --redis"
+        )
     return RedisDown(text)
 
 
@@ -114,9 +113,10 @@ def _advice(url: str, error: RedisDown) -> str:
     return error.advice
 
 
-def reach(url: str, seconds: float, quiet: float = 1.0, private: bool = False) -> None:
+def reach(url: str, seconds: float, private: bool = False) -> None:
     """Returns once Redis answers, so that a run's parts can start in any order. The run starts a `private` one."""
     started, told = time.monotonic(), False
+    quiet = 5.0 if private else 1.0  # seconds without a warning
     name = "this run's own Redis" if private else f"Redis at {redact(url)}"
     with closing(Connection(url, timeout=2.0)) as connection:
         while True:

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 import msgspec
 from redis.exceptions import NoPermissionError
 
-from rollmq.brokers.control.redis_connection import Connection, RedisDown
+from rollmq.brokers.control.redis_connection import Connection, RedisDown, RedisRefusal
 from rollmq.brokers.control.redis_keys import ALL_STATUS, Keys, run_of
 from rollmq.brokers.control.redis_policies import StoredPolicies, Write, read_policy
 from rollmq.brokers.security.senders import SHARED, user_of
@@ -106,7 +106,7 @@ class LearnerControl:
             try:
                 return self._claim()
             except RedisDown as error:
-                if time.monotonic() >= deadline or error.is_refusal:
+                if time.monotonic() >= deadline or isinstance(error, RedisRefusal):
                     raise
             time.sleep(0.2)
 

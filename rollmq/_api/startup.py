@@ -206,7 +206,7 @@ def _reach_redis(
         assert supervisor
         url = login = supervisor.add_redis()
     try:
-        reach(login, settings.connect_timeout, quiet=1.0 if settings.redis else 5.0, private=not settings.redis)
+        reach(login, settings.connect_timeout, private=not settings.redis)
     except Error as error:
         raise ((supervisor and supervisor.error) or error) from None
     return Endpoint(url, login, f"{settings.run}/{spec.rank}" if spec.ranks > 1 else settings.run, keys)

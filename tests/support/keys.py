@@ -15,7 +15,7 @@ def locked_redis(keys, port=None):
     port, options = port or free_port(), ("--bind", "127.0.0.1", "--loglevel", "warning")
     url = f"rediss://127.0.0.1:{port}"
     with running("redis-server", keys / "redis.conf", "--dir", keys, "--tls-port", port, *options):
-        reach(credentials.login(url, credentials.read(keys, "learner")), 20, quiet=20)
+        reach(credentials.login(url, credentials.read(keys, "learner")), 20, private=True)
         yield url
 
 

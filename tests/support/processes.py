@@ -103,7 +103,7 @@ class Redis:
         command = [binary(), "--port", str(self.port), "--bind", "127.0.0.1", "--save", "", *options]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         if not options:
-            reach(self.url, 20, quiet=20)
+            reach(self.url, 20, private=True)
         return self
 
     def kill(self):

@@ -95,7 +95,7 @@ def test_both_ends_leave_a_primary_that_has_become_a_replica(redis, monkeypatch)
     ],
 )
 def test_a_redis_that_will_not_serve_is_named_for_what_it_is(idle_redis, options, scheme, message):
-    reach(idle_redis.start(*(word.format(unused=idle_redis.port + 1) for word in options)).url, 20, quiet=20)
+    reach(idle_redis.start(*(word.format(unused=idle_redis.port + 1) for word in options)).url, 20, private=True)
     url = idle_redis.url.replace("redis", scheme)
     with pytest.raises(rollmq.Error, match=message), rollmq.Sampler(redis=url, envs=1, wait=600) as sampler:
         sampler.collect(1)
