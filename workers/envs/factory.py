@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
@@ -20,10 +20,12 @@ from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
 from rollmq.workers.envs.fmu.naming import PREFIX, SUFFIX, fmu_path
 from rollmq.workers.envs.godot import naming as godot
-from rollmq.workers.envs.godot.env import GameSource
 from rollmq.workers.envs.wrapping.wrappers import Wrapper, find_wrapper
 from rollmq.workers.user_code.fingerprinting import LoadedCode
 from rollmq.workers.user_code.importing import find_callable, has_module, import_code, install_hint
+
+if TYPE_CHECKING:
+    from rollmq.workers.envs.godot.env import GameSource
 
 log = logging.getLogger("rollmq")
 
@@ -42,7 +44,7 @@ FORMS = "ENV is a Gymnasium id, package.module:factory, path/to/file.py:factory,
 
 @dataclass(frozen=True)
 class Factory:
-    source: Registration | GameSource | Callable[..., Any]
+    source: "Registration | GameSource | Callable[..., Any]"
     code: LoadedCode
     overrides: dict[str, Any] = field(default_factory=dict)  # this worker's own --env-arg, encoded
     objects: dict[str, Any] = field(default_factory=dict)  # the arguments that are not data, in a local worker
@@ -79,7 +81,7 @@ class Factory:
 
     def _build(self, slot: int, spec: RunSpec, rendering: dict[str, str]) -> Any:
         keywords = decode_arguments(self.arguments(spec)) | copy.deepcopy(self.objects)
-        if isinstance(self.source, GameSource):
+        if not (isinstance(self.source, Registration) or callable(self.source)):  # a Godot game
             return self._wrapped(self.source.build(slot, spec, keywords))
         if not isinstance(self.source, Registration):
             parameters = inspect.signature(self.source).parameters
@@ -176,8 +178,10 @@ def resolve(
     return Factory(source, code, overrides, wrappers=found)
 
 
-def _import_source(env: str) -> Registration | GameSource | Callable[..., Any]:
+def _import_source(env: str) -> "Registration | GameSource | Callable[..., Any]":
     if (place := godot.game_path(env) or godot.editor_port(env)) is not None:
+        from rollmq.workers.envs.godot.env import GameSource  # no other worker needs it
+
         return GameSource(place)
     if env.startswith(godot.PREFIX) and not has_module("godot"):
         raise UsageError(f"Unknown env {env!r}. Name a game as in godot:./game, or the editor's port as godot:11008.")

@@ -19,9 +19,8 @@ from rollmq.schemas.fingerprint import listed
 from rollmq.schemas.wire import plain_values
 from rollmq.schemas.wire.orders import Task
 from rollmq.schemas.wire.run_spec import RunSpec
-from rollmq.workers.envs.adapter import env_classes, layers
+from rollmq.workers.envs.adapter import env_classes, find_attribute, layers
 from rollmq.workers.envs.factory import Factory
-from rollmq.workers.envs.godot.env import GodotEnv
 from rollmq.workers.envs.handle import EnvObserver, Verdict
 from rollmq.workers.supervision.watchdog import RESET, STEP
 from rollmq.workers.user_code import file_modules
@@ -82,7 +81,8 @@ class StateWatch(EnvObserver):
     def built(self, slot: int, env: Any, calls: list[Any], replayable: bool, seconds: float) -> None:
         with self._lock:
             *_, inner = layers(env)
-            self._declared = (inner.inexact_cause,) if isinstance(inner, GodotEnv) else ()
+            cause = find_attribute(env, "inexact_cause")
+            self._declared = (cause,) if cause and isinstance(cause, str) else ()
             self._in_one_object |= isinstance(inner, SyncVectorEnv) and inner.num_envs > 1
             self._shared |= bool(self._envs) or self._in_one_object
             self._may_try = replayable and (seconds <= MAX_BUILD_SECONDS or self._always_try)

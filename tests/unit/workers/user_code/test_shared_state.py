@@ -196,3 +196,9 @@ def test_a_simulator_that_refuses_a_second_copy_is_given_the_flag(write):
     parts = {"top": "import threading\nLOCK = threading.Lock()", "init": "assert LOCK.acquire(False), 'it is running'"}
     with pytest.raises(rollmq.EnvError, match=r"it is running.*--env-concurrency processes"):
         sampler(write, parts, envs=2).collect(4)
+
+
+def test_an_env_can_say_why_it_is_not_exact(write):
+    declared = sampler(write, {"body": "inexact_cause = 'it follows the weather'"})
+    declared.collect(8)
+    assert list(declared.inexact_reasons) == ["it follows the weather"]
