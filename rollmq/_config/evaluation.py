@@ -27,7 +27,6 @@ OF_THE_ENV = (
     *("envs_per_instance", "env_concurrency", "no_replay", "step_timeout", "recycle_steps"),
 )
 _OF_THE_FLEET = ("wait", "worker_timeout", "allow_other_code", "compress", "worker_device")
-_SAMPLE_STEPS = ("ppo", "a2c", "impala", "dqn", "sac")  # another algorithm may ask for whole episodes
 
 
 @dataclass(frozen=True)
@@ -73,16 +72,17 @@ def resolve_evaluation(given: dict[str, Any]) -> dict[str, Any]:
     return resolved
 
 
-def planned_steps(settings: TrainSettings) -> float:
+def planned_steps(config: TrainerConfig) -> float:
     """Those that the run will have made at its end, as far as that is known: whole episodes have any length."""
-    if settings.episodes_per_iteration or settings.algo not in _SAMPLE_STEPS or settings.streams:
+    settings = config.settings
+    if config.whole_episodes or config.algorithm.sampling.samples_in_update or settings.streams:
         return math.inf if settings.iterations else settings.steps
     batch = settings.steps_per_batch
     return (settings.iterations or math.ceil(settings.steps / batch)) * batch
 
 
 def check_evaluation(config: TrainerConfig, schedule: TaskSchedule) -> None:
-    settings, steps = config.settings, planned_steps(config.settings)
+    settings, steps = config.settings, planned_steps(config)
     if settings.stop_at is not None and not math.isfinite(settings.stop_at):
         raise UsageError(f"--stop-at takes a number, not {settings.stop_at}. To train on, give one beyond reach.")
     if settings.stop_at is not None and not settings.eval_every:

@@ -21,6 +21,7 @@ from rollmq._config.evaluation import planned_steps, sampling_beside
 from rollmq._sweep.config_file import to_toml
 from rollmq._sweep.records import Plan
 from rollmq._sweep.space import Range, Values, canonical, describe, with_values
+from rollmq.learner.training.trainer_config import TrainerConfig
 from rollmq.schemas.errors import UsageError, suggest
 from rollmq.schemas.settings import TrainSettings
 from rollmq.workers.envs.factory import resolve
@@ -53,20 +54,21 @@ def check_plan(plan: Plan, of_this_start: Mapping[str, Any]) -> Checked:
             for name, values in samples.items()
             for value in values
             if not any(
-                isinstance(trier.attempt(one), TrainSettings) for one in _combinations(samples | {name: [value]})
+                isinstance(trier.attempt(one), TrainerConfig) for one in _combinations(samples | {name: [value]})
             )
         ]
         if unusable:
             raise _blame(unusable, samples, trier)
         for values in _combinations(samples):
             trier.attempt(values)
-    usable = [found for _, found in trier.whole_combinations() if isinstance(found, TrainSettings)]
+    configs = [found for _, found in trier.whole_combinations() if isinstance(found, TrainerConfig)]
+    usable = [config.settings for config in configs]
     for values, error in [pair for pair in trier.whole_combinations() if isinstance(pair[1], UsageError)][:1]:
         warnings.append(f"Some trials may fail. One with {describe(values)} would: {error}")
     warnings += [
         f"Ignoring the base setting {name}: the space has it" for name in plan.space if _is_in_base(name, plan)
     ]
-    _check_metric(plan, usable)
+    _check_metric(plan, configs)
     plan = _with_same_evaluation(plan, usable)
     for name in sorted(plan.space.keys() & _NAMED_BY_WORKERS) if of_this_start.get("redis") else ():
         if name == "wrappers" or any(settings.worker_device for settings in usable):
@@ -84,18 +86,18 @@ def check_plan(plan: Plan, of_this_start: Mapping[str, Any]) -> Checked:
 class _Trier:
     def __init__(self, plan: Plan, of_this_start: Mapping[str, Any]) -> None:
         self._plan, self._settings = plan, {**plan.base, **of_this_start, "seed": plan.seeds[-1]}
-        self._outcomes: dict[str, tuple[Values, TrainSettings | UsageError]] = {}
+        self._outcomes: dict[str, tuple[Values, TrainerConfig | UsageError]] = {}
 
-    def attempt(self, values: Values) -> TrainSettings | UsageError:
+    def attempt(self, values: Values) -> TrainerConfig | UsageError:
         if (key := canonical(values)) not in self._outcomes:
             try:
                 as_a_run_reads_them = tomllib.loads(to_toml(with_values(self._settings, values)))
-                self._outcomes[key] = values, training_run(self._plan.env, as_a_run_reads_them).settings
+                self._outcomes[key] = values, training_run(self._plan.env, as_a_run_reads_them).plan.config
             except UsageError as error:
                 self._outcomes[key] = values, error
         return self._outcomes[key][1]
 
-    def whole_combinations(self) -> list[tuple[Values, TrainSettings | UsageError]]:
+    def whole_combinations(self) -> list[tuple[Values, TrainerConfig | UsageError]]:
         return [pair for pair in self._outcomes.values() if len(pair[0]) == len(self._plan.space)]
 
 
@@ -128,7 +130,7 @@ def _with_fractions(plan: Plan, trier: _Trier) -> Plan:
     for name, span in plan.space.items():
         if name.startswith("set.") and isinstance(span, Range) and span.is_whole and not span.step:
             outcomes = map(trier.attempt, _combinations(samples | {name: [span.low + 0.5]}))
-            if any(isinstance(outcome, TrainSettings) for outcome in outcomes):
+            if any(isinstance(outcome, TrainerConfig) for outcome in outcomes):
                 space[name] = replace(span, low=float(span.low), high=float(span.high))
     return replace(plan, space=space)
 
@@ -147,13 +149,13 @@ def _with_same_evaluation(plan: Plan, usable: list[TrainSettings]) -> Plan:
     return replace(plan, base=plan.base | {"eval_envs": max(min(counts) // step, 1) * step})
 
 
-def _check_metric(plan: Plan, usable: list[TrainSettings]) -> None:
+def _check_metric(plan: Plan, configs: list[TrainerConfig]) -> None:
     group, slash, _ = plan.metric.partition("/")
-    own_algorithm = any(settings.algo not in BUILT_IN_ALGORITHMS for settings in usable)
+    own_algorithm = any(config.settings.algo not in BUILT_IN_ALGORITHMS for config in configs)
     close = difflib.get_close_matches(plan.metric, _USUAL_METRICS, 1, 0.9)
     if close and plan.metric not in _USUAL_METRICS and (group == "eval" or not (own_algorithm or slash)):
         raise UsageError(f"No run would report --metric {plan.metric}. Did you mean {close[0]!r}?")
-    if group == "eval" and all(one.eval_every and one.eval_every > planned_steps(one) for one in usable):
+    if group == "eval" and all((one.settings.eval_every or 0) > planned_steps(one) for one in configs):
         raise UsageError("Every run would end before its first evaluation, and so have no score. Lower --eval-every.")
     if slash and group in _SWITCHES_OF_METRICS:
         setting, flag = _SWITCHES_OF_METRICS[group]

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import rollmq
+from rollmq._api.training import training_run
+from rollmq.learner.algorithms import ppo
 from rollmq.learner.storage import kept_policies
 from rollmq.learner.training import evaluation
 from support.envs.single_agent import Counter
@@ -158,3 +160,10 @@ def test_a_longer_run_of_dqn_says_that_it_explores_again(caplog):
     rollmq.train(Counter, iterations=1, **options)
     rollmq.train(Counter, iterations=10, resume=True, **options)
     assert "epsilon from 0.05 to 0.525" in caplog.text
+
+
+@pytest.mark.parametrize(("length", "every", "end"), [({"steps": 100}, 120, None), ({"iterations": 2}, 300, 256)])
+def test_the_end_of_a_run_is_known_for_an_algorithm_of_ones_own(caplog, length, every, end):
+    training_run("CartPole-v1", SMALL | length | {"algo": ppo, "eval_every": every})
+    warned = [text for text in caplog.messages if "the run ends before that" in text]
+    assert warned == ([f"--eval-every is {every}, and the run ends before that, at {end} steps"] if end else [])
