@@ -1,6 +1,11 @@
 """A fingerprint of the code that an env runs. It holds names, versions and hashes, and never the code."""
 
-from collections.abc import Mapping
+import contextlib
+import dis
+import functools
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -30,3 +35,20 @@ def listed(names: list[str]) -> str:
     """For messages."""
     shown = ", ".join(f"{name:.200}" for name in names[:5])
     return shown + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def outer_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The variables of enclosing functions, and the globals, that a function uses."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not assigned yet
+            yield name, cell.cell_contents
+    for name in _global_names(function.__code__):
+        if name in function.__globals__:
+            yield name, function.__globals__[name]
+
+
+@functools.lru_cache(1024)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))]
+    names += [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _global_names(inner)]
+    return tuple(dict.fromkeys(names))

@@ -1,8 +1,7 @@
 """What a trace of a module is seen to depend on. Modules with equal keys are likely to share a graph."""
 
-import dis
 import functools
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from rollmq.learner.export.module_validation import attributes_of
 from rollmq.learner.policies.dtypes import as_array
 from rollmq.learner.policies.networks import Architecture
 from rollmq.learner.torch_internals import hooks_of
+from rollmq.schemas.fingerprint import outer_variables
 from rollmq.schemas.spaces.layout import Layout
 
 _PLAIN = type(None), int, float, str, np.generic, Architecture
@@ -59,15 +59,4 @@ def trace_key(policy: nn.Module, weights: dict[str, np.ndarray]) -> tuple[tuple,
 
 def _read_by(function: FunctionType) -> list[Any]:
     """Its defaults, and the globals and the enclosed variables that it names."""
-    values = [*(function.__defaults__ or ()), *map(function.__globals__.get, _global_names(function.__code__))]
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # it has no value yet
-            values.append(None)
-    return values
-
-
-@functools.lru_cache(256)
-def _global_names(code: CodeType) -> list[str]:
-    return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    return [*(function.__defaults__ or ()), *(value for _, value in outer_variables(function))]

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollmq.workers.user_code.value_hash import is_importable, outer_variables
+from rollmq.schemas.fingerprint import outer_variables
+from rollmq.workers.user_code.value_hash import is_importable
 
 MAX_VALUES = 4000
 MAX_DEPTH = 10

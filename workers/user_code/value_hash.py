@@ -13,6 +13,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from rollmq.schemas.fingerprint import outer_variables
+
 MAX_DEPTH = 40
 MAX_PARTS = 200_000
 _CLASS_PLUMBING = {"__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__", "__weakref__", "_abc_impl"}
@@ -119,20 +121,3 @@ def _attributes_read(code: CodeType) -> dict[str, set[str | None]]:
         for name, keys in (_attributes_read(inner) if isinstance(inner, CodeType) else {}).items():
             found[name] |= keys
     return found
-
-
-def outer_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """The variables of enclosing functions, and the globals, that a function uses."""
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it is not assigned yet
-            yield name, cell.cell_contents
-    for name in _global_names(function.__code__):
-        if name in function.__globals__:
-            yield name, function.__globals__[name]
-
-
-@functools.lru_cache(1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))]
-    names += [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _global_names(inner)]
-    return tuple(dict.fromkeys(names))

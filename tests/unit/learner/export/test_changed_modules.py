@@ -20,7 +20,7 @@ from rollmq.workers.inference.onnx_network import OnnxNetwork
 
 BOX, WIDE = spaces.Box(-np.inf, np.inf, (4,)), spaces.Box(1e6, 2e6, (2,))
 OBS = torch.tensor([[0.5, -1, 0.2, 2], [60, 70, -80, 90]])
-LIMIT, OPTIONS = 100.0, {"shift": 0.0}
+LIMIT, INNER_LIMIT, OPTIONS = 100.0, 100.0, {"shift": 0.0}
 
 
 class Own(nn.Linear):
@@ -35,6 +35,11 @@ class Own(nn.Linear):
 
     def finish(self, out):
         return out + OPTIONS["shift"]
+
+
+class LimitInNestedCode(Own):
+    def forward(self, obs):
+        return (nn.Linear.forward(self, torch.cat(tuple(half.clamp(max=INNER_LIMIT) for half in obs.split(2, 1)), 1)),)
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +78,7 @@ CHANGES = [
 ]
 BEYOND_THE_PROBES = [
     (Own, lambda _, patch: patch.setattr(sys.modules[__name__], "LIMIT", 20.0)),
+    (LimitInNestedCode, lambda _, patch: patch.setattr(sys.modules[__name__], "INNER_LIMIT", 20.0)),
     (Own, lambda module, _: module.register_forward_pre_hook(lambda _, given: given[0].clamp(min=-20))),
 ]
 
