@@ -1,4 +1,4 @@
-"""An entangled simulator: cars share one road and one clock, finish separately, and are steered only at junctions."""
+"""A batched simulator: cars share one road and one clock, finish separately, and are steered only at junctions."""
 
 import numpy as np
 from gymnasium import spaces
