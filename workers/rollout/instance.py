@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
+
+from msgspec import Struct
 
 from rollmq.schemas.wire.orders import Fragment, Lease, LogSegment, Order, Position, Reset, Task
 from rollmq.schemas.wire.run_spec import RunSpec
@@ -57,16 +58,15 @@ class Quota:
         return (step - self._first_step,) * len(self._done) if self.order.steps else tuple(self._done)
 
 
-@dataclass
-class History:
+class History(Struct, gc=False):
     """What the instance's next fragment must say besides its rows."""
 
     position: Position  # where the last fragment ended
     open_rows: int  # there
     seeded_at: int = -1
-    checksums: list[int] = field(default_factory=list)  # since the seeded reset
-    resets: list[Reset] = field(default_factory=list)  # since the last fragment, or the seeded reset if that is later
-    earlier_resets: list[Reset] = field(default_factory=list)  # in a recorded run, the others since the last fragment
+    checksums: list[int] = []  # since the seeded reset
+    resets: list[Reset] = []  # since the last fragment, or the seeded reset if that is later
+    earlier_resets: list[Reset] = []  # in a recorded run, the others since the last fragment
     dropped_rows: int = 0
     inexact_reason: str = ""
 
@@ -150,7 +150,8 @@ class Instance:
     def next_reset(self) -> Reset:
         """Numbers the next episode of each sub-env that needs one, chooses its task, and logs the reset."""
         writer, history, order = self.writer, self.history, self.quota.order
-        sub_envs, episodes, tasks = tuple(writer.needs_reset), [], list[Task | int | None]()
+        sub_envs, episodes = tuple(writer.needs_reset), []
+        tasks: list[Task | int | None] = []
         for sub_env in sub_envs:
             index = writer.tasks[sub_env] = self.quota.task_index(sub_env)
             episodes.append(int(writer.episodes[sub_env]) + 1)
