@@ -69,26 +69,33 @@ class Membership:
     def set_spaces(self, spaces: EnvSpaces) -> None:
         self.layouts = policy_layouts(spaces, self._spec)  # first, because another thread waits for `spaces`
         self.spaces, self.changed = spaces, True
-        for worker in self.workers.values():
-            if not worker.refusal and self._cannot_carry(worker):
-                self.refuse(worker, _CANNOT_CARRY)
-
-    def _cannot_carry(self, worker: WorkerState) -> bool:
-        return bool(self.spaces and self.spaces.varies) and worker.identity.spec_revision < VARYING_REVISION
+        self._refuse_unfit_workers()
 
     def require_stored_tasks(self) -> None:
         if not self._has_stored_tasks:
             self._has_stored_tasks = True
-            for worker in self.workers.values():
-                if not worker.refusal and worker.identity.spec_revision < STORED_TASKS_REVISION:
-                    self.refuse(worker, _CANNOT_FETCH)
+            self._refuse_unfit_workers()
 
     def require_kernels(self) -> None:
         if not self._kernels:
             self._kernels = kernels_version()
-            for worker in self.workers.values():
-                if not worker.refusal and worker.identity.kernels != self._kernels:
-                    self.refuse(worker, _lacks_engine(worker))
+            self._refuse_unfit_workers()
+
+    def _refuse_unfit_workers(self) -> None:
+        for worker in self.workers.values():
+            if not worker.refusal and (reason := self._unmet_need(worker)):
+                self.refuse(worker, reason)
+
+    def _unmet_need(self, worker: WorkerState) -> str:
+        """What its rollmq lacks, of the needs that show only once the run is under way."""
+        identity = worker.identity
+        if self.spaces and identity.spec_revision < VARYING_REVISION and self.spaces.varies:
+            return _CANNOT_CARRY
+        if self._has_stored_tasks and identity.spec_revision < STORED_TASKS_REVISION:
+            return _CANNOT_FETCH
+        if self._kernels and identity.kernels != self._kernels:
+            return _lacks_engine(worker)
+        return ""
 
     @property
     def gateways(self) -> list[WorkerState]:
@@ -175,10 +182,8 @@ class Membership:
         ours, theirs = self.learner.env_id, identity.env_id
         if worker.is_gateway and not self._settings.external:
             self.refuse(worker, "it is a gateway, and the run was started without --external")
-        elif self._cannot_carry(worker):
-            self.refuse(worker, _CANNOT_CARRY)
-        elif self._has_stored_tasks and identity.spec_revision < STORED_TASKS_REVISION:
-            self.refuse(worker, _CANNOT_FETCH)
+        elif reason := self._unmet_need(worker):
+            self.refuse(worker, reason)
         elif worker.is_gateway:
             self._leases.grant_block(worker)
             self.changed = True
@@ -186,8 +191,6 @@ class Membership:
             self.refuse(worker, "its rollmq cannot take a vector env's actions. Install the learner's release there")
         elif ours and theirs and ours != theirs:
             self.refuse(worker, f"its env is {theirs} and the run's is {ours}, so their spaces and rows would differ")
-        elif self._kernels and identity.kernels != self._kernels:
-            self.refuse(worker, _lacks_engine(worker))
         elif not identity.spec_revision and (flags := self._spec.newer_settings):
             self.refuse(worker, f"its rollmq is too old to know {' and '.join(flags)}. Upgrade it")
         elif not same_wrappers(self._spec.wrappers, identity.wrappers):
