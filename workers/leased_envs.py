@@ -1,19 +1,16 @@
 """What a worker tells the learner about the envs that it holds on lease."""
 
 import gc
-import heapq
 import time
 from typing import Any
 
 from rollmq.schemas.errors import Error, SpaceError
 from rollmq.schemas.fingerprint import Fingerprint, differing, listed
 from rollmq.schemas.spaces.description import EnvSpaces
-from rollmq.schemas.wire.messages import Failure, Restore
+from rollmq.schemas.wire.messages import Failure, Restore, furthest_to_go
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import EnvSpec
 from rollmq.workers.envs.pools import Pool
-
-REPORTED_RESTORES = 8
 
 
 class LeasedEnvs:
@@ -50,7 +47,7 @@ class LeasedEnvs:
     def restore_progress(self) -> dict[str, Any]:
         """The fields of a report that tell of replays."""
         restores = self._restores()
-        furthest = heapq.nsmallest(REPORTED_RESTORES, restores, key=lambda one: (one.step - one.steps, one.slot))
+        furthest = furthest_to_go(restores)
         return {"restoring": len(restores), "restores": tuple(furthest), "replayed_steps": self.replayed_steps}
 
     def _restores(self) -> list[Restore]:

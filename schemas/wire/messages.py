@@ -4,6 +4,8 @@ Each control message holds its sender's whole state and not a change to it, so o
 no harm.
 """
 
+import heapq
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import msgspec
@@ -98,6 +100,11 @@ class Restore(Struct, frozen=True, array_like=True):
     slot: int
     step: Whole
     steps: Whole
+
+
+def furthest_to_go(restores: Iterable[Restore]) -> list[Restore]:
+    """The few that a report or a status lists."""
+    return heapq.nsmallest(8, restores, key=lambda one: (one.step - one.steps, one.slot))
 
 
 class Memory(Struct, frozen=True, array_like=True):

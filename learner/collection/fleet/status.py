@@ -1,6 +1,5 @@
 """The state of the fleet in words and figures, for a caller that waits and for `rollmq status`."""
 
-import heapq
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,9 +9,7 @@ from rollmq.learner.collection.coordinator import Coordinator
 from rollmq.learner.collection.fleet.membership import ONE_COPY_ADVICE
 from rollmq.learner.collection.fleet.profiler import bottleneck
 from rollmq.learner.collection.fleet.worker_state import WorkerState
-from rollmq.schemas.wire.messages import LOADING, Restore
-
-SHOWN_RESTORES = 8
+from rollmq.schemas.wire.messages import LOADING, Restore, furthest_to_go
 
 
 class Waiting(NamedTuple):
@@ -88,9 +85,8 @@ def _for_a_restore(workers: list[WorkerState]) -> Waiting | None:
 
 
 def _restores(workers: Iterable[WorkerState]) -> list[tuple[Restore, WorkerState]]:
-    """Those that have the furthest to go."""
-    found = [(one, worker) for worker in workers for one in worker.report.restores if one.slot in worker.tokens]
-    return heapq.nsmallest(SHOWN_RESTORES, found, key=lambda pair: (pair[0].step - pair[0].steps, pair[0].slot))
+    holders = {one: worker for worker in workers for one in worker.report.restores if one.slot in worker.tokens}
+    return [(one, holders[one]) for one in furthest_to_go(holders)]
 
 
 def _for_steps(coordinator: Coordinator, now: float) -> Waiting:
