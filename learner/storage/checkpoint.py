@@ -85,17 +85,16 @@ def decode(data: bytes) -> Checkpoint:
 
 
 def _without_large_tasks(state: TrainingState) -> tuple[TrainingState, dict[str, bytes]]:
-    progress, lists = state.progress, {}
-
-    def emptied(order: Order) -> Order:
-        if not (stored := stored_form(order.tasks)):
-            return order
-        lists[stored.name] = stored.data
-        return replace(order, tasks=(), tasks_name=stored.name)
-
-    newest, last, *ahead = map(emptied, (Order(0, tasks=progress.tasks), progress.last, *progress.ahead))
+    progress = state.progress
+    orders = Order(0, tasks=progress.tasks), progress.last, *progress.ahead
+    distinct = {id(order.tasks): order.tasks for order in orders}  # most orders share one list
+    large = {key: stored for key, tasks in distinct.items() if (stored := stored_form(tasks))}
+    newest, last, *ahead = (
+        replace(order, tasks=(), tasks_name=large[id(order.tasks)].name) if id(order.tasks) in large else order
+        for order in orders
+    )
     progress = replace(progress, tasks=newest.tasks, last=last, ahead=tuple(ahead))
-    return replace(state, progress=progress, tasks_name=newest.tasks_name), lists
+    return replace(state, progress=progress, tasks_name=newest.tasks_name), dict(large.values())
 
 
 def _with_tasks(state: TrainingState, lists: Mapping[str, tuple[Task, ...]]) -> TrainingState:
