@@ -90,12 +90,19 @@ def end_code(terminated: Any, truncated: Any) -> int:
 NUMBERS, _SEQUENCES = (float, int, np.floating), (tuple, list)
 
 
+def reward_as_float(value: Any) -> float:
+    """Which need not be finite."""
+    if isinstance(value, NUMBERS):
+        return float(value)
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise SpaceError(f"the reward must be a single number, but it is {value!r:.80}")
+    return float(array.item())
+
+
 def as_reward(value: Any) -> float:
     if not isinstance(value, NUMBERS):
-        array = np.asarray(value)
-        if array.size != 1 or array.dtype.kind not in "biuf":
-            raise SpaceError(f"the reward must be a single number, but it is {value!r:.80}")
-        value = array.item()
+        value = reward_as_float(value)
     if not -3e38 < (reward := float(value)) < 3e38:
         raise SpaceError(f"the reward is {value}, which is not a finite float32")
     return reward

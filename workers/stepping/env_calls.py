@@ -12,7 +12,7 @@ import numpy as np
 from rollmq.schemas.errors import Error, SpaceError
 from rollmq.schemas.wire import plain_values
 from rollmq.schemas.wire.step_messages import reached_attribute
-from rollmq.workers.envs.adapter import NUMBERS, Adapter, end_code, layers, unpack_reset, unpack_step
+from rollmq.workers.envs.adapter import Adapter, end_code, layers, reward_as_float, unpack_reset, unpack_step
 from rollmq.workers.user_code.lasting_state import numeric_attributes
 
 _REWARD_AND_END = struct.Struct("<dB")
@@ -36,7 +36,7 @@ class EnvCalls:
     def step(self, call: tuple[str, bytes, bytes]) -> tuple:
         obs, reward, terminated, truncated, info = unpack_step(self._adapter.step(plain_values.decode(call[1])))
         end = end_code(terminated, truncated)
-        outcomes = [self._outcome(obs, _as_float(reward), end, info, b"")]
+        outcomes = [self._outcome(obs, reward_as_float(reward), end, info, b"")]
         if end and call[0] == "autostep":
             outcomes.append(self._reset(plain_values.DEFAULT_RESET, b""))
         return self._answer(outcomes)
@@ -109,12 +109,6 @@ class EnvCalls:
             built_in = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
             text = "".join(traceback.format_exception(error))[-20_000:]
             return [], b"", called, built_in.__name__, f"raised {type(error).__name__}: {error!s:.500}\n{text}"
-
-
-def _as_float(reward: Any) -> float:
-    if not isinstance(reward, NUMBERS) and ((array := np.asarray(reward)).size != 1 or array.dtype.kind not in "biuf"):
-        raise SpaceError(f"the reward must be a single number, but it is {reward!r:.80}")
-    return float(reward if isinstance(reward, NUMBERS) else array.item())
 
 
 def _has(env: gymnasium.Env, name: str) -> bool:
