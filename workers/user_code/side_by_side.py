@@ -61,15 +61,21 @@ def play(pool: InlinePool, spec: RunSpec, tasks: Sequence[Task], copies: int, or
             if number < copies:  # the second comes a step late, as copies in lockstep may write the same values
                 leases.open([Lease(spec.instances[number], number, Position())])
             order, fragments = Order(number, tasks=tuple(tasks), steps=steps), []
-            while leases.building or rollout.owes(order):
-                if not leases.building:
-                    rollout.begin(order, {})
-                rollout.run(0.1)
+            for _ in turns(rollout, order):
                 fragments += [one for cut in rollout.cut() for one in cut.fragments if not one.slot]
                 for failure in leases.failures.values():
                     raise EnvError(f"The env of slot {failure.slot} {failure.summary}", traceback=failure.traceback)
             trace.append((fragments[-1].end.episodes, fragments[-1].log_segment.checksums))
     return trace
+
+
+def turns(rollout: Rollout, order: Order) -> Iterator[None]:
+    """Plays the order with random actions. After each turn, the caller cuts and checks failures."""
+    while rollout.leases.building or rollout.owes(order):
+        if not rollout.leases.building:
+            rollout.begin(order, {})
+        rollout.run(0.1)
+        yield
 
 
 class _Seeder(EnvObserver):

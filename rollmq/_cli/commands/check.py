@@ -28,6 +28,7 @@ from rollmq.workers.rollout.loop import Rollout
 from rollmq.workers.supervision.launch_spec import EnvSource, env_source
 from rollmq.workers.supervision.supervisor import Supervisor
 from rollmq.workers.supervision.watchdog import BUILD, RESET, STEP, Watchdog
+from rollmq.workers.user_code.side_by_side import turns
 
 log = logging.getLogger("rollmq")
 
@@ -53,10 +54,7 @@ class _Trial:
     def play(self, order: Order) -> Iterator[FragmentGroup]:
         self._order_tracker.issue(order)
         rollout, told = self.rollout, time.monotonic()
-        while rollout.leases.building or rollout.owes(order):
-            if not rollout.leases.building:
-                rollout.begin(order, {})
-            rollout.run(0.1)
+        for _ in turns(rollout, order):
             for cut in rollout.cut() if rollout.cut_due else ():
                 self._order_tracker.add(cut.fragments[0], RowRange(0, (), (), ()))
                 yield cut
