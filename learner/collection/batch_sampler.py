@@ -63,7 +63,7 @@ class BatchSampler:
         last_order = max((history.position.order for history in progress.snapshot.histories.values()), default=0)
         self._order_numbers = itertools.count(last_order + 1)
         # A resumed run has met its agents before, and external ones may come at any time.
-        patterns = () if self.steps or self.settings.external else self.spec.agent_policies
+        patterns = {} if self.steps or self.settings.external else self.spec.agent_policies
         self._warnings = BatchWarnings(self.spec.info_keys, patterns)
 
     @property

@@ -3,21 +3,20 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 import numpy as np
 
 from rollmq.schemas.batch import Batch, layouts_of, rows_of
 from rollmq.schemas.wire.episode_values import EPISODE_VALUES, UNREADABLE, UNREPORTED
 from rollmq.schemas.wire.orders import SLOT_BLOCK
+from rollmq.schemas.wire.run_spec import PolicyMapping
 
 log = logging.getLogger("rollmq")
 
 
 class BatchWarnings:
-    def __init__(self, info_keys: Iterable[str], agent_patterns: Iterable[str] = ()) -> None:
-        self._patterns = list(agent_patterns)
-        self._unmatched = set(self._patterns)
+    def __init__(self, info_keys: Iterable[str], agent_policies: dict[str, str]) -> None:
+        self._mapping, self._unmatched = PolicyMapping(agent_policies), set(agent_policies)
         self._unseen_keys = set(info_keys)
         self._external_made = self._external_kept = 0
         self._judge_external_at = 20
@@ -82,9 +81,8 @@ class BatchWarnings:
 
     def _check_patterns(self, batches: list[Batch]) -> None:
         """An agent may come late in an episode, so the warning waits until some have been played."""
-        for agent in {agent for batch in batches for agent in np.unique(batch["agent"]).tolist()}:
-            matches = (pattern for pattern in self._patterns if fnmatchcase(agent, pattern))
-            self._unmatched.discard(agent if agent in self._patterns else next(matches, ""))
+        agents = {agent for batch in batches for agent in np.unique(batch["agent"]).tolist()}
+        self._unmatched.difference_update(map(self._mapping.pattern_of, agents))
         if self._unmatched and any((batch["episode"] >= 2).any() for batch in batches):
             patterns = ", ".join(map(repr, sorted(self._unmatched)))
             log.warning("No agent has got its policy from %s so far. Check --agent-policy and its order", patterns)

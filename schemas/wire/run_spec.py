@@ -37,6 +37,12 @@ class PolicyMapping:
         """One value for each policy, as users get them: by name if agents are mapped, and otherwise the only one."""
         return dict(zip(self.names, values, strict=True)) if self.patterns else values[0]
 
+    def pattern_of(self, agent: str) -> str | None:
+        """The one that gives an agent its policy: its own name, or else the first that matches."""
+        if agent in self.patterns:
+            return agent
+        return next((pattern for pattern in self.patterns if fnmatchcase(agent, pattern)), None)
+
     def policy_of(self, agent: str, multi_agent: bool = True) -> int:
         """The policy's index in `names`. An env without agents has one whose name is empty."""
         if not isinstance(agent, str) or len(agent) > MAX_AGENT_NAME or not agent.isprintable():
@@ -45,13 +51,14 @@ class PolicyMapping:
             )
         if agent and not multi_agent:
             raise SpaceError(f'this run has no agents, so leave out {agent!r}, or give its spaces "multi_agent": true')
-        mapping = self.patterns or {"*": DEFAULT_POLICY}
-        policy = mapping.get(agent) or next((mapping[key] for key in mapping if fnmatchcase(agent, key)), None)
-        if policy is None and not agent:
+        if not self.patterns:
+            return 0
+        pattern = self.pattern_of(agent)
+        if pattern is None and not agent:
             raise SpaceError("this run maps agents to policies, so say which agent acts, with agent=NAME")
-        if policy is None:
+        if pattern is None:
             raise SpaceError(f"agent {agent!r} has no policy. Add --agent-policy {agent}=POLICY")
-        return self.names.index(policy)
+        return self.names.index(self.patterns[pattern])
 
 
 class RunSpec(Struct, frozen=True, kw_only=True):
