@@ -149,10 +149,16 @@ def update_statistics(
     metrics |= episode_metrics([after])
     if tasks:
         metrics["task_returns"] = new.task_returns(tasks)
-    for key in layouts_of(batch).info_keys:
-        values = with_stale_rows(batch)[key]
+    return after, metrics | info_metrics([batch])
+
+
+def info_metrics(batches: Sequence[Batch]) -> dict[str, float]:
+    """Each `info/KEY`, which is the mean over the steps that have the key."""
+    metrics = {}
+    for key in layouts_of(batches[0]).info_keys:
+        values = np.concatenate([with_stale_rows(batch)[key].ravel() for batch in batches])
         metrics[f"info/{key}"] = mean(values[~np.isnan(values)])
-    return after, metrics
+    return metrics
 
 
 def episode_metrics(policies: Iterable[EpisodeStatistics | Episodes]) -> dict[str, float]:

@@ -9,7 +9,13 @@ import numpy as np
 
 from rollmq.learner.collection.batch_sampler import BatchSampler
 from rollmq.learner.storage.tasks_file import Tasks
-from rollmq.learner.training.episode_statistics import episode_metrics, finished_episodes, join_episodes, mean
+from rollmq.learner.training.episode_statistics import (
+    episode_metrics,
+    finished_episodes,
+    info_metrics,
+    join_episodes,
+    mean,
+)
 from rollmq.schemas.errors import EnvError, Timeout, UsageError
 from rollmq.schemas.settings import DEFAULT_EVAL_EPISODES, TrainSettings
 
@@ -36,10 +42,7 @@ def evaluate_policy(sampler: BatchSampler, episodes: int, deterministic: bool, h
         summary["policy_returns"] = {name: mean(own.returns) for name, own in by_policy.items()}
     if tasks := len(sampler.progress.tasks):
         summary["task_returns"] = played.task_returns(tasks)
-    for key in sampler.spec.info_keys:
-        values = np.concatenate([batch[key].ravel() for batch in batches.values()])
-        summary[f"info/{key}"] = mean(values[~np.isnan(values)])
-    return summary
+    return summary | info_metrics(list(batches.values()))
 
 
 def episodes_for(asked: int | None, tasks: Tasks | None) -> int:
