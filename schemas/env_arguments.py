@@ -8,7 +8,7 @@ import base64
 import json
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,11 @@ def left_out(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those whose values `encode_arguments` leaves out."""
     names = [name for name, data in encode_arguments(arguments).items() if data == LEFT_OUT]
     return {name: arguments[name] for name in names if not _is_tagged(arguments[name])}
+
+
+def data_arguments(encoded: Mapping[str, Any], objects: Container[str]) -> dict[str, Any]:
+    """Without those that reach the env as `objects`. The learner and its workers compare the hashes of these."""
+    return {name: data for name, data in encoded.items() if name not in objects}
 
 
 def decode_arguments(encoded: Mapping[str, Any]) -> dict[str, Any]:

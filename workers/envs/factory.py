@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 
-from rollmq.schemas.env_arguments import decode_arguments
+from rollmq.schemas.env_arguments import data_arguments, decode_arguments
 from rollmq.schemas.errors import UsageError
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
@@ -58,7 +58,7 @@ class Factory:
 
     def arguments(self, spec: RunSpec) -> dict[str, Any]:
         """Those that are data, encoded."""
-        return {name: data for name, data in (spec.env_args | self.overrides).items() if name not in self.objects}
+        return data_arguments(spec.env_args | self.overrides, self.objects)
 
     def build(self, slot: int, spec: RunSpec) -> Any:
         if self.video and not slot:

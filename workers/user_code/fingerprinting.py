@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 from msgspec.structs import replace
 
+from rollmq.schemas.env_arguments import data_arguments
 from rollmq.schemas.fingerprint import Fingerprint
 from rollmq.schemas.wire.wrapper_calls import parse_wrapper
 from rollmq.workers.envs.fmu.naming import PREFIX, fmu_path
@@ -45,7 +46,7 @@ def learner_fingerprint(
     if env is None:
         return fingerprint
     files = SourceFiles()
-    data = {name: value for name, value in arguments.items() if name not in objects}
+    data = data_arguments(arguments, objects)
     values = {ARGUMENTS: _arguments_hash(data), OBJECTS: _add_value(files, dict(sorted(objects.items())))}
     fingerprint = fingerprint.merged(add_env(files, env, wrappers))
     values[CONSTANTS] = value_hash(changed_constants(files), set())
