@@ -113,3 +113,23 @@ class RawClient:
 def rllink_network(state):
     session = onnxruntime.InferenceSession(gzip.decompress(base64.b64decode(state["onnx_file"])))
     return lambda obs: session.run(None, {"onnx::Gemm_0": np.float32([obs])})[0][0]
+
+
+def hang_up(client):
+    """Ends a call that is waiting for a learner which has gone."""
+
+    def refuse(*_):
+        raise rollmq.Error("hung up")
+
+    client._requests._connection.lost = client._requests._connection.connect = refuse
+    with contextlib.suppress(AttributeError, OSError):
+        client._requests._connection._socket.shutdown(socket.SHUT_RDWR)
+
+
+def counting(address, name, log=None, **options):
+    def loop(stop):
+        with rollmq.Client(address, **options) as client:
+            threading.Thread(target=lambda: stop.wait() and hang_up(client), daemon=True).start()
+            counter(client, name, stop, log)
+
+    return loop

@@ -1,6 +1,5 @@
 """A real gateway: what it refuses, how it fills batches, and what it survives."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -18,30 +17,10 @@ import pytest
 import rollmq
 from rollmq.schemas.wire.client_protocol import Act, End, Start
 from rollmq.schemas.wire.orders import SLOT_BLOCK
-from support.external import PAIR, RawClient, collecting, counter, external, gateway_of, opened, running
+from support.external import PAIR, RawClient, collecting, counting, external, gateway_of, opened, running
 from support.paths import FIXTURES
 from support.processes import free_port, until
 from support.training import metrics
-
-
-def hang_up(client):
-    """Ends a call that is waiting for a learner which has gone."""
-
-    def refuse(*_):
-        raise rollmq.Error("hung up")
-
-    client._requests._connection.lost = client._requests._connection.connect = refuse
-    with contextlib.suppress(AttributeError, OSError):
-        client._requests._connection._socket.shutdown(socket.SHUT_RDWR)
-
-
-def counting(address, name, log=None, **options):
-    def loop(stop):
-        with rollmq.Client(address, **options) as client:
-            threading.Thread(target=lambda: stop.wait() and hang_up(client), daemon=True).start()
-            counter(client, name, stop, log)
-
-    return loop
 
 
 def test_training_goes_on_with_the_same_client_after_the_learner_is_killed(cli):

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
-import threading
 from functools import partial
 from pathlib import Path
 
@@ -13,29 +11,9 @@ import pytest
 import torch
 
 import rollmq
-from support.external import PAIR, collecting, counter, external, opened, running
+from support.external import PAIR, collecting, counting, external, opened, running
 from support.policies import save_policy
 from support.processes import free_port, started, until
-
-
-def hang_up(client):
-    """Ends a call that is waiting for a learner which has gone."""
-
-    def refuse(*_):
-        raise rollmq.Error("hung up")
-
-    client._requests._connection.lost = client._requests._connection.connect = refuse
-    with contextlib.suppress(AttributeError, OSError):
-        client._requests._connection._socket.shutdown(socket.SHUT_RDWR)
-
-
-def counting(address, name, log=None, **options):
-    def loop(stop):
-        with rollmq.Client(address, **options) as client:
-            threading.Thread(target=lambda: stop.wait() and hang_up(client), daemon=True).start()
-            counter(client, name, stop, log)
-
-    return loop
 
 
 @pytest.mark.parametrize("lag", [None, 0])
