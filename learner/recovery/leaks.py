@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rollmq.learner.memory import in_words
 from rollmq.schemas.wire.messages import Memory
 from rollmq.schemas.wire.run_spec import RunSpec
 
@@ -14,7 +15,7 @@ def growth_before_death(memory: Memory, last_seen: int = 0) -> str:
     peak = max(memory.peak, last_seen)
     if not memory.base or peak - memory.base < _rise(memory):
         return ""
-    return f"memory had grown from {_megabytes(memory.base)} to {_megabytes(peak)}"
+    return f"memory had grown from {in_words(memory.base)} to {in_words(peak)}"
 
 
 def advice(spec: RunSpec) -> str:
@@ -50,13 +51,9 @@ class Growth:
 
     def __str__(self) -> str:
         steps = self.steps - self.first_steps
-        rate = f"about {(self.level - self.base) / steps / 1e3:,.1f} kB a step"
-        return f"from {_megabytes(self.base)} to {_megabytes(self.level)} in {steps:,} steps, {rate}"
+        rate = f"about {in_words((self.level - self.base) / steps)} a step"
+        return f"from {in_words(self.base)} to {in_words(self.level)} in {steps:,} steps, {rate}"
 
 
 def _rise(memory: Memory) -> int:
     return max(LEAST_RISE, memory.base // 4)
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.0f} MB"

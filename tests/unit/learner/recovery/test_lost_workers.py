@@ -76,7 +76,7 @@ def test_a_replay_that_keeps_killing_its_worker_is_given_up(measured):
     notices = "\n".join(sampler.fleet.notices)
     assert "Gave up restoring slot 0" in notices
     assert ("slot 0 at step 640: the workers that restored it ran out of memory" in reason) == measured
-    assert ("died of SIGKILL after its memory had grown from 60 MB to 400 MB" in notices) == measured
+    assert ("died of SIGKILL after its memory had grown from 60.0 MB to 400.0 MB" in notices) == measured
     assert ("--recycle-steps" in notices) == measured
 
 
@@ -87,7 +87,7 @@ def test_it_is_given_up_too_if_each_machine_goes_down_with_its_supervisor():
     assert sum(len(sampler.collect(64)) for _ in range(15)) == 960
     assert sampler.drops.inexact_restarts == 1 and machine.kills == 3
     assert "ran out of memory" in sampler.inexact_reasons[0]
-    assert "(--worker-timeout) after its memory had grown from 60 MB to 3" in "\n".join(sampler.fleet.notices)
+    assert "(--worker-timeout) after its memory had grown from 60.0 MB to 3" in "\n".join(sampler.fleet.notices)
 
 
 def test_a_vector_envs_replay_is_given_up_alike():
@@ -107,14 +107,16 @@ def test_a_leak_that_a_replay_can_outlast_costs_no_episode():
     assert all(fingerprint(sampler.collect(64)) == fingerprint(calm.collect(64)) for _ in range(60))
     assert machine.kills >= 3 and not sampler.inexact_reasons
     (named,) = [notice for notice in sampler.fleet.notices if notice.startswith("The memory of worker")]
-    assert "has grown from 60 MB to" in named and "kB a step. If the env leaks memory, pass --recycle-steps" in named
+    assert "has grown from 60.0 MB to" in named and "kB a step. If the env leaks memory, pass --recycle-steps" in named
 
 
 def test_a_run_that_cannot_make_one_batch_in_its_memory_ends_and_says_so():
     machine = Machine(leak=10 * MB)
     sampler = MemorySampler(machine.env, envs=1)
     machine.host(sampler.fleet)
-    with pytest.raises(rollmq.EnvError, match=r"keep dying.*memory had grown from 60 MB to 400 MB.*--recycle-steps"):
+    with pytest.raises(
+        rollmq.EnvError, match=r"keep dying.*memory had grown from 60\.0 MB to 400\.0 MB.*--recycle-steps"
+    ):
         sampler.collect(64)
 
 
