@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ Curve = np.ndarray  # a row for each point, with its steps and its value
 
 CHUNK_BYTES = 256 << 10  # small enough for its lines to stay in the CPU's cache
 MAX_DEPTH = 20
+_ABSENT = math.inf  # in a column. JSON has no such number
 _decode = msgspec.json.Decoder(dict).decode
 _UNREADABLE = msgspec.DecodeError, UnicodeError, RecursionError
 
@@ -28,12 +30,10 @@ def scalars(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     """The finite numbers of one line. Those of a policy or a task are named with slashes."""
     found: dict[str, float] = {}
     for name, value in metrics.items():
-        if isinstance(value, list) and name != "slot_shares":
-            value = dict(enumerate(value))
-        if isinstance(value, dict):
-            found |= scalars(value, f"{prefix}{name}/")
-        elif _is_number(value):
+        if _is_number(value):
             found[f"{prefix}{name}"] = value
+        else:
+            found |= scalars(_entries(name, value), f"{prefix}{name}/")
     return found
 
 
@@ -65,6 +65,10 @@ class _Points:
         self.array[0, self.count : end], self.array[1, self.count : end] = steps, values
         self.count = end
 
+    @property
+    def curve(self) -> Curve:
+        return self.array[:, : self.count].T
+
 
 class Curves:
     """Follows the file as it grows, as `iteration.log` rewrites its last line, and as a resume trims it."""
@@ -75,8 +79,9 @@ class Curves:
 
     def _forget(self) -> None:
         self._points: dict[str, _Points] = {}
+        self._nulls: dict[str, _Points] = {}
         self._offset, self._lines, self._settled = 0, 0, b""  # up to the line before the last, and that line
-        self._unsettled: list[str] = []  # the curves that end in a point of the last line
+        self._unsettled: list[_Points] = []  # the curves that end in a point of the last line
         self._damaged: list[int] = []  # the numbers of such lines
 
     @property
@@ -87,10 +92,15 @@ class Curves:
         more = f", like {len(self._damaged) - 1:,} more" * (len(self._damaged) > 1)
         return f"Line {self._damaged[0]} of {self._path} is damaged, and is left out{more}."
 
+    @property
+    def nulls(self) -> dict[str, Curve]:
+        """Where the last `read` found a metric to be null, which is how the file has NaN and infinity. Values are 0."""
+        return {name: one.curve for name, one in self._nulls.items() if one.count}
+
     def read(self) -> dict[str, Curve]:
         """The arrays hold until the next call."""
         while self._unsettled:
-            self._points[self._unsettled.pop()].count -= 1
+            self._unsettled.pop().count -= 1
         if self._damaged and self._damaged[-1] > self._lines:
             self._damaged.pop()
         try:
@@ -100,7 +110,7 @@ class Curves:
             self._forget()
         except OSError as error:
             raise Error(f"Cannot read {self._path}: {error.strerror}.") from None
-        return {name: one.array[:, : one.count].T for name, one in self._points.items() if one.count}
+        return {name: one.curve for name, one in self._points.items() if one.count}
 
     def _read(self, file: io.BufferedReader) -> None:
         file.seek(self._offset - len(self._settled))
@@ -121,8 +131,8 @@ class Curves:
                 self._lines, self._settled = self._lines + len(settled), settled[-1]
         self._unsettled = self._add(last)
 
-    def _add(self, lines: list[bytes]) -> list[str]:
-        """Returns the names of the curves that have grown."""
+    def _add(self, lines: list[bytes]) -> list[_Points]:
+        """Returns the curves that have grown."""
         rows = []
         for number, line in enumerate(lines, self._lines + 1):
             try:
@@ -136,22 +146,25 @@ class Curves:
         steps, grown = np.array([row.pop("steps") for row in rows], float), []
         for name, values in _columns(rows, ""):
             if (finite := np.isfinite(values)).any():
-                self._points.setdefault(name, _Points()).add(steps[finite], values[finite])
-                grown.append(name)
+                grown.append(self._points.setdefault(name, _Points()))
+                grown[-1].add(steps[finite], values[finite])
+            if (null := np.isnan(values)).any():
+                grown.append(self._nulls.setdefault(name, _Points()))
+                grown[-1].add(steps[null], np.zeros(null.sum()))
         return grown
 
 
 def _columns(rows: Sequence[dict], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
-    """What `scalars` finds in these lines, taken by the column, which is many times faster."""
+    """What `scalars` finds in these lines, taken by the column, which is many times faster. Null is NaN."""
     keys: dict = functools.reduce(operator.ior, rows, {})
     for key in keys:
         try:
-            values = np.fromiter(map(dict.get, rows, repeat(key)), float, len(rows))  # None becomes NaN
+            values = np.fromiter(map(dict.get, rows, repeat(key), repeat(_ABSENT)), float, len(rows))
         except (TypeError, ValueError, OverflowError):
-            column = [row.get(key) for row in rows]
+            column = [row.get(key, _ABSENT) for row in rows]
             if prefix.count("/") < MAX_DEPTH:
                 yield from _columns([_entries(key, value) for value in column], f"{prefix}{key}/")
-            values = np.array([value if _is_number(value) else None for value in column], float)
+            values = np.array([value if value is None or _is_number(value) else _ABSENT for value in column], float)
         yield f"{prefix}{key}", values
 
 

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rollmq._monitor import live_run
 from rollmq._monitor.curves import Curve
 from rollmq._monitor.run_search import find_runs
@@ -23,6 +25,7 @@ log = logging.getLogger("rollmq")
 
 STATE_POINTS = 300
 MOST_POINTS, FEWEST_POINTS, CHART_POINTS = 1000, 100, 8000  # of a curve, and of all the curves of a chart
+_NO_POINTS = np.empty((0, 2))
 _NO_DIFFERENCE = ("run", "wait", "connect_timeout", "tensorboard", "wandb", "mlflow", "checkpoint_seconds")
 
 
@@ -30,7 +33,7 @@ class DashboardData:
     def __init__(self, folders: Sequence[Path], address: dict[str, Any]) -> None:
         """Without folders, the runs are those that live at the `address`."""
         self._folders, self._address = folders, address
-        self._title = ", ".join(Path(os.path.abspath(folder)).name for folder in folders)
+        self._title = ", ".join(Path(path).name for path in dict.fromkeys(map(os.path.abspath, folders)))
         self._runs: dict[str, WatchedRun] = {}
         self._names: dict[str, str] = {}
         self._notices: list[str] = []
@@ -108,10 +111,11 @@ class DashboardData:
             return None
         try:
             return next(iter(self._statuses(run).values()))
-        except Error as error:
-            if str(error).startswith("No learner is running"):  # its state says otherwise
-                raise Error("The run's Redis gives no status at present, so its workers are not shown.") from None
-            raise
+        except live_run.NotRunning:  # its state says otherwise
+            raise Error(
+                "The learner gives no status at present, so its workers are not shown. "
+                "It may be paused, or its Redis may be out of reach."
+            ) from None
 
     def _status_by_id(self, key: str) -> dict[str, Any] | None:
         return next((status for name, status in self._statuses(None).items() if _id_of(name) == key), None)
@@ -127,15 +131,20 @@ class DashboardData:
         problems, end = [], 0.0
         for key, run in runs.items():
             try:
-                with run.curves() as (curves, damage):
+                with run.curves() as (curves, nulls, damage):
                     problems += [damage] * bool(damage)
-                    names |= dict.fromkeys(curves)
-                    lines = max(map(len, curves.values()), default=0)
-                    end = max([end, *(float(curve[-1, 0]) for curve in curves.values())])
-                    for metric in found.keys() & curves.keys():
-                        whole = curves[metric]
+                    names |= dict.fromkeys(own := curves | nulls)
+                    lines = max(map(len, curves.values()), default=1)
+                    end = max([end, *(float(curve[-1, 0]) for curve in (*curves.values(), *nulls.values()))])
+                    for metric in found.keys() & own.keys():
+                        whole, null = curves.get(metric, _NO_POINTS), nulls.get(metric, _NO_POINTS)
+                        if len(whole):  # a mean is null until it has something to average, which is no fault
+                            null = null[null[:, 0] > whole[0, 0]]
                         shown = smoothed(whole, smoothing * len(whole) / lines) if smoothing > 1 else whole
-                        found[metric][key] = {"points": thinned(shown, points, start, stop).T.tolist()}
+                        found[metric][key] = {
+                            "points": thinned(shown, points, start, stop).T.tolist(),
+                            "nulls": thinned(null, FEWEST_POINTS, start, stop)[:, 0].tolist(),
+                        }
                         if smoothing > 1 and len(runs) == 1:
                             found[metric][key]["raw"] = thinned(whole, points, start, stop).T.tolist()
             except Error as error:
@@ -149,7 +158,7 @@ class DashboardData:
         notices = list(self._notices)
         try:
             if run:
-                with run.curves() as (curves, damage):
+                with run.curves() as (curves, _, damage):
                     found["curves"] = {name: _pairs(thinned(curve, STATE_POINTS)) for name, curve in curves.items()}
                     notices += [damage] * bool(damage)
             if run or not self._folders:

@@ -14,6 +14,7 @@ from rollmq._config.unused_settings import warn_of_unused
 from rollmq.brokers.control.redis_connection import RedisDown, reach
 from rollmq.brokers.control.redis_messaging import FleetControl, statuses
 from rollmq.brokers.control.redis_url import redact
+from rollmq.learner.events.run_state import read_state
 from rollmq.schemas.errors import Error, Timeout, UsageError
 from rollmq.schemas.run_file_names import LOCK
 from rollmq.schemas.settings import ConnectionSettings, FleetSettings
@@ -21,6 +22,12 @@ from rollmq.schemas.wire.messages import NewTasks
 from rollmq.schemas.wire.orders import Task
 
 log = logging.getLogger("rollmq")
+
+_ENDINGS = {"finished": "finished", "stopped": "was stopped", "failed": "failed", "killed": "was last seen"}
+
+
+class NotRunning(Error):
+    """No learner gives a status there."""
 
 
 def address_given(kind: type, folder: Path | None, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +55,7 @@ def _announced(folder: Path) -> dict[str, Any]:
     try:
         return json.loads((folder / LOCK).read_bytes())
     except (OSError, ValueError):
-        raise Error(f"No learner is running in {folder}.") from None
+        raise NotRunning(f"No learner is running in {folder}.") from None
 
 
 def _locate(folder: Path | None, given: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +70,14 @@ def _locate(folder: Path | None, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def status(folder: Path | None, keywords: dict[str, Any]) -> dict[str, Any]:
-    return read_status(folder, address_given(ConnectionSettings, folder, keywords))
+    """Of a run that has ended, the error says how."""
+    try:
+        return read_status(folder, address_given(ConnectionSettings, folder, keywords))
+    except NotRunning as error:
+        if not (folder and (state := read_state(folder)) and state.state in _ENDINGS):
+            raise
+        when, why = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(state.time)), state.reason.partition("\n")[0]
+        raise NotRunning(f"{error} It {_ENDINGS[state.state]} at {when}, after {state.steps:,} steps. {why}") from None
 
 
 def read_status(folder: Path | None, address: dict[str, Any]) -> dict[str, Any]:
@@ -73,11 +87,11 @@ def read_status(folder: Path | None, address: dict[str, Any]) -> dict[str, Any]:
         reach(url, given.get("connect_timeout", 0))
     except Timeout:
         if folder and "redis" not in address:
-            raise Error(f"No learner is running in {folder}.") from None
+            raise NotRunning(f"No learner is running in {folder}.") from None
         raise
     if not (found := statuses(url, given.get("run"))):
         which = f"{given['run']!r} " if "run" in given else ""
-        raise Error(f"No learner is running {which}at {redact(given['redis'])}.")
+        raise NotRunning(f"No learner is running {which}at {redact(given['redis'])}.")
     return found
 
 

@@ -54,11 +54,11 @@ class WatchedRun:
         self._curves, self._used_at, self._turn = Curves(folder), 0.0, threading.Lock()
 
     @contextlib.contextmanager
-    def curves(self) -> Iterator[tuple[dict[str, Curve], str]]:
-        """With a word on any lines that are damaged."""
+    def curves(self) -> Iterator[tuple[dict[str, Curve], dict[str, Curve], str]]:
+        """With their nulls, and a word on any lines that are damaged."""
         with self._turn:
             self._used_at = time.monotonic()
-            yield self._curves.read(), self._curves.damage
+            yield self._curves.read(), self._curves.nulls, self._curves.damage
 
     def release_unused_curves(self) -> None:
         if self._used_at and time.monotonic() - self._used_at > UNUSED_SECONDS and not self._turn.locked():
@@ -93,7 +93,11 @@ class WatchedRun:
         return {"target": target, "target_unit": name, "share_done": min(last.get(count, 0) / target, 1.0)}
 
     def _state(self, known: dict[str, Any], answers: Callable[[], bool]) -> dict[str, Any]:
-        if state := read_state(self.folder):
+        try:
+            state = read_state(self.folder)
+        except Error as error:
+            return {"reason": str(error)}
+        if state:
             found = {key: getattr(state, key) for key in ("state", "reason", "time")}
             if state.state == "running" and time.time() - state.time > STALE_SECONDS:
                 return found | {"reason": "Its learner has stopped reporting, and may be paused."}

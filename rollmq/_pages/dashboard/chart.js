@@ -2,7 +2,7 @@
 // One metric's chart, drawn by uPlot, with a line for each run.
 
 const FONT = "11px system-ui, sans-serif", FEW_POINTS = 30, TIP_LINES = 12;
-const CAPTIONS = new Map([["steps_per_second", "mean since the start"]]);
+const CAPTIONS = new Map([["steps_per_second", "mean so far"]]);
 
 // The shortest labels that still tell every tick from the next.
 function tickLabels(ticks) {
@@ -20,7 +20,8 @@ function unitFor(series, [start, stop]) {
   return size > 1e12 || (size && size < 1e-4) ? 10 ** Math.max(Math.floor(Math.log10(size)), -300) : 1;
 }
 
-function paddedRange(low, high) {
+function paddedRange(low, high, isRate) {
+  if (isRate && low === high && 0 <= low && high <= 1) [low, high] = [0, 1];
   const size = Math.max(Math.abs(low), Math.abs(high)), isFlat = high - low <= size * 1e-9;
   const pad = isFlat ? size / 10 || 1 : (high - low) / 16;
   return [low - pad, high + pad];
@@ -36,6 +37,15 @@ function nearestIndex(sorted, target) {
   return target - sorted[low] <= sorted[high] - target ? low : high;
 }
 
+// A line's point that is nearest to a step, be it a number or not.
+function nearestPoint({ points: [steps, values], nulls }, target) {
+  const index = nearestIndex(steps, target), point = { step: steps[index], value: values[index] };
+  const step = nulls[nearestIndex(nulls, target)];
+  return !steps.length || Math.abs(step - target) < Math.abs(point.step - target) ? { step, value: NaN } : point;
+}
+
+const lastStep = ({ points: [steps], nulls }) => Math.max(steps.at(-1) ?? 0, nulls.at(-1) ?? 0);
+
 class Chart {
   // `zoom` has `to(start, stop)` and `by(action, around)`, which hold for all charts.
   constructor(name, zoom) {
@@ -43,7 +53,7 @@ class Chart {
     this.last = make("b");
     this.box = make("div", { class: "plot", tabindex: 0, role: "application", "aria-label": `${name} by env steps`, "aria-describedby": "chart-help" });
     this.tip = make("div", { class: "tip", role: "status" });
-    const caption = make("figcaption", {}, make("span", {}, name), make("span", { class: "soft" }, CAPTIONS.get(name) ?? ""), this.last);
+    const caption = make("figcaption", {}, make("span", { title: name }, name), make("span", { class: "soft" }, CAPTIONS.get(name) ?? ""), this.last);
     this.figure = make("figure", { "data-name": name }, caption, this.box, this.tip);
     this.figure.chart = this;
     this.box.addEventListener("keydown", (event) => this.onKey(event));
@@ -55,7 +65,8 @@ class Chart {
     return { width: this.box.clientWidth || 300, height: this.box.clientHeight || 180 };
   }
 
-  // Each line has a `name`, a `style`, its `points` as [steps, values], and any `raw` points that were smoothed.
+  // Each line has a `name`, a `style`, its `points` as [steps, values], the steps of its `nulls`, and any `raw` points
+  // that were smoothed.
   show(lines, range) {
     Object.assign(this, { lines, range });
     const series = lines.flatMap((line) => [
@@ -72,8 +83,8 @@ class Chart {
       this.listen(this.plot.over);
     }
     this.plot.setData(data);
-    const [steps, values] = lines.length === 1 ? lines[0].raw ?? lines[0].points : [[], []];
-    setText(this.last, steps.at(-1) <= range[1] ? number(values.at(-1)) : "");
+    const only = lines.length === 1 && { ...lines[0], points: lines[0].raw ?? lines[0].points };
+    setText(this.last, only && lastStep(only) <= range[1] ? number(nearestPoint(only, lastStep(only)).value) : "");
     queueMicrotask(() => this.pointAt(this.pointedStep));  // once uPlot has its new scales
   }
 
@@ -92,15 +103,30 @@ class Chart {
       padding: [8, 18, 0, 0],
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { setScale: false, dist: 6 }, bind: { dblclick: () => () => this.zoom.by("all") } },
-      scales: { x: { time: false, range: () => this.range }, y: { range: (_, low, high) => paddedRange(low ?? 0, high ?? 0) } },
+      scales: { x: { time: false, range: () => this.range }, y: { range: (_, low, high) => paddedRange(low ?? 0, high ?? 0, /(^|\/)success_rate$/.test(this.name)) } },
       axes: [
         { ...axis, size: 22, space: stepsApart, values: (plot, ticks) => this.thoseThatFit(plot, ticks) },
         { ...axis, size: widest, space: 24, values: (_, ticks) => tickLabels(ticks.map((tick) => tick * this.unit)) },
       ],
       series: [{}, ...series.map(({ stroke, dash, width, marked }) =>
         ({ stroke, dash, width, spanGaps: true, points: { show: Boolean(marked), size: 5, fill: stroke } }))],
-      hooks: { setSelect: [(plot) => this.onSelect(plot)] },
+      hooks: { setSelect: [(plot) => this.onSelect(plot)], draw: [(plot) => this.markNulls(plot)] },
     };
+  }
+
+  inRange(steps) {
+    return steps.filter((step) => this.range[0] <= step && step <= this.range[1]);
+  }
+
+  // A line passes over the steps at which its metric is not a number, so crosses on the axis show them.
+  markNulls(plot) {
+    plot.ctx.save();
+    Object.assign(plot.ctx, { font: `bold ${14 * devicePixelRatio}px system-ui`, textAlign: "center", textBaseline: "middle" });
+    for (const { nulls, style } of this.lines) {
+      plot.ctx.fillStyle = style.colour;
+      for (const step of this.inRange(nulls)) plot.ctx.fillText("×", plot.valToPos(step, "x", true), plot.bbox.top + plot.bbox.height);
+    }
+    plot.ctx.restore();
   }
 
   // A label that the chart's edge would cut is left out.
@@ -125,7 +151,7 @@ class Chart {
 
   onKey(event) {
     if (event.ctrlKey || event.metaKey || event.altKey || !this.plot) return;
-    const steps = this.plot.data[0].filter((step) => this.range[0] <= step && step <= this.range[1]);
+    const steps = this.inRange([...new Set([...this.plot.data[0], ...this.lines.flatMap((line) => line.nulls)])]).sort((a, b) => a - b);
     const now = this.pointedStep === null ? steps.length : nearestIndex(steps, this.pointedStep), stride = event.shiftKey ? 20 : 1;
     const index = { ArrowLeft: now - stride, ArrowRight: now + stride, Home: 0, End: steps.length }[event.key];
     const action = { "+": "in", "=": "in", "-": "out", 0: "all" }[event.key];
@@ -141,10 +167,9 @@ class Chart {
     if (step === null && this.pointedStep === null) return;
     this.pointedStep = step;
     const slack = (this.range[1] - this.range[0]) / 50;
-    const found = step === null ? [] : this.lines.flatMap((line) => {
-      const [steps, values] = line.points, index = nearestIndex(steps, step);
-      return this.lines.length > 1 && step > steps.at(-1) + slack ? [] : [{ line, step: steps[index], value: values[index] }];
-    }).sort((a, b) => b.value - a.value);
+    const found = this.lines.filter((line) => step !== null && (this.lines.length === 1 || step <= lastStep(line) + slack))
+      .map((line) => ({ line, ...nearestPoint(line, step) }))
+      .sort((a, b) => isNaN(a.value) - isNaN(b.value) || b.value - a.value);
     const rows = found.slice(0, TIP_LINES).map(({ line, step, value }) => make("div", {},
       paintSwatch(make("span", { class: "swatch" }), line.style), make("span", { class: "name" }, line.name),
       make("b", {}, number(value)), make("span", { class: "soft" }, `at ${number(step)}`)));

@@ -71,7 +71,7 @@ class RunView {
     find("#warning").hidden = !last;
     if (last) {
       setText(find("#warning a"), counted(warnings.length, "warning"));
-      setText(find("#warning span"), `, ${warnings.length > 1 ? "the last " : ""}${ago(now - last.time)}: ${firstLine(last.text)}`);
+      setText(find("#warning span"), `${warnings.length > 1 ? ". The last one" : ""}, ${ago(now - last.time)}: ${firstLine(last.text)}`);
     }
   }
 
@@ -112,7 +112,8 @@ class RunView {
         const [text, bar, command] = item.lastChild.children, ended = { finished: "Finished. ", stopped: "Stopped. ", failed: "Failed. " };
         item.className = event.warning ? "warning" : "";
         setText(item.firstChild, `${moment(event.time ?? 0)}, step ${number(event.steps ?? 0)}`);
-        showLongText(text, (Object.hasOwn(ended, event.kind) ? ended[event.kind] : "") + event.text);
+        const words = event.text.replace(event.command ?? "", "");  // which has a line of its own
+        showLongText(text, (Object.hasOwn(ended, event.kind) ? ended[event.kind] : "") + words);
         setBar(bar, event.share < 1 ? event.share : null);
         setText(command, event.command ?? "");
         command.hidden = !event.command;

@@ -1,7 +1,7 @@
 "use strict";
 // A table that can be sorted and filtered, and whose rows stay in place while the user works in it.
 
-const FIRST_ROWS = 100;
+const FIRST_ROWS = 100, FEW_ROWS = 5;
 const NATURAL = new Intl.Collator("en", { numeric: true });
 
 class Table {
@@ -74,9 +74,10 @@ class Table {
         if (column.update) column.update(cell, row);
         else setText(cell, value == null ? "" : (column.format ?? number)(value));
       }));
-    setText(this.count, `${number(shown.length)} of ${counted(this.rows.length, "row")}`);
-    this.foot.hidden = shown.length === this.rows.length;
+    const isWhole = shown.length === this.rows.length, isShort = this.rows.length <= FEW_ROWS;
+    setText(this.count, (isWhole ? "" : `${number(shown.length)} of `) + counted(this.rows.length, "row"));
+    this.foot.hidden = isWhole && isShort;  // many browsers give no other sign of rows that are out of view
     this.more.hidden = shown.length === this.listed.length;
-    this.filter.hidden = this.rows.length < 6 && !words.length && document.activeElement !== this.filter;
+    this.filter.hidden = isShort && !words.length && document.activeElement !== this.filter;
   }
 }

@@ -168,6 +168,41 @@ def test_history_holds_still_with_its_spikes_and_a_damaged_line_costs_no_other(c
     until(lambda: max(drawn(page)[0]) == 300_800)
 
 
+def test_a_metric_that_turns_nan_says_so_and_a_rate_has_no_tick_above_one(cli, visit):
+    constant = {"success_rate": 1, "steps_per_second": 123456.7, "mean_length": None}
+    save_run("run", [one | constant for one in numbered([None, 1, None, 2])])
+    page = visit(cli("dashboard", "run", *ANY_PORT), script=NOTE_LABELS, viewport={"width": 1400, "height": 900})
+    expect(chart(page).locator("figcaption b")).to_have_text("2")
+    save_run("run", numbered([None], first=5))
+    for name in ("mean_return", "mean_length"):
+        expect(chart(page, name).locator("figcaption b")).to_have_text("NaN")
+    for key, text in (("End", "NaNat 500"), ("ArrowLeft", "2at 400"), ("ArrowLeft", "NaNat 300")):
+        chart(page).locator(".plot").press(key)
+        expect(chart(page).locator(".tip")).to_have_text(text)
+
+    def labels(name):
+        return chart(page, name).locator("canvas").evaluate("canvas => canvas.labels")
+
+    assert [text for _, text, _ in labels("mean_return")].count("\N{MULTIPLICATION SIGN}") == 2
+    assert max(float(text) for side, text, _ in labels("success_rate") if side == "y") == 1
+    assert len({plot.bounding_box()["y"] for plot in page.locator(".plot").all()}) == 1  # no caption takes two lines
+
+
+def test_the_list_follows_folders_that_come_and_go_and_counts_the_rows_out_of_view(cli, visit):
+    for number in range(12):
+        save_run(f"runs/{number}", numbered([number]))
+    page = visit(cli("dashboard", "runs", *ANY_PORT))
+    expect(page.locator("#runs .table + p")).to_have_text("12 rows", use_inner_text=True)
+    page.get_by_role("button", name="3", exact=True).click()
+    expect(figure(page, "mean return")).to_have_text("3")
+    os.rename("runs/3", "runs/moved")
+    expect(page.locator("#runs tbody button")).to_have_text([*(str(n) for n in range(12) if n != 3), "moved"])
+    expect(page.locator("#name")).not_to_have_text("3")
+    shutil.rmtree("runs")
+    expect(page.locator("#notice")).to_contain_text("Waiting for a run")
+    expect(page.locator("main > :visible")).to_have_count(0)
+
+
 def test_axis_labels_are_whole_and_tell_the_ticks_apart(cli, visit):
     ranges = {"a": (-0.000712, 0.0000493), "b": (1000.001, 1000.002), "c": (-3e300, 1e300), "d": (1e-40, 3e-40)}
     ranges |= {"e": (-123456789, -123456000), "f": (7, 7), "g": (0, 0), "__proto__": (1, 2), MARKUP: (1e30, 1e30)}
@@ -252,11 +287,18 @@ def test_a_table_of_a_thousand_keeps_its_scrolling_focus_and_selection_on_a_phon
 def test_events_and_bars_are_readable_in_dark_mode_on_a_phone(cli, visit):
     save_run(name := "a_long_name_without_any_space_" * 5, numbered([1, 2]), steps=2000, env=MARKUP * 9)
     file, command = EventFile(Path(name)), f"rollmq replay '{name}/{MARKUP}.json'"
-    crash = Event("crash", f"{MARKUP}\nTraceback: {name}", warning=True, command=command, time=time.time())
+    crash = Event(
+        "crash",
+        f"{MARKUP}. To repeat it: {command}\nTraceback: {name}",
+        warning=True,
+        command=command,
+        time=time.time(),
+    )
     file.add([crash, Event("restore", "Restoring", key="0", share=0.25, time=time.time())])
     page = visit(cli("dashboard", name, *ANY_PORT), color_scheme="dark", **PHONE)
     expect(page.locator("[data-kind=restore] .bar")).to_have_attribute("aria-valuenow", "25")
     page.get_by_text("Settings", exact=True).click()
+    expect(page.locator("[data-kind=crash] p")).to_have_text(f"{MARKUP}. To repeat it:")
     page.locator("[data-kind=crash] summary").click()
     page.locator("[data-kind=crash] code").click()
     file.add([Event("restore", "Restored", key="0", share=1, time=time.time()), Event("joined", "", time=time.time())])

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from rollmq._monitor import run_search
+from rollmq._monitor import live_run, run_search
 from rollmq._monitor.dashboard_data import DashboardData
 from rollmq._monitor.run_search import find_runs
 from rollmq.learner.events.run_state import RunState, write_state
+from rollmq.schemas.errors import Error
 from support.paths import FIXTURES
 
 
@@ -87,7 +88,7 @@ def test_a_file_that_cannot_be_read_costs_only_its_own_part(file):
     data = DashboardData([Path("all")], {})
     row = rows(data)["a"]
     details = data.details(row["id"], "")
-    assert "Upgrade it" in " ".join(row["problems"] + details["problems"]) and row["steps"] == 192
+    assert "Upgrade it" in " ".join([row["reason"], *row["problems"], *details["problems"]]) and row["steps"] == 192
     works = {"settings.json": details["settings"], "run-state.json": row["state"] == "stopped"}
     works["events.jsonl"] = details.get("events")
     assert [name for name, part in works.items() if not part] == [file]
@@ -116,3 +117,61 @@ def test_events_are_sent_again_only_when_they_have_changed():
     data = DashboardData([Path("run")], {})
     first = data.details(key := rows(data)["run"]["id"], "")
     assert first["events"] and "events" not in data.details(key, first["events_stamp"])
+
+
+def test_a_metric_that_is_null_is_told_from_one_that_is_absent():
+    copy("run-2", "run")
+    lines = [
+        {"loss": None, "eval": 1},
+        {"loss": 1},
+        {"loss": None},
+        {"loss": 2, "eval": 2},
+        {"loss": None, "in": [None]},
+    ]
+    Path("run/metrics.jsonl").write_text("".join(json.dumps(one | {"steps": n}) + "\n" for n, one in enumerate(lines)))
+    data = DashboardData([Path("run")], {})
+    key = rows(data)["run"]["id"]
+    for _ in range(2):  # the last line is read again
+        found = data.curves([key], ["loss", "eval", "in/0"], 0, 9, 1)
+        assert {name: runs[key] for name, runs in found["curves"].items()} == {
+            "loss": {"points": [[1, 3], [1, 2]], "nulls": [2, 4]},
+            "eval": {"points": [[0, 3], [1, 2]], "nulls": []},
+            "in/0": {"points": [[], []], "nulls": [4]},
+        }
+        assert (sorted(found["names"]), found["end"]) == (["eval", "in/0", "loss"], 4)
+    assert data.state()["curves"].keys() == {"loss", "eval"}
+
+
+def test_a_state_that_cannot_be_read_gives_that_as_the_reason():
+    copy("run-2", "run")
+    Path("run/run-state.json").write_text("{")
+    row = rows(DashboardData([Path("run")], {}))["run"]
+    assert row["state"] == "unknown" and "run-state.json is damaged" in row["reason"]
+
+
+def test_a_learner_that_gives_no_status_is_not_said_to_have_ended():
+    copy("run-2", "run")
+    write_state(Path("run"), RunState("running", "", time.time(), "far", 1, "far"))
+    data = DashboardData([Path("run"), Path("run/")], {})
+    assert data.details(rows(data)["run"]["id"], "")["problems"] == [
+        "The learner gives no status at present, so its workers are not shown. "
+        "It may be paused, or its Redis may be out of reach."
+    ]
+    assert data.overview()["title"] == "run"
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        ("finished", "It finished at .*, after 1,200 steps. Because."),
+        ("stopped", "It was stopped at .*, after 1,200 steps. Because."),
+        ("failed", "It failed at .*, after 1,200 steps. Because."),
+        ("running", "It was last seen at .*, after 1,200 steps. The learner .* has fallen silent.*"),
+    ],
+)
+def test_the_status_of_a_run_that_has_ended_says_how_and_when(state, words):
+    copy("run-2", "run")
+    write_state(Path("run"), RunState(state, "Because.\nTraceback", 1e9, "far", 1, "far", steps=1200))
+    with pytest.raises(Error, match=f"^No learner is running in run. {words}$") as raised:
+        live_run.status(Path("run"), {})
+    assert "2001-09-0" in str(raised.value)
