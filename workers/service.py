@@ -129,7 +129,8 @@ class Service:
                 self._send(session)
                 if (report := session.report(time.monotonic(), urgent=True)) and not self._control.report(report):
                     return
-                self._listen(0.05)
+                with contextlib.suppress(Wake):  # an orphan begins to drain before any signal comes
+                    self._listen(0.05)
 
     def _make_source(self, spec: RunSpec) -> FragmentSource | StepServer:
         if self._factory and not (self._gateway or self._launch.parent):
