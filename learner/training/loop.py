@@ -95,7 +95,7 @@ class TrainingRun:
         """`load` makes an iteration's `policy`."""
         self.plan, self.settings, self._start_fleet, self._load = plan, plan.config.settings, start_fleet, load
         self._config, self._schedule = plan.config, plan.schedule
-        self._throughput = Throughput()
+        self.throughput = Throughput()
         self._saved_iteration = -1
         self._metrics: dict[str, Any] = {}  # the last line of the folder's
         self._logged: dict[str, float] = {}  # those of them that came from the user
@@ -184,7 +184,7 @@ class TrainingRun:
         checkpoint = self.folder.load(ranks.gather)
         done = checkpoint.state.iteration if checkpoint else 0
         steps = checkpoint.state.progress.snapshot.steps(settings.spec()) * settings.ranks if checkpoint else 0
-        self._throughput.start_at(steps, self._share_at(done, steps))
+        self.throughput.start_at(steps, self._share_at(done, steps))
         if checkpoint:  # so that a resume which fails to start says so
             events.begin(Event("resumed", f"The run was resumed after iteration {done:,}."))
         initial = None if checkpoint else self.plan.initial_weights()
@@ -194,7 +194,7 @@ class TrainingRun:
         self._fleet = fleet
         status = fleet.sampler.collector.status
         status.training = {"iteration": done, "ranks": ranks.size}
-        status.pace = self._throughput.present
+        status.pace = self.throughput.present
         events.follow(status.events)
         self.folder.announce(fleet.address)
         self._task_changes = TaskChanges(self._schedule, settings, self.folder, status)
@@ -215,7 +215,7 @@ class TrainingRun:
 
     @contextlib.contextmanager
     def _events(self) -> Iterator[EventWriter]:
-        writer = EventWriter(self.folder.path, self._throughput.present)
+        writer = EventWriter(self.folder.path, self.throughput.present)
         try:
             yield writer
         except BaseException as error:
@@ -315,7 +315,7 @@ class TrainingRun:
             self.folder.append_tasks(number, tasks)
             self._task_changes.announce(number, tasks)
         share = self._share_at(number, metrics["steps"])
-        metrics["steps_per_second"] = self._throughput.mark(metrics["steps"], trainer.steps, share)
+        metrics["steps_per_second"] = self.throughput.mark(metrics["steps"], trainer.steps, share)
         self.folder.append(METRICS, line := bounded(metrics))
         if self.settings.record:
             self.folder.record(number, trainer.batches, checkpoint.state.progress.last.tasks)
@@ -374,7 +374,7 @@ class TrainingRun:
         return Result(
             steps=self._trainer.steps,
             iterations=self.iterations_done,
-            steps_per_second=self._throughput.value,
+            steps_per_second=self.throughput.value,
             mean_return=mean_return(checkpoint.state.statistics.values()),
             weights_sha256=weights_sha256(checkpoint),
             out=str(self.folder.path),

@@ -6,13 +6,15 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from rollmq.learner.training.throughput import Throughput
 
 PLAIN_SECONDS = 2.0
+
+ShowProgress = Callable[[float, dict[str, Any], Throughput], None]  # with the share done and the last metrics
 
 
 class _Notices(logging.Handler):
@@ -44,33 +46,49 @@ def _clock(seconds: float | None) -> str:
     return f"{hours}:{rest // 60:02d}:{rest % 60:02d}" if hours else f"{rest // 60}:{rest % 60:02d}"
 
 
+def _percent(share: float) -> str:
+    """100% only for all of it."""
+    return f"{math.floor(100 * min(share, 1) + 1e-9)}%"
+
+
+class _ProgressLine(NamedTuple):
+    """The bar formats it at each refresh, so that the speed falls while an iteration is overdue."""
+
+    share: float
+    metrics: dict[str, Any]
+    throughput: Throughput
+
+    def __str__(self) -> str:
+        present, is_done = self.throughput.present(), self.share >= 1
+        if (speed := present["present_steps_per_second"]) is None:  # the first iteration's includes the start-up
+            speed = self.metrics["steps_per_second"] if is_done else math.nan
+        steps, score = _number(self.metrics["steps"]), _number(self.metrics["mean_return"])
+        if not math.isnan(success := self.metrics.get("success_rate", math.nan)):
+            score += f"  success {_percent(success)}"
+        left = _clock(0 if is_done else present["seconds_left"])
+        return f"{_percent(self.share):>4}  {steps} steps  {_number(speed)} steps/s  return {score}  {left} left"
+
+
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[float, dict[str, Any]], None]]:
+def progress() -> Iterator[ShowProgress]:
     """A bar on a terminal; otherwise a plain line now and then."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    bar = Progress(BarColumn(), TextColumn("{task.description}"), console=Console(stderr=True), redirect_stdout=False)
-    task, throughput, printed = bar.add_task("starting", total=1), Throughput(), -math.inf
+    bar = Progress(BarColumn(), TextColumn("{task.fields[line]}"), console=Console(stderr=True), redirect_stdout=False)
+    is_terminal = sys.stderr.isatty()
+    task, printed = bar.add_task("", total=1, line="starting"), -math.inf
 
-    def show(share: float, metrics: dict[str, Any]) -> None:
+    def show(share: float, metrics: dict[str, Any], throughput: Throughput) -> None:
         nonlocal printed
-        now = time.monotonic()
-        throughput.mark(metrics["steps"], 0, share)
-        if share < 1 and now - printed < (0.1 if sys.stderr.isatty() else PLAIN_SECONDS):
-            return
-        present = throughput.present()
-        speed, clock = present["present_steps_per_second"], _clock(0 if share >= 1 else present["seconds_left"])
-        rate = _number(metrics["steps_per_second"] if speed is None else speed)
-        steps, score = _number(metrics["steps"]), _number(metrics["mean_return"])
-        if not math.isnan(success := metrics.get("success_rate", math.nan)):
-            score += f"  success {success:.0%}"
-        line, printed = f"{min(share, 1):4.0%}  {steps} steps  {rate} steps/s  return {score}  {clock} left", now
-        bar.update(task, completed=share, description=line)
-        if not sys.stderr.isatty():
+        line = _ProgressLine(share, metrics, throughput)
+        if is_terminal:
+            bar.update(task, completed=share, line=line)
+        elif share >= 1 or time.monotonic() - printed >= PLAIN_SECONDS:
+            printed = time.monotonic()
             print(line, file=sys.stderr, flush=True)
 
-    with bar if sys.stderr.isatty() else contextlib.nullcontext():
+    with bar if is_terminal else contextlib.nullcontext():
         yield show
 
 
@@ -92,7 +110,7 @@ def statuses(runs: dict[str, Any]) -> None:
         ]
         if (speed := run.get("present_steps_per_second")) is not None:
             done, left = run["share_done"], _clock(run["seconds_left"])
-            lines.append(f"  {math.floor(100 * done)}% done, {_number(speed)} steps/s at present, {left} left")
+            lines.append(f"  {_percent(done)} done, {_number(speed)} steps/s at present, {left} left")
         lines += [f"  {run['limit_words']}"] * bool(run["limit"])
         lines += [f"  waiting for {run['waiting_for']}"] * bool(run["waiting_for"])
         lines.append(f"  brokers: {', '.join(run['brokers']) or 'none'}")

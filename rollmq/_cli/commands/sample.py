@@ -12,6 +12,7 @@ from typing import Any
 from rollmq._api import startup
 from rollmq._api.loading import policy_names
 from rollmq._api.saved_policies import sampler_for_saved_run
+from rollmq._cli.display import ShowProgress
 from rollmq._config.loading import convert, gather_asked, with_mode
 from rollmq._config.per_command_settings import SampleSettings
 from rollmq._config.saved import read_settings, warn_of_other_env_settings
@@ -38,7 +39,7 @@ FILE_SECONDS = 5.0  # the most that a kill costs a recording
 _SHAPE_OBSERVATIONS = ("frame_stack", "drop_obs", "critic_only", "max_items")
 
 
-def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dict[str, Any]], None]) -> dict[str, Any]:
+def sample(env: str | None, keywords: dict[str, Any], show: ShowProgress) -> dict[str, Any]:
     settings = _settings(env, keywords)
     schedule = task_schedule(resolve_tasks(settings.tasks), settings.seed)
     size, throughput = settings.steps_per_batch, Throughput()
@@ -62,11 +63,11 @@ def sample(env: str | None, keywords: dict[str, Any], show: Callable[[float, dic
                 rows_of_ended += int((batch["t"][batch["terminated"] | batch["truncated"]] + 1).sum())
             summary = {
                 "steps": steps,
-                "steps_per_second": throughput.mark(steps, 0),
+                "steps_per_second": throughput.mark(steps, 0, steps / settings.steps),
                 "mean_return": mean_return(statistics.values()),
                 **episode_metrics(statistics.values()),
             }
-            show(steps / settings.steps, summary)
+            show(steps / settings.steps, summary, throughput)
     if 0 < 2 * rows_of_ended < rows:
         log.warning("Most steps are in episodes that did not end, so mean_return is that of the shortest. See `eval`")
     reasons = sampler.progress.inexact_reasons

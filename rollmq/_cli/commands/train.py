@@ -26,7 +26,7 @@ def train(env: str | None, keywords: dict[str, Any], as_json: bool) -> None:
         with display.progress() as show, contextlib.closing(run.iterations()) as iterations:
             for iteration in iterations:
                 if shows_output:
-                    show(run.share_done, iteration.metrics)
+                    show(run.share_done, iteration.metrics, run.throughput)
     except KeyboardInterrupt:
         if run.saved and shows_output:
             print(
