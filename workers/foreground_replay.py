@@ -143,7 +143,9 @@ class StepsReplay(Rollout):
         super()._advance_all(instances)
 
     def _reset(self, instance: Instance, reset: Reset) -> None:
-        if self.reached_episode and self._filming.sub_env in reset.sub_envs:
+        if not (reset.seeded or set(reset.sub_envs) <= set(instance.writer.needs_reset)):  # only a seeded one cuts
+            self._finish_replay(instance, f"an episode no longer ends at step {reset.step}")
+        elif self.reached_episode and self._filming.sub_env in reset.sub_envs:
             self._finish_replay(instance)
         else:
             self._last_reset = reset

@@ -16,7 +16,6 @@ from rollmq.schemas.wire.wrapper_calls import same_wrappers, wrapper_flags
 from rollmq.workers.envs.handle import EnvFailure
 from rollmq.workers.foreground_replay import ForegroundEnv, StepsReplay, replay_calls, with_tasks
 from rollmq.workers.inference.noise import episode_seed
-from rollmq.workers.supervision.watchdog import BUILD
 
 
 def replay_crash(path: Path, options: Options) -> int:
@@ -24,10 +23,11 @@ def replay_crash(path: Path, options: Options) -> int:
     crash, signed = crash_file.decode(read_bytes(path, crash_file.MAX_FILE_BYTES), signing_key(), str(path))
     name, wrappers = _code_to_import(path, crash, signed, options)
     session.require_yes(crash.replayable, crash.spec, options)
+    where = "the run's evaluation" if crash.spec.first_slot else "the run"
     when = f"{'at' if crash.complete else 'after'} step {crash.step:,}"
-    say(f"In the run, the env of slot {crash.slot} on {crash.host:.100}, {when}, {crash.summary:.1000}")
-    if "--step-timeout" in crash.summary and not options.pdb:
-        say(f"A call that hangs is ended after {crash.spec.step_timeout:g} s. Ctrl-C shows sooner where it is.")
+    say(f"In {where}, the env of slot {crash.slot} on {crash.host:.100}, {when}, {crash.summary:.1000}")
+    if crash.kind == "crashed" and "--step-timeout" in crash.summary and not options.pdb:
+        say(f"A call that takes over {crash.spec.step_timeout:g} s is ended. Ctrl-C shows sooner where it is.")
     with session.opened(name, wrappers, crash.slot, crash.spec, options) as (env, camera):
         if options.pdb and crash.kind != "raised":  # which leaves no exception to look at afterwards
             env.last_caller = session.call_in_debugger
@@ -49,9 +49,10 @@ def replay_crash(path: Path, options: Options) -> int:
 
 def _code_to_import(path: Path, crash: Crash, signed: bool, options: Options) -> tuple[str, tuple[str, ...]]:
     """Importing runs code, and a factory is any function, so a stranger's file must choose neither."""
-    if not (options.env or crash.env):
-        command = printable(replay_command(path, crash, signed))
-        raise UsageError(f"The run's env had no name to import it by. Give it in place of {UNNAMED_ENV}: {command}")
+    if (options.env or crash.env) in ("", UNNAMED_ENV):
+        known_as = f" Its workers knew it as {crash.fingerprint.name:.200}." * bool(crash.fingerprint.name)
+        advice = f"Give it in place of {UNNAMED_ENV}: {replay_command(path, crash, signed)}"
+        raise UsageError(printable(f"The run's env had no name to import it by.{known_as} {advice}"))
     if signed:
         return options.env or crash.env, options.wrappers or crash.spec.wrappers
     arguments = f"{json.dumps(crash.spec.env_args):.2000}" if crash.spec.env_args else ""
@@ -75,10 +76,8 @@ def _code_to_import(path: Path, crash: Crash, signed: bool, options: Options) ->
 def _repeat(crash: Crash, env: ForegroundEnv, camera: Camera, options: Options) -> EnvFailure | str:
     """Returns the failure, or else how the env differed from the run's, if it did."""
     env.is_last = lambda call: crash.complete and not (crash.steps or crash.calls)
-    if isinstance(env_spec := env.call(BUILD), EnvFailure):
+    if isinstance(env_spec := session.build(env, crash.fingerprint, crash.spaces, options), EnvFailure):
         return env_spec
-    session.require_yes(env_spec.replayable, crash.spec, options)
-    session.check_env(env_spec, crash.fingerprint, crash.spaces)
     if crash.calls:
         return replay_calls(env, env_spec, crash.calls.replay, crash.calls.last, camera)
     if not crash.steps:
@@ -101,5 +100,14 @@ def _announce(crash: Crash, steps: Steps, log: LogSegment) -> None:
 
 def _verdict(crash: Crash, failure: EnvFailure) -> str:
     when = "" if failure.step is None else f" at step {failure.step:,}"
-    same = failure.summary == crash.summary and failure.step in (None, crash.step)
-    return f"It failed {'in the same way' if same else 'differently'}{when}: it {failure.summary}"
+    if failure.step not in (None, crash.step) or _without_message(failure.summary) != _without_message(crash.summary):
+        how = f"differently{when}"
+    elif failure.summary == crash.summary:
+        how = f"in the same way{when}"
+    else:  # as when it has an address or a time
+        how = f"in the same call{when}, with another message"
+    return f"It failed {how}: it {failure.summary}"
+
+
+def _without_message(summary: str) -> str:
+    return summary.partition(":")[0]

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,25 @@ from rollmq.schemas.rows import Rows
 from rollmq.schemas.run_file_names import RECORDING
 from rollmq.schemas.settings import EnvSettings, SamplingSettings
 from rollmq.schemas.spaces.description import Spaces
+from rollmq.schemas.spaces.layout import Arrays
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.handle import EnvFailure
 from rollmq.workers.foreground_replay import Filming, StepsReplay, with_tasks
-from rollmq.workers.supervision.watchdog import BUILD
 
 Step = tuple[int, str]  # its `t`, and its agent
-_COMPARED = ("the observation", "the reward", "whether the episode ends")
+
+
+class _Row(NamedTuple):
+    """What is compared of a row. Observations are checksums."""
+
+    obs: int
+    reward: float
+    terminated: bool
+    truncated: bool
+    final_obs: int  # 0 while the episode goes on
+
+
+_COMPARED = ("the observation", "the reward", *["whether the episode ends"] * 2, "the final observation")
 
 
 def replay_episode(folder: Path, slot: int, episode: int, options: Options) -> int:
@@ -41,9 +54,7 @@ def replay_episode(folder: Path, slot: int, episode: int, options: Options) -> i
     found = recorded_logs.find_episode(recorded, first_slot, sub_env, episode)
 
     with session.opened(name, options.wrappers or spec.wrappers, first_slot, spec, options) as (env, camera):
-        if not isinstance(outcome := env.call(BUILD), EnvFailure):
-            session.require_yes(outcome.replayable, spec, options)
-            session.check_env(outcome, read_fingerprint(folder), None)
+        if not isinstance(outcome := session.build(env, read_fingerprint(folder), None, options), EnvFailure):
             camera.deadline.suspend()
             check = _Comparison(slot, episode, camera)
             check.read(recorded, found.files, dict(outcome.spaces.policies))
@@ -57,8 +68,11 @@ def replay_episode(folder: Path, slot: int, episode: int, options: Options) -> i
             session.show_failure(env, outcome, f"The env no longer behaves as it did: it {outcome.summary}", options)
             return 1
     if difference := check.difference or replay.difference or check.missing:
+        when = f", before episode {episode:,} began" * (not replay.reached_episode)
         shown = " The video shows what it does now." * bool(camera.frames)
-        raise Error(f"The env no longer behaves as it did: {difference}.{shown}")
+        raise Error(f"The env no longer behaves as it did: {difference}{when}.{shown}")
+    if check.goes_on:
+        say("The last row is truncated, where the env now goes on. The run lost its env there, or the env has changed.")
     print(f"Episode {episode} of slot {slot} came out as it was recorded: {check.summary}.")
     return 0
 
@@ -75,9 +89,10 @@ class _Comparison(Filming):
 
     def __init__(self, slot: int, episode: int, camera: Filming) -> None:
         self._slot, self._episode, self._camera = slot, episode, camera
-        self._recorded: dict[Step, tuple[int, float, bool]] = {}
+        self._recorded: dict[Step, _Row] = {}
         self._rows, self._return = 0, 0.0
         self.difference = ""
+        self.goes_on = False  # where the recording is truncated
 
     def read(self, folder: Path, names: list[str], policies: dict[str, Spaces]) -> None:
         for policy, spaces in policies.items():
@@ -90,12 +105,13 @@ class _Comparison(Filming):
         if not self._recorded:
             say("The recording has no rows of this episode, so the replay cannot be compared with them.")
 
-    def _steps_in(self, rows: Rows) -> Iterator[tuple[Step, tuple[int, float, bool]]]:
+    def _steps_in(self, rows: Rows) -> Iterator[tuple[Step, _Row]]:
         columns = rows.columns
         for row in np.flatnonzero((columns["slot"] == self._slot) & (columns["episode"] == self._episode)).tolist():
-            obs = zlib.crc32(b"".join(leaf[row].tobytes() for leaf in rows.obs))
             step = int(columns["t"][row]), str(columns["agent"][row]) if "agent" in columns else ""
-            yield step, (obs, float(columns["reward"][row]), bool(columns["terminated"][row]))
+            terminated, truncated = bool(columns["terminated"][row]), bool(columns["truncated"][row])
+            final_obs = _checksum(rows.next_obs, int(rows.next_at.searchsorted(row))) if terminated or truncated else 0
+            yield step, _Row(_checksum(rows.obs, row), float(columns["reward"][row]), terminated, truncated, final_obs)
 
     def add_frame(self) -> None:
         self._camera.add_frame()
@@ -103,7 +119,9 @@ class _Comparison(Filming):
     def add_rows(self, rows: Rows) -> None:
         for step, now in sorted(self._steps_in(rows)):
             if then := self._recorded.pop(step, None):
-                self._rows, self._return = self._rows + 1, self._return + now[1]
+                self._rows, self._return = self._rows + 1, self._return + now.reward
+                if then.truncated and not (then.terminated or now.terminated or now.truncated):
+                    then, self.goes_on = then._replace(truncated=False, final_obs=0), True  # a lost episode looks alike
                 if now != then and not self.difference:
                     what = next(name for name, one, other in zip(_COMPARED, now, then, strict=True) if one != other)
                     self.difference = f"{what} differs at {_in_words(step)}"
@@ -114,7 +132,11 @@ class _Comparison(Filming):
 
     @property
     def summary(self) -> str:
-        return f"{self._rows:,} rows, with a return of {self._return:.6g}"
+        return f"{self._rows:,} row{'s' * (self._rows != 1)}, with a return of {self._return:.6g}"
+
+
+def _checksum(leaves: Arrays, row: int) -> int:
+    return zlib.crc32(b"".join(leaf[row].tobytes() for leaf in leaves))
 
 
 def _in_words(step: Step) -> str:

@@ -1,7 +1,7 @@
 """What the user has asked of `rollmq replay`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 
 @dataclass(frozen=True)
@@ -12,3 +12,4 @@ class Options:
     video: str | None = None
     pdb: bool = False
     yes: bool = False
+    stack_file: IO[str] | None = None  # takes the stack of a call that hangs, in place of stderr

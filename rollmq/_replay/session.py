@@ -9,21 +9,24 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import IO, Any
+
+from msgspec.structs import replace
 
 from rollmq._api.video_file import video_file
 from rollmq._imports import import_late
 from rollmq._replay.options import Options
-from rollmq.schemas.env_arguments import encode_arguments
-from rollmq.schemas.errors import UsageError
+from rollmq.schemas.env_arguments import LEFT_OUT, encode_arguments
+from rollmq.schemas.errors import UsageError, sentence
 from rollmq.schemas.fingerprint import Fingerprint, differing, listed
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.run_spec import RunSpec
 from rollmq.workers.envs.adapter import EnvSpec
-from rollmq.workers.envs.factory import resolve
+from rollmq.workers.envs.factory import Factory, resolve
 from rollmq.workers.envs.handle import EnvFailure
 from rollmq.workers.foreground_replay import Filming, ForegroundEnv
+from rollmq.workers.supervision.watchdog import BUILD
 from rollmq.workers.user_code import file_modules
 
 # The debugger's first stop is to be in the env, and not on the way there.
@@ -49,7 +52,20 @@ def require_yes(replayable: bool, spec: RunSpec, options: Options) -> None:
         raise UsageError(f"{why}, and a replay repeats any side effects of its steps. If that is safe, add --yes.")
 
 
-def check_env(now: EnvSpec, fingerprint: Fingerprint | None, spaces: EnvSpaces | None) -> None:
+def build(
+    env: ForegroundEnv, fingerprint: Fingerprint | None, spaces: EnvSpaces | None, options: Options
+) -> EnvSpec | EnvFailure:
+    """Builds the env, and compares it with the run's."""
+    built = env.call(BUILD)
+    if not isinstance(built, EnvFailure):
+        require_yes(built.replayable, env.spec, options)
+        _check_env(built, fingerprint, spaces)
+    elif built.kind == "invalid":  # a fault of the command or of the install
+        raise UsageError(printable(sentence(f"The env {built.summary}")))
+    return built
+
+
+def _check_env(now: EnvSpec, fingerprint: Fingerprint | None, spaces: EnvSpaces | None) -> None:
     """Other code is only named, because trying a fix is what a replay is for."""
     if spaces and now.spaces != spaces:
         ours, theirs = format_spaces(now.spaces), printable(format_spaces(spaces))
@@ -68,13 +84,13 @@ def check_env(now: EnvSpec, fingerprint: Fingerprint | None, spaces: EnvSpaces |
 class Deadline:
     """A call that hangs ends the process with its stack. Setting the timer starts a thread, so it is done seldom."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._set_at = min(seconds, 1e6), -math.inf
+    def __init__(self, seconds: float, file: IO[str] | None) -> None:
+        self._seconds, self._file, self._set_at = min(seconds, 1e6), file, -math.inf
 
     def renew(self) -> None:
         if (now := time.monotonic()) - self._set_at >= 1:
             self._set_at = now
-            faulthandler.dump_traceback_later(self._seconds + 1, exit=True, file=sys.__stderr__ or 2)
+            faulthandler.dump_traceback_later(self._seconds + 1, exit=True, file=self._file or sys.__stderr__ or 2)
 
     def suspend(self) -> None:
         """Until the env's next call, for work that is not the env's."""
@@ -111,9 +127,9 @@ def opened(
     video = video_file(options.video) if options.video else ""
     if not faulthandler.is_enabled():
         faulthandler.enable()
-    factory = resolve(name, encode_arguments(options.env_args), local=False, wrappers=wrappers)
+    spec, factory = _without_unsaved_arguments(spec, options), _import_env(name, wrappers, options)
     env = ForegroundEnv(dataclasses.replace(factory, renders=bool(video)), slot, spec)
-    deadline = Deadline(spec.step_timeout)
+    deadline = Deadline(spec.step_timeout, options.stack_file)
     if not options.pdb:
         env.before_call = deadline.renew
     with contextlib.ExitStack() as stack:
@@ -125,6 +141,35 @@ def opened(
         except KeyboardInterrupt:
             traceback.print_exc()  # which shows where an env hangs
             raise
+        if video and not camera.frames:
+            say("No video was written, because the replay ended before the episode's first frame.")
+
+
+def _without_unsaved_arguments(spec: RunSpec, options: Options) -> RunSpec:
+    """Those that are not data, such as a function. An ENV of the user's own may make them itself."""
+    unsaved = [name for name, data in spec.env_args.items() if data == LEFT_OUT and name not in options.env_args]
+    if unsaved and not options.env:
+        raise UsageError(
+            printable(
+                f"The run could not save the env's argument {listed(unsaved)}, which is not data or is too large. Add "
+                f"--env-arg {unsaved[0]:.200}=VALUE, or give a FILE.py:FACTORY that makes it after the path."
+            )
+        )
+    if unsaved:
+        say(f"The env is built without the argument {listed(unsaved)}, which the run could not save.")
+    return replace(spec, env_args={name: data for name, data in spec.env_args.items() if name not in unsaved})
+
+
+def _import_env(name: str, wrappers: Sequence[str], options: Options) -> Factory:
+    try:
+        return resolve(name, encode_arguments(options.env_args), local=False, wrappers=wrappers)
+    except UsageError as error:
+        if options.env:
+            raise
+        raise UsageError(
+            f"{error}\nIf the env has moved, or only the run's script registered it, name it after the path, as "
+            "FILE.py:FACTORY. --wrapper does the same for wrappers."
+        ) from None
 
 
 class _Debugger(pdb.Pdb):

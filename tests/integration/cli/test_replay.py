@@ -61,6 +61,13 @@ def test_a_hang_comes_again_and_ends_at_the_runs_deadline(caplog):
     assert [one.name for one in Path(path).parent.iterdir()] == [Path(path).name]  # in place of the incomplete one
     shown = replay(path, status=1)
     assert "Timeout (" in shown and "in fail" in shown
+    assert shown.endswith("The env's call passed the run's --step-timeout.\n")
+
+
+@pytest.mark.faults
+def test_an_env_that_ends_its_process_with_status_0_has_not_been_mended():
+    shown = replay(FIXTURES / "crash-1-steps.json", "support.envs.crashing:Fragile", "--env-arg", "how=exit", status=1)
+    assert shown.endswith("The env's process exited with status 0.\n")
 
 
 @pytest.mark.faults

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import time
 
 import gymnasium as gym
@@ -60,6 +61,8 @@ class Fragile(Sturdy):
     def fail(self):
         if self.how == "segfault":
             ctypes.string_at(0)
+        if self.how == "exit":
+            os._exit(0)  # as Fortran's STOP does
         if self.how == "hang":
             time.sleep(600)
         if self.how == "raise":

@@ -5,8 +5,10 @@ import json
 import shlex
 import shutil
 import sys
+import zlib
 from pathlib import Path
 
+import gymnasium
 import msgspec
 import numpy as np
 import pytest
@@ -117,7 +119,52 @@ def test_a_mended_env_passes_and_one_whose_episodes_have_changed_is_named(run_cl
     assert "differs from the run's in env.py" in shown and "made every call without a failure" in shown
     write("shorter.py", env_file(step="self.t += 5"))
     assert "an episode ended early" in run_cli(*command, "shorter.py:make", status=1).err
+    write("longer.py", env_file(step="self.t -= 0.5"))
+    assert "an episode no longer ends at step 20" in run_cli(*command, "longer.py:make", status=1).err
     assert "the run's had" in run_cli(*command, "CartPole-v1", status=2).err
+
+
+def test_a_message_that_differs_each_time_is_not_taken_for_another_failure(run_cli, write):
+    write("env.py", env_file(top="import os", step="assert self.t < 3, os.urandom(8).hex()"))
+    command, _ = crash("env.py:make")
+    assert "It failed in the same call at step 3, with another message" in run_cli(*command, status=1).err
+    write("other.py", env_file(step="1 / (self.t - 3)"))
+    assert "It failed differently at step 3" in run_cli(*command, "other.py:make", status=1).err
+
+
+def test_a_mistake_in_the_command_is_not_taken_for_a_failure_of_the_env(run_cli, write):
+    path = FIXTURES / "crash-1-steps.json"
+    assert "Correct --env-arg" in run_cli("replay", path, f"{MODULE}:Fragile", "--env-arg", "typo=1", status=2).err
+    assert "one crash file at a time" in run_cli("replay", path, path, status=2).err
+
+
+def test_an_argument_that_was_not_saved_must_be_given_or_made_by_another_factory(run_cli, write):
+    write("env.py", env_file(step="assert self.t < 3"))
+    command, _ = crash("env.py:make", env_args={"score": len})
+    assert "--env-arg score=VALUE" in run_cli(*command, status=2).err
+    assert "It failed in the same way" in run_cli(*command, "--env-arg", "score=1", status=1).err
+    shown = run_cli(*command, "env.py:other", status=1).err
+    assert "built without the argument score" in shown and "It failed in the same way" in shown
+
+
+def test_an_id_that_only_the_runs_script_knew_asks_for_the_env(run_cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        registration = gymnasium.envs.registration.EnvSpec("Own-v0", crashing.Fragile, disable_env_checker=True)
+        patch.setitem(gymnasium.registry, "Own-v0", registration)
+        command, _ = crash("Own-v0")
+    assert "name it after the path" in run_cli(*command, status=2).err
+
+
+def test_a_crash_in_evaluation_is_named_as_one(run_cli, write):
+    write("env.py", env_file(step="assert self.arguments['at'] < 2", top="def placed(slot): return Env(at=slot)"))
+    command, _ = crash("env.py:placed", eval_every=32, eval_envs=1)
+    shown = run_cli(*command, status=1).err
+    assert shown.startswith("In the run's evaluation, ") and "It failed in the same way" in shown
+
+
+def test_a_video_without_a_frame_is_said_to_be_missing(run_cli):
+    command, _ = crash(f"{MODULE}:Fragile", env_args={"where": "reset"})
+    assert "No video was written" in run_cli(*command, "--video", "crash.gif", status=1).err
 
 
 @pytest.mark.parametrize("settings", [{"no_replay": True}, {"env_args": {"replayable": False}}], ids=str)
@@ -150,6 +197,7 @@ def test_a_file_from_elsewhere_imports_only_what_the_command_names(run_cli, writ
 def test_an_env_without_a_name_must_be_given_one(run_cli):
     (_, path, placeholder), _ = crash(lambda: crashing.Fragile())
     assert placeholder == "FILE.py:FACTORY" and "had no name" in run_cli("replay", path, status=2).err
+    assert "had no name" in run_cli("replay", path, placeholder, status=2).err
     assert "It failed in the same way" in run_cli("replay", path, f"{MODULE}:Fragile", status=1).err
 
 
@@ -240,7 +288,7 @@ def test_every_recorded_episode_comes_out_as_it_was(run_cli, env, settings):
     assert len(episodes) > 3
     for (slot, episode), rows in episodes.items():
         shown = run_cli("replay", "run", "--slot", slot, "--episode", episode).out
-        assert f"came out as it was recorded: {rows} rows" in shown
+        assert f"came out as it was recorded: {rows} row" in shown
 
 
 def test_an_episode_is_found_across_a_resume_and_what_is_not_there_is_refused(run_cli):
@@ -261,6 +309,24 @@ def test_an_episode_is_found_across_a_resume_and_what_is_not_there_is_refused(ru
     assert "older rollmq" in replay(0, last)
 
 
+def test_an_episode_whose_end_has_changed_is_not_said_to_be_the_same(run_cli, write):
+    def replay(text, episode, status):
+        path = write(f"env{zlib.crc32(text.encode())}.py", text)
+        return run_cli("replay", "run", f"{path}:make", "--slot", 0, "--episode", episode, status=status).err
+
+    limited = env_file().replace("self.t >= 20, False", "False, self.t >= 5")
+    rollmq.train(f"{write('env.py', limited)}:make", iterations=1, record=True, reseed_steps=10, **SMALL)
+    assert "final observation differs" in replay(limited.replace("([self.t])", "([self.t % 5])"), 0, 1)
+    longer = limited.replace(">= 5", ">= 9")
+    assert "no longer ends at step 5" in replay(longer, 0, 1)
+    assert "before episode 1 began" in replay(longer, 1, 1)
+    # A seeded reset follows this one, as it does an episode that the run has given up.
+    second_is_longer = limited.replace(">= 5", ">= 5 + (self.n == 2)").replace(
+        "super().reset", "self.n += 1; super().reset"
+    )
+    assert "the env now goes on" in replay(second_is_longer.replace("    pass", "    n = 0", 1), 1, 0)
+
+
 def test_the_stored_replay_logs_are_still_read(run_cli):
     assert "came out as it was" in run_cli("replay", FIXTURES / "recorded-logs-1", "--slot", 1, "--episode", 3).out
 
@@ -269,11 +335,11 @@ def test_the_episodes_of_agents_with_policies_of_their_own_are_compared_too(run_
     mapping = {"left": "a", "right": "b"}
     rollmq.train(f"{MODULE}:SturdyTurns", iterations=2, record=True, agent_policies=mapping, **SMALL)
     rows = sum(recorded_episodes(policy)[1, 2] for policy in "ab")
-    assert f"recorded: {rows} rows" in run_cli("replay", "run", "--slot", 1, "--episode", 2).out
+    assert f"recorded: {rows} row" in run_cli("replay", "run", "--slot", 1, "--episode", 2).out
 
 
 def test_a_recording_that_was_made_through_lost_workers_has_every_episode(run_cli, monkeypatch):
     monkeypatch.setattr(memory_fleet, "Faults", lambda: STORM)
     rollmq.train(f"{MODULE}:Sturdy", iterations=5, record=True, reseed_steps=12, workers=2, **SMALL)
     for (slot, episode), rows in recorded_episodes().items():
-        assert f"recorded: {rows} rows" in run_cli("replay", "run", "--slot", slot, "--episode", episode).out
+        assert f"recorded: {rows} row" in run_cli("replay", "run", "--slot", slot, "--episode", episode).out
