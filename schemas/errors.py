@@ -53,6 +53,11 @@ def sentence(text: str) -> str:
     return text if text.endswith((".", "?")) else f"{text}."
 
 
+def printable(text: str, keep: str = "\n\t") -> str:
+    """Text from a file or a peer must not steer the terminal."""
+    return "".join(character if character.isprintable() or character in keep else "?" for character in text)
+
+
 def check_format(what: object, found: int, newest: int) -> None:
     """Refuses a stored file that a newer rollmq wrote. `what` names it."""
     if found > newest:

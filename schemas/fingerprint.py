@@ -31,6 +31,15 @@ def differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
     return sorted(key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key])
 
 
+def other_differences(ours: Fingerprint, theirs: Fingerprint) -> list[str]:
+    """In words, those that are not in the name or in a file."""
+    versions = [
+        f"the version of {name} ({theirs.versions[name]} in place of {ours.versions[name]})"
+        for name in differing(ours.versions, theirs.versions)
+    ]
+    return differing(ours.values, theirs.values) + versions
+
+
 def listed(names: list[str]) -> str:
     """For messages."""
     shown = ", ".join(f"{name:.200}" for name in names[:5])

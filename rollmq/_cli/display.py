@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rollmq.learner.training.throughput import Throughput
+from rollmq.schemas.errors import printable
 
 PLAIN_SECONDS = 2.0
 
@@ -118,8 +119,8 @@ def statuses(runs: dict[str, Any]) -> None:
         lines += _restores(run.get("restores", []), run.get("restoring", 0))
         lines += _table(run["workers"], "worker", "slots") + _table(run["gateways"], "gateway", "ports")
         lines += _clients(run.get("clients", []), run.get("clients_omitted", 0))
-        for line in lines:  # a worker chooses its own name, which must not steer the terminal
-            print("".join(character if character.isprintable() else "?" for character in line))
+        for line in lines:  # a worker chooses its own name
+            print(printable(line, keep=""))
 
 
 def _restores(shown: list[dict[str, Any]], count: int) -> list[str]:

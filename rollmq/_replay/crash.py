@@ -5,12 +5,12 @@ from pathlib import Path
 
 from rollmq._replay import session
 from rollmq._replay.options import Options
-from rollmq._replay.session import Camera, printable, say
+from rollmq._replay.session import Camera, say
 from rollmq.learner.recovery import crash_file
 from rollmq.learner.recovery.crash_file import Crash, Steps
 from rollmq.learner.recovery.crash_folder import UNNAMED_ENV, replay_command, signing_key
 from rollmq.learner.storage.file_io import read_bytes
-from rollmq.schemas.errors import Error, UsageError
+from rollmq.schemas.errors import Error, UsageError, printable
 from rollmq.schemas.wire.orders import LogSegment
 from rollmq.schemas.wire.wrapper_calls import same_wrappers, wrapper_flags
 from rollmq.workers.envs.handle import EnvFailure

@@ -17,8 +17,8 @@ from rollmq._api.video_file import video_file
 from rollmq._imports import import_late
 from rollmq._replay.options import Options
 from rollmq.schemas.env_arguments import LEFT_OUT, encode_arguments
-from rollmq.schemas.errors import UsageError, sentence
-from rollmq.schemas.fingerprint import Fingerprint, differing, listed
+from rollmq.schemas.errors import UsageError, printable, sentence
+from rollmq.schemas.fingerprint import Fingerprint, differing, listed, other_differences
 from rollmq.schemas.spaces.description import EnvSpaces
 from rollmq.schemas.spaces.gymnasium_spaces import format_spaces
 from rollmq.schemas.wire.run_spec import RunSpec
@@ -35,11 +35,6 @@ _NOT_THE_ENV = ("gymnasium.core", "gymnasium.envs.registration", "gymnasium.util
 
 class Quit(BaseException):
     """The user has left the debugger."""
-
-
-def printable(text: str) -> str:
-    """A file may come from anywhere, and must not steer the terminal."""
-    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
 
 
 def say(text: str) -> None:
@@ -71,11 +66,7 @@ def _check_env(now: EnvSpec, fingerprint: Fingerprint | None, spaces: EnvSpaces 
         ours, theirs = format_spaces(now.spaces), printable(format_spaces(spaces))
         raise UsageError(f"This env has {ours}, but the run's had {theirs}. Name the run's env.")
     then, code = fingerprint or Fingerprint(), now.fingerprint
-    changes = differing(then.files | then.script, code.files) + differing(then.values, code.values)
-    changes += [
-        f"{name} ({code.versions[name]}, not {then.versions[name]})" for name in differing(then.versions, code.versions)
-    ]
-    if changes:
+    if changes := differing(then.files | then.script, code.files) + other_differences(then, code):
         say(f"This env differs from the run's in {listed(changes)}.")
     if lasting := [*now.normalisers, *(f"self.{name}" for name in now.counters)]:
         say(f"A replay begins at a seeded reset, so it lacks what earlier episodes left in {listed(lasting)}.")

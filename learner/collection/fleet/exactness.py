@@ -2,7 +2,7 @@
 
 from rollmq.learner.collection.snapshot import MAX_REASONS, SamplerProgress
 from rollmq.learner.events.event import Notices
-from rollmq.schemas.fingerprint import Fingerprint, differing, listed
+from rollmq.schemas.fingerprint import Fingerprint, differing, listed, other_differences
 
 
 class Exactness:
@@ -29,7 +29,7 @@ class Exactness:
             self._note_difference(f"{worker} runs the env {theirs.name:.200}, and the run's is {ours.name}")
         elif (files := differing(ours.files | ours.script, theirs.files)) and not self._allow_other_code:
             return _refusal(listed(files), local)
-        elif differences := files + _other_differences(ours, theirs):
+        elif differences := files + other_differences(ours, theirs):
             self._note_difference(f"{worker} differs from the run in {listed(differences)}")
         else:
             self._adopt(theirs)
@@ -42,20 +42,12 @@ class Exactness:
     def _adopt(self, more: Fingerprint) -> None:
         now, before = self._current.merged(more), self.fingerprint
         changes = differing(before.files, now.files) + differing(before.learner_files, now.learner_files)
-        changes += _other_differences(before, now)
+        changes += other_differences(before, now)
         if before.name and now.name and before.name != now.name:
             changes = [f"the env ({now.name:.200} in place of {before.name})"]
         if changes:
             self._note_difference(f"it was resumed after a change in {listed(changes)}")
         self._current, self.fingerprint = now, before.merged(now)
-
-
-def _other_differences(ours: Fingerprint, theirs: Fingerprint) -> list[str]:
-    versions = [
-        f"the version of {name} ({theirs.versions[name]} in place of {ours.versions[name]})"
-        for name in differing(ours.versions, theirs.versions)
-    ]
-    return differing(ours.values, theirs.values) + versions
 
 
 def _refusal(files: str, local: bool) -> str:

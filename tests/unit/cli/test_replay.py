@@ -125,9 +125,10 @@ def test_a_mended_env_passes_and_one_whose_episodes_have_changed_is_named(run_cl
 
 
 def test_a_message_that_differs_each_time_is_not_taken_for_another_failure(run_cli, write):
-    write("env.py", env_file(top="import os", step="assert self.t < 3, os.urandom(8).hex()"))
+    write("env.py", env_file(top="import os", step="assert self.t < 3, chr(9) + os.urandom(8).hex()"))
     command, _ = crash("env.py:make")
-    assert "It failed in the same call at step 3, with another message" in run_cli(*command, status=1).err
+    shown = run_cli(*command, status=1).err
+    assert "It failed in the same call at step 3, with another message" in shown and "AssertionError: \t" in shown
     write("other.py", env_file(step="1 / (self.t - 3)"))
     assert "It failed differently at step 3" in run_cli(*command, "other.py:make", status=1).err
 
