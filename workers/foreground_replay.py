@@ -126,7 +126,7 @@ class StepsReplay(Rollout):
                 self._filming.add_rows(build_rows(view.buffer, ordered[has_outcome], ordered[1:][has_outcome[:-1]]))
         self.leases.retire_timesteps(views)
 
-    def _advance_all(self, instances: list[Instance]) -> None:
+    def advance_all(self, instances: list[Instance]) -> None:
         """It is called whenever the result of a call has been written."""
         instance, filming, reset = self.leases.by_slot.get(self._env.slot), self._filming, self._last_reset
         call, self._env.last_call = self._env.last_call, None
@@ -135,34 +135,30 @@ class StepsReplay(Rollout):
             batched = isinstance(instance.writer, BatchedWriter)
             episode = instance.writer.episodes[filming.sub_env] if batched else reset.episodes[0]
             if episode > filming.episode:
-                self._finish_replay(instance)
+                self.finish_replay(instance)
                 return
             if episode == filming.episode and (call == STEP or filming.sub_env in reset.sub_envs):
                 self.reached_episode = True
                 filming.add_frame()
-        super()._advance_all(instances)
+        super().advance_all(instances)
 
-    def _reset(self, instance: Instance, reset: Reset) -> None:
+    def send_reset(self, instance: Instance, reset: Reset) -> None:
         if not (reset.seeded or set(reset.sub_envs) <= set(instance.writer.needs_reset)):  # only a seeded one cuts
-            self._finish_replay(instance, f"an episode no longer ends at step {reset.step}")
+            self.finish_replay(instance, f"an episode no longer ends at step {reset.step}")
         elif self.reached_episode and self._filming.sub_env in reset.sub_envs:
-            self._finish_replay(instance)
+            self.finish_replay(instance)
         else:
             self._last_reset = reset
-            super()._reset(instance, reset)
+            super().send_reset(instance, reset)
 
-    def _finish_replay(self, instance: Instance, difference: str = "") -> None:
+    def finish_replay(self, instance: Instance, difference: str = "") -> None:
         self.difference = difference
         self.leases.move(instance, State.IDLE)
 
 
 def with_tasks(log: LogSegment, tasks: Mapping[int, Task] | Sequence[Task]) -> LogSegment:
     """Puts the tasks in place of their indices."""
-    resets = (
-        replace(reset, tasks=tuple(tasks[one] if isinstance(one, int) else one for one in reset.tasks))
-        for reset in log.resets
-    )
-    return replace(log, resets=tuple(resets))
+    return replace(log, resets=tuple(replace(reset, tasks=reset.whole_tasks(tasks)) for reset in log.resets))
 
 
 def _is_last(instance: Instance, call: int) -> bool:

@@ -289,7 +289,7 @@ class OrderTracker:
         log_segment, end = fragment.log_segment, fragment.end
         if not self._replay:
             return SlotHistory(end, no_log="replay was off (--no-replay)")
-        if log_segment.resets and log_segment.resets[0].seeded:
+        if log_segment.is_seeded:
             history = SlotHistory()
         if history.no_log:
             return SlotHistory(end, no_log=history.no_log)

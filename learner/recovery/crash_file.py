@@ -93,7 +93,7 @@ def _check(crash: Crash) -> None:
     if not steps:
         return
     resets = steps.log.resets
-    if not (resets and resets[0].seeded and len(resets[0].sub_envs) == spec.instance_size):
+    if not (steps.log.is_seeded and len(resets[0].sub_envs) == spec.instance_size):
         raise ValueError("its steps do not begin with a seeded reset")
     if (times := [*(reset.step for reset in resets), steps.last_step]) != sorted(times):
         raise ValueError("its resets are out of order")

@@ -32,7 +32,7 @@ class Part(Struct, frozen=True, array_like=True):
 
     @property
     def is_seeded(self) -> bool:
-        return bool(self.log.resets and self.log.resets[0].seeded and self.log.resets[0].step == self.start)
+        return self.log.is_seeded and self.log.resets[0].step == self.start
 
 
 class _File(Struct, frozen=True):

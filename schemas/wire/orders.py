@@ -1,6 +1,6 @@
 """The units of work: orders, leases on env instances, and the fragments that workers make of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -60,10 +60,6 @@ class Order(Struct, frozen=True):
         """The names of all that a worker must fetch for it."""
         return self.graphs | ({self.tasks_name} - {""})
 
-    def task_of(self, entry: Task | int | None) -> Task | None:
-        """For an entry of a reset in this order's flush epoch. New tasks come with a flush, which ends every log."""
-        return self.tasks[entry] if isinstance(entry, int) else entry
-
     def quota(self, slot: int, slots: int) -> int:
         """How many steps or episodes this slot is to make, in a run of `slots`."""
         return self.steps or len(range(slot, self.episodes, slots))
@@ -94,6 +90,10 @@ class Reset(Struct, frozen=True, array_like=True, gc=False):
     episodes: tuple[int, ...]
     tasks: tuple[Task | int | None, ...]  # an index stands for one of an order's stored tasks
 
+    def whole_tasks(self, stored: Sequence[Task] | Mapping[int, Task]) -> tuple[Task | None, ...]:
+        """`stored` are those of any order in its flush epoch. New tasks come with a flush, which ends every log."""
+        return tuple(stored[task] if isinstance(task, int) else task for task in self.tasks)
+
 
 class LogSegment(Struct, frozen=True, array_like=True, gc=False):
     """What it takes to repeat one fragment, from its seeded reset if it has one. Only workers read it."""
@@ -102,6 +102,11 @@ class LogSegment(Struct, frozen=True, array_like=True, gc=False):
     actions: tuple[bytes, ...]  # an array for each leaf of each policy's action space
     checksums: tuple[int, ...]  # since the seeded reset: for each policy, of each observation leaf and of the rewards
     carry: tuple[bytes, ...] = ()  # for each policy, what replay cannot rebuild: open rows' logp, and recurrent state
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether it can be repeated without the segments before it."""
+        return bool(self.resets and self.resets[0].seeded)
 
 
 def joined(segments: Sequence[LogSegment]) -> LogSegment:

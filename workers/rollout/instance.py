@@ -177,7 +177,7 @@ class Instance:
             self.history.checksums = [0] * len(checksum_names(writer.buffers))
             episodes = zip(reset.sub_envs, reset.episodes, strict=True)
             seeds = [episode_seed(self._spec.seed, self.slot + sub_env, episode) for sub_env, episode in episodes]
-        return reset.sub_envs, seeds, tuple(map(self.quota.order.task_of, reset.tasks))
+        return reset.sub_envs, seeds, reset.whole_tasks(self.quota.order.tasks)
 
     def failed_reset(self, failure: EnvFailure) -> EnvFailure:
         """The failure, with the step and the task of the reset that caused it."""

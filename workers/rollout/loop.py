@@ -175,7 +175,7 @@ class Rollout:
         for instance, failure in path.failures.items():
             self.leases.fail(instance, failure)
         self.leases.check()
-        self._advance_all(instances)
+        self.advance_all(instances)
         return path.steps
 
     def _fail_without_action(self, instances: list[Instance], error: Error) -> None:
@@ -208,7 +208,7 @@ class Rollout:
                 except Exception as error:  # whatever an env returns, it must not end the worker
                     leases.fail(instance, failure_of(error, CALLS[call]))
         leases.check()  # so that no env is stepped on an observation that is unusable
-        self._advance_all(undecided)
+        self.advance_all(undecided)
         return any(instance.state is State.RESETTING for instance in undecided)
 
     def _record_logp(self) -> None:
@@ -216,9 +216,9 @@ class Rollout:
             for owner in set(selector.buffer.meta["owner"][selector.record_logp()].tolist()):
                 self.leases.fail(self.leases.by_slot[owner], failure_of(Error(NOT_FINITE), "step"), in_call=False)
 
-    # What an instance does next.
+    # What an instance does next. `rollmq replay` extends the public ones, to film an episode and to stop after it.
 
-    def _advance_all(self, instances: list[Instance]) -> None:
+    def advance_all(self, instances: list[Instance]) -> None:
         for instance in instances:
             if instance.state is not State.RELEASED:
                 self._advance(instance)
@@ -237,9 +237,9 @@ class Rollout:
         elif instance.recycling_due:
             self.leases.recycle(instance)
         else:
-            self._reset(instance, instance.next_reset())
+            self.send_reset(instance, instance.next_reset())
 
-    def _reset(self, instance: Instance, reset: Reset) -> None:
+    def send_reset(self, instance: Instance, reset: Reset) -> None:
         self.leases.move(instance, State.RESETTING)
         self._pool.submit(RESET, [(instance, instance.start_reset(reset))])
 
@@ -248,11 +248,11 @@ class Rollout:
         if replay.resets and replay.resets[0].step == step:
             reset = replay.resets.popleft()
             instance.quota.stop_step = replay.resets[0].step if replay.resets else last_step
-            self._reset(instance, reset)
+            self.send_reset(instance, reset)
         elif step == last_step:
-            self._finish_replay(instance)
+            self.finish_replay(instance)
         elif instance.writer.needs_reset:
-            self._finish_replay(instance, f"an episode ended early, at step {step}")
+            self.finish_replay(instance, f"an episode ended early, at step {step}")
         else:
             self.leases.move(instance, State.READY)
 
@@ -260,7 +260,7 @@ class Rollout:
         logged = {}
         for instance in instances:
             if (actions := replay_recovery.logged_actions(instance)) is None:
-                self._finish_replay(instance, "it asked for more actions than the first time")
+                self.finish_replay(instance, "it asked for more actions than the first time")
             else:
                 logged[instance] = actions
         if logged:
@@ -272,7 +272,7 @@ class Rollout:
             self.leases.replayed_steps += len(logged)
             self._send(list(logged), joined)
 
-    def _finish_replay(self, instance: Instance, difference: str = "") -> None:
+    def finish_replay(self, instance: Instance, difference: str = "") -> None:
         replay_recovery.finish_replay(self.leases, instance, difference)
         self._advance(instance)
 
@@ -318,7 +318,7 @@ class Rollout:
                 for instance in part:
                     self.leases.fail(instance, failure_of(error, "step"), in_call=False)
         self.leases.check()
-        self._advance_all(self.leases.having(State.AWAITING_CUT))
+        self.advance_all(self.leases.having(State.AWAITING_CUT))
         return groups
 
 

@@ -103,7 +103,7 @@ class OwnLog:
             self.add(segment)
 
     def add(self, segment: LogSegment) -> None:
-        if _is_seeded(segment):
+        if segment.is_seeded:
             self._segments, self._size = [], 0
         elif not self._segments:
             return
@@ -115,13 +115,9 @@ class OwnLog:
 
     def up_to(self, last: LogSegment) -> LogSegment | None:
         """All calls from the seeded reset, if they are still known."""
-        if _is_seeded(last):
+        if last.is_seeded:
             return last
         return joined([*self._segments, last]) if self._segments else None
-
-
-def _is_seeded(segment: LogSegment) -> bool:
-    return bool(segment.resets and segment.resets[0].seeded)
 
 
 class ReplayLog:
