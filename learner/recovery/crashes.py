@@ -1,6 +1,5 @@
 """Gathers what is known of an env's failure into a crash, and has it saved. It does no I/O itself."""
 
-import re
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -56,7 +55,7 @@ class Crashes:
             fingerprint=Fingerprint(known.name).merged(worker.fingerprint or worker.report.fingerprint or known),
             spaces=self._membership.spaces,
         )
-        if re.match(r"[^:]* in build(:|$)", failure.summary):
+        if failure.call == "build":
             return None if failure.kind == "invalid" else crash(step=max(failure.step, 0))
         if isinstance(self._order_tracker, StepTracker):
             calls = _calls(self._order_tracker, failure)
@@ -84,7 +83,7 @@ class Crashes:
 def _calls(tracker: StepTracker, failure: Failure) -> Calls | None:
     """The caller waits for the failed call, so its thread leaves this env's log alone."""
     dispatcher, slot = tracker.dispatcher, failure.slot
-    if slot not in dispatcher.awaited or (failure.kind == "invalid" and not failure.summary.startswith("failed in")):
+    if slot not in dispatcher.awaited or (failure.kind == "invalid" and not failure.call):
         return None
     replays = [plan.replay for plan in dispatcher.logs[slot].plans()]
     if not (fitting := [one for one in replays if len(step_messages.encode(one)) <= MAX_TRACE_BYTES]):

@@ -102,7 +102,9 @@ class FailureHandler:
                 self._follow_restore(worker, now)
                 self._ask_for_journal(worker, death.slot)
                 step = self._delivered(death.slot)
-                failure = Failure(death.slot, 0, step, "crashed", death.summary, death.traceback, trace=death.trace)
+                failure = Failure(
+                    death.slot, 0, step, "crashed", death.summary, death.traceback, trace=death.trace, call=death.call
+                )
                 self.env_failed(worker, failure, now, death.memory)
                 if growth:  # the env that was refused memory need not be the one that took it
                     self._count_loss(worker, growth)

@@ -92,6 +92,7 @@ class Failure(Struct, frozen=True):
     task: int | None = None  # the task that a failed reset was given
     order: int = -1  # whose task that is
     trace: Trace | None = None  # unless the env is not to blame, or its calls are too many
+    call: str = ""  # of the env, such as "build"; empty if the fault was found outside one
 
 
 class Restore(Struct, frozen=True, array_like=True):
@@ -162,6 +163,7 @@ class Death(Struct, frozen=True, tag="death"):
     traceback: str = ""
     memory: Whole = 0  # the resident bytes of the worker's own process, shortly before
     trace: Trace | None = None  # of that slot, if its lease asked for a journal
+    call: str = ""  # that the slot's env was in
 
 
 class Broker(Struct, frozen=True, tag="broker"):

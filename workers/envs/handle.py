@@ -35,16 +35,17 @@ class EnvFailure(NamedTuple):
     traceback: str = ""
     task: int | None = None
     step: int | None = None  # where it is not the step that was under way
+    call: str = ""  # empty if the fault was found outside one
 
 
 def failure_of(error: BaseException, call: str) -> EnvFailure:
     if isinstance(error, Error):
-        return EnvFailure("invalid", f"failed in {call}: {error}")
+        return EnvFailure("invalid", f"failed in {call}: {error}", call=call)
     frames = error.__traceback__
     while frames and frames.tb_next and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
-    return EnvFailure("raised", f"raised {type(error).__name__} in {call}: {error!s:.500}", text[-20_000:])
+    return EnvFailure("raised", f"raised {type(error).__name__} in {call}: {error!s:.500}", text[-20_000:], call=call)
 
 
 def _is_ours(module: str) -> bool:

@@ -131,12 +131,8 @@ class ProcessPool:
     def _crashed(self, child: _Subprocess, how: str) -> tuple[int, Calls]:
         call, caller = self._finish(child)
         report = self._subprocesses.pop(caller.slot).reap()
-        return call, [
-            (
-                caller,
-                EnvFailure("crashed", f"{how or describe_exit(child.process.returncode)} in {CALLS[call]}", report),
-            )
-        ]
+        summary = f"{how or describe_exit(child.process.returncode)} in {CALLS[call]}"
+        return call, [(caller, EnvFailure("crashed", summary, report, call=CALLS[call]))]
 
     def close(self, slots: Iterable[int]) -> None:
         closing = {slot: self._subprocesses.pop(slot) for slot in slots if slot in self._subprocesses}

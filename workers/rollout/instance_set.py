@@ -262,5 +262,6 @@ def _report(instance: Instance, failure: EnvFailure) -> Failure:
         summary=failure.summary,
         traceback=failure.traceback,
         task=failure.task,
+        call=failure.call,
         order=instance.order.number if instance.order else -1,
     )

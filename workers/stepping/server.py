@@ -84,7 +84,9 @@ class StepServer(LeasedEnvs):
     def _fail(self, env: _Env, failure: EnvFailure) -> None:
         self.drop([env.slot])
         step = env.step + env.used
-        self.failures[env.slot] = Failure(env.slot, env.token, step, failure.kind, failure.summary, failure.traceback)
+        self.failures[env.slot] = Failure(
+            env.slot, env.token, step, failure.kind, failure.summary, failure.traceback, call=failure.call
+        )
 
     # Requests.
 

@@ -227,7 +227,7 @@ def _death(worker: WorkerChild, status: int | None, how: str, report: str) -> De
         slot, call = culprit or 0, "its thread"  # the watchdog shows only the oldest call of all threads
     # A signal from another process finds a worker in some env by chance.
     if slot >= 0 and status not in system.ENDED_BY_OTHERS:
-        return Death(worker.name, slot, f"{how} in {call}", report, worker.memory.last.peak)
+        return Death(worker.name, slot, f"{how} in {call}", report, worker.memory.last.peak, call=call)
     return Death(worker.name, None, how, report, worker.memory.last.peak)
 
 
