@@ -31,7 +31,9 @@ class Video:
         if not self._writer:
             rate = (getattr(self._env, "metadata", None) or {}).get("render_fps") or 30
             options = _GIF if self._path.lower().endswith(".gif") else {"macro_block_size": 2}
-            self._writer = imageio_ffmpeg.write_frames(self._path, frame.shape[1::-1], fps=rate, **options)
+            self._writer = imageio_ffmpeg.write_frames(
+                self._path, frame.shape[1::-1], fps=rate, ffmpeg_log_level="error", **options
+            )
             self._writer.send(None)
         self._writer.send(np.ascontiguousarray(frame[..., :3], np.uint8))
 

@@ -230,7 +230,9 @@ class InstanceSet(LeasedEnvs):
         if instance.order is None:
             return None
         if instance.replay:
-            return Trace(instance.order.flush_epoch, history.position.step, joined(instance.lease.log))
+            whole = joined(instance.lease.log)  # whose actions beyond this step are never read
+            made = whole.resets[: len(whole.resets) - len(instance.replay.resets)]
+            return Trace(instance.order.flush_epoch, step, LogSegment(made, whole.actions, ()))
         since = [max(history.position.step, history.seeded_at)]
         views = [BufferView(buffer, [instance.slot], [step]) for buffer in self.buffers]
         actions = tuple(own for view in views for (own,) in encode_actions(view, since))

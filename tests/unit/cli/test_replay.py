@@ -1,5 +1,6 @@
 """Crash files, and `rollmq replay`. Crashes that end a process are in tests/integration/cli/test_replay.py."""
 
+import contextlib
 import io
 import json
 import shlex
@@ -17,6 +18,7 @@ import rollmq
 from rollmq.learner.recovery import crash_folder, crashes
 from rollmq.learner.storage.recorded_logs import FOLDER
 from rollmq.schemas.wire.orders import Reset
+from rollmq.workers.envs.video_recorder import Video
 from rollmq.workers.journal import Journal, take_journals
 from support import memory_fleet
 from support.envs import crashing
@@ -154,6 +156,24 @@ def test_an_id_that_only_the_runs_script_knew_asks_for_the_env(run_cli, monkeypa
         patch.setitem(gymnasium.registry, "Own-v0", registration)
         command, _ = crash("Own-v0")
     assert "name it after the path" in run_cli(*command, status=2).err
+
+
+def test_a_failure_during_a_restore_has_a_file_that_ends_at_that_step(run_cli, write):
+    """The env breaks for good at step 45, and its restore then fails at step 20."""
+    step = "self.n += 1; self.n == 45 and os.mkdir('broken'); assert self.n < 20 or not os.path.exists('broken')"
+    write("env.py", env_file(top="import os", body="n = 0", step=step))
+    command, error = crash("env.py:make", envs=1)
+    assert "at step 20," in str(error) and command[1].endswith("slot-0-step-20.json")
+    assert [reset[0] for reset in json.loads(Path(command[1]).read_text())["steps"]["log"][0]] == [0]
+    assert "It failed in the same way at step 20" in run_cli(*command, status=1).err
+
+
+def test_a_video_of_large_frames_is_written_in_silence(capfd):
+    env = crashing.Sturdy()
+    env.metadata, env.render = {"render_fps": 1}, lambda: np.zeros((1400, 1400, 3), np.uint8)
+    with contextlib.closing(Video(env, "large.gif")) as video:
+        video.add_frame()
+    assert Path("large.gif").stat().st_size and not capfd.readouterr().err
 
 
 def test_a_crash_in_evaluation_is_named_as_one(run_cli, write):
