@@ -54,18 +54,20 @@ def replay_episode(folder: Path, slot: int, episode: int, options: Options) -> i
     found = recorded_logs.find_episode(recorded, first_slot, sub_env, episode)
 
     with session.opened(name, options.wrappers or spec.wrappers, first_slot, spec, options) as (env, camera):
-        if not isinstance(outcome := session.build(env, read_fingerprint(folder), None, options), EnvFailure):
+        built = session.build(env, read_fingerprint(folder), None, options)
+        failure = built if isinstance(built, EnvFailure) else None
+        if not isinstance(built, EnvFailure):
             camera.deadline.suspend()
             check = _Comparison(slot, episode, camera)
-            check.read(recorded, found.files, dict(outcome.spaces.policies))
+            check.read(recorded, found.files, dict(built.spaces.policies))
             # An agent that comes back has a number of its own, within the env's episode.
             begun = [reset.episodes[0] for reset in found.log.resets if reset.episodes[0] <= episode]
-            check.episode = begun[-1] if outcome.kind == "agents" else episode
+            check.episode = begun[-1] if built.kind == "agents" else episode
             check.sub_env = camera.sub_env = sub_env
             replay = StepsReplay(env, check)
-            outcome = replay.play(with_tasks(found.log, found.tasks), found.last_step, ends_in_last_call=False)
-        if outcome:
-            session.show_failure(env, outcome, f"The env no longer behaves as it did: it {outcome.summary}", options)
+            failure = replay.play(with_tasks(found.log, found.tasks), found.last_step, ends_in_last_call=False)
+        if failure:
+            session.show_failure(env, failure, f"The env no longer behaves as it did: it {failure.summary}", options)
             return 1
     if difference := check.difference or replay.difference or check.missing:
         when = f", before episode {episode:,} began" * (not replay.reached_episode)
