@@ -53,7 +53,7 @@ class Chart {
     this.last = make("b");
     this.box = make("div", { class: "plot", tabindex: 0, role: "application", "aria-label": `${name} by env steps`, "aria-describedby": "chart-help" });
     this.tip = make("div", { class: "tip", role: "status" });
-    const caption = make("figcaption", {}, make("span", { title: name }, name), make("span", { class: "soft" }, CAPTIONS.get(name) ?? ""), this.last);
+    const caption = make("figcaption", {}, make("span", { title: name }, name), this.last, make("span", { class: "soft" }, CAPTIONS.get(name) ?? ""));
     this.figure = make("figure", { "data-name": name }, caption, this.box, this.tip);
     this.figure.chart = this;
     this.box.addEventListener("keydown", (event) => this.onKey(event));
@@ -106,7 +106,7 @@ class Chart {
       scales: { x: { time: false, range: () => this.range }, y: { range: (_, low, high) => paddedRange(low ?? 0, high ?? 0, /(^|\/)success_rate$/.test(this.name)) } },
       axes: [
         { ...axis, size: 22, space: stepsApart, values: (plot, ticks) => this.thoseThatFit(plot, ticks) },
-        { ...axis, size: widest, space: 24, values: (_, ticks) => tickLabels(ticks.map((tick) => tick * this.unit)) },
+        { ...axis, size: widest, space: 24, values: (plot, ticks) => plot.data[0].length ? tickLabels(ticks.map((tick) => tick * this.unit)) : [] },
       ],
       series: [{}, ...series.map(({ stroke, dash, width, marked }) =>
         ({ stroke, dash, width, spanGaps: true, points: { show: Boolean(marked), size: 5, fill: stroke } }))],

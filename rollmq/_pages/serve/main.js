@@ -34,10 +34,14 @@ async function load() {
   choose();
 }
 
+function describe() {
+  find("#description").replaceChildren(...entries(Object.entries(policies[find("#policy").value]).map(([key, value]) =>
+    [key, make("code", {}, typeof value === "string" ? value : JSON.stringify(value))])));
+}
+
 function choose() {
   const name = find("#policy").value, route = chosenRoute();
-  find("#description").replaceChildren(...entries(Object.entries(policies[name]).map(([key, value]) =>
-    [key, make("code", {}, typeof value === "string" ? value : JSON.stringify(value))])));
+  describe();
   find("#purpose").replaceChildren(...withCode(route.about.description));
   find("#body").hidden = !route.content;
   find("#body").value = route.content ? JSON.stringify(route.content["x-examples"][name]) : "";
@@ -63,6 +67,8 @@ async function send() {
   setText(find("#outcome"), `${reply.status} ${reply.statusText}, after ${Math.round(performance.now() - started)} ms`);
   find("#outcome").className = reply.ok ? "" : "refused";
   setText(find("#answer"), text);
+  policies = await (await ask("policies")).json();  // under --follow, newer weights may have answered
+  describe();
 }
 
 find("#policy").addEventListener("change", choose);

@@ -184,6 +184,7 @@ def test_a_metric_that_turns_nan_says_so_and_a_rate_has_no_tick_above_one(cli, v
         return chart(page, name).locator("canvas").evaluate("canvas => canvas.labels")
 
     assert [text for _, text, _ in labels("mean_return")].count("\N{MULTIPLICATION SIGN}") == 2
+    assert not [text for side, text, _ in labels("mean_length") if side == "y"]
     assert max(float(text) for side, text, _ in labels("success_rate") if side == "y") == 1
     assert len({plot.bounding_box()["y"] for plot in page.locator(".plot").all()}) == 1  # no caption takes two lines
 
