@@ -22,15 +22,21 @@ class _Header(msgspec.Struct):
 
 
 def read_events(folder: Path) -> list[Event]:
-    """Oldest first. A line that a kill has torn is left out."""
+    """Oldest first. A notice stands for each damaged line, but for a last one that may still be being written."""
     if not (folder / EVENTS).exists():
         return []
-    lines, events = read_bytes(folder / EVENTS, MAX_BYTES).split(b"\n"), []
+    lines = read_bytes(folder / EVENTS, MAX_BYTES).split(b"\n")
     with contextlib.suppress(*_UNREADABLE):
         check_format(folder / EVENTS, msgspec.json.decode(lines[0], type=_Header).format, FORMAT)
-    for line in lines:
-        with contextlib.suppress(*_UNREADABLE):
+    events: list[Event] = []
+    for number, line in enumerate(lines, 1):
+        try:
             events.append(msgspec.json.decode(line, type=Event))
+        except _UNREADABLE:
+            if line.strip() and 1 < number < len(lines):
+                before = events[-1] if events else Event("", "", time=(folder / EVENTS).stat().st_mtime)
+                text = f"An event is missing here, because a line of {EVENTS} was damaged."
+                events.append(Event("notice", text, warning=True, time=before.time, steps=before.steps))
     return kept(events)
 
 

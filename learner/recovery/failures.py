@@ -30,6 +30,7 @@ class FailureHandler:
         self._named_growth = 0
         self.crashes = Crashes(spec, membership, order_tracker)
         self._restore_events = RestoreEvents(self._delivered)
+        self._resumed_slots = [slot for slot in spec.instances if self._delivered(slot) and self._would_replay(slot)]
 
     def reset(self) -> None:
         self.error, self._deaths_without_progress = None, 0
@@ -57,6 +58,9 @@ class FailureHandler:
             self._membership.notices.append(f"{what}. {leaks.advice(self._spec)}")
 
     def tell_of_restores(self, now: float) -> None:
+        if self._resumed_slots:
+            self._restore_events.note_resume(self._membership.learner.incarnation, self._resumed_slots, now)
+            self._resumed_slots = []
         self._membership.notices.extend(self._restore_events.news(self._membership.workers, now))
 
     def _follow_restore(self, worker: WorkerState, now: float) -> None:

@@ -1,4 +1,4 @@
-"""Follows the envs of each lost worker until they deliver steps again, for the run's list of events."""
+"""Follows the envs of a lost worker or a resumed run until they deliver steps again, for the run's list of events."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -27,9 +27,15 @@ class RestoreEvents:
         self._looked_at = 0.0
 
     def note_loss(self, worker: WorkerState, slots: Iterable[int], now: float) -> None:
+        key = f"{worker.identity.name} {worker.report.serial}"  # one that was silent may come back
+        self._follow(key, f"envs of worker {worker.label}", slots, now)
+
+    def note_resume(self, incarnation: str, slots: Iterable[int], now: float) -> None:
+        self._follow(incarnation, "envs of the resumed run", slots, now)
+
+    def _follow(self, key: str, envs: str, slots: Iterable[int], now: float) -> None:
         if pending := {slot: self._delivered(slot) for slot in slots}:
-            key = f"{worker.identity.name} {worker.report.serial}"  # one that was silent may come back
-            self._losses.append(_Loss(key, f"envs of worker {worker.label}", now, pending, now))
+            self._losses.append(_Loss(key, envs, now, pending, now))
 
     def news(self, workers: Mapping[str, WorkerState], now: float) -> list[Event]:
         if not self._losses or now - self._looked_at < LOOK_SECONDS:

@@ -37,9 +37,8 @@ def test_a_folder_says_how_each_start_ended(monkeypatch):
     rollmq.train(resume=True, out="run")
     assert (read_state(RUN).state, read_state(RUN).reason) == ("finished", "It reached --iterations 4.")
     kinds = [event.kind for event in read_events(RUN)]
-    assert (
-        " ".join(kind for kind in kinds if kind != "joined") == "started stopped resumed failed killed resumed finished"
-    )
+    of_the_learner = " ".join(kind for kind in kinds if kind not in ("joined", "restore"))
+    assert of_the_learner == "started stopped resumed failed killed resumed finished"
     assert "joined" in kinds and read_events(RUN)[-1].steps == 64
 
 
@@ -70,12 +69,15 @@ def test_a_flood_of_one_kind_is_bounded_and_pushes_out_no_other(monkeypatch):
     assert len(Path("events.jsonl").read_text().splitlines()) <= KEPT_OF_A_KIND + 103
 
 
-def test_a_torn_line_costs_no_other_event():
-    EventFile(HERE).add([Event("a", "")])
+@pytest.mark.parametrize(("damage", "notices"), [(b"", 0), (b"\r\n", 0), (b"\xff\n[]\n", 2)])
+def test_a_damaged_line_costs_no_other_event_and_is_named_unless_it_is_the_unfinished_last(damage, notices):
+    EventFile(HERE).add([Event("a", "", time=5.0, steps=7)])
     with open("events.jsonl", "ab") as file:
-        file.write(b'\xff\n[]\n{"kind":"b","te')
+        file.write(damage + b'{"kind":"b","te')
     EventFile(HERE).add([Event("c", "")])
-    assert [event.kind for event in read_events(HERE)] == ["a", "c"]
+    first, *between, last = read_events(HERE)
+    assert (first.kind, last.kind) == ("a", "c")
+    assert [(one.time, one.steps, "damaged" in one.text) for one in between] == [(5, 7, True)] * notices
 
 
 def test_the_files_of_format_1_are_read():

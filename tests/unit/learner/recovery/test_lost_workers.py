@@ -211,3 +211,17 @@ def test_a_restore_tells_how_far_it_has_come(vector, capsys):
     assert "deliver steps again" in ended.text and (ended.key, ended.share) == (under_way.key, 1)
     (worker,) = watcher.fleet.coordinator.membership.workers.values()
     assert worker.report.replayed_steps == 700 and not fleet_status(watcher.fleet.coordinator)["restores"]
+
+
+def test_a_resume_tells_of_its_restore_and_a_first_start_of_none():
+    def restores():
+        settle(sampler, 30)
+        return [event.text for event in sampler.fleet.status.events if event.kind == "restore"]
+
+    sampler = MemorySampler(Counter, envs=2)
+    sampler.collect(2)
+    assert not restores()
+    sampler.restart_learner()
+    sampler.collect(2)
+    (text,) = restores()
+    assert text.startswith("The envs of the resumed run deliver steps again")
