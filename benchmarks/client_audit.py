@@ -44,6 +44,7 @@ def play(address, number, stop, results):
                 client.add_reward(episode, {agent: float(action) for agent, action in chosen.items()})
                 actions += map(int, chosen.values())
             client.end_episode(episode, observations())
+        client.close(timeout=60)  # the last fault may outlast the usual 2 s, and only the client has its steps then
     results.put((number, actions))
 
 

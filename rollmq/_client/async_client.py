@@ -39,7 +39,8 @@ class AsyncClient:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._in_thread(self._client.close)
+        if self._connected:
+            await self._in_thread(self._connected.close)
         self._threads.shutdown(wait=False)
 
     def _in_thread(self, function: Callable[[], T]) -> asyncio.Future[T]:
@@ -77,3 +78,4 @@ class AsyncClient:
     end_agent = _awaitable(Client.end_agent)
     end_episode = _awaitable(Client.end_episode)
     flush = _awaitable(Client.flush)
+    close = _awaitable(Client.close)

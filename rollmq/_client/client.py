@@ -77,8 +77,7 @@ class Client:
     ) -> None:
         if inference not in ("server", "client"):
             raise UsageError(f'`inference` is "server" or "client", not {inference!r}.')
-        if not (isinstance(timeout, int | float) and 0 < timeout <= 1e9):
-            raise UsageError(f"`timeout` is a number of seconds above 0, not {timeout!r}.")
+        _check_timeout(timeout)
         name = f"{socket.gethostname():.70}/{os.getpid()}/{next(_client_numbers)}" if name is None else name
         if not (isinstance(name, str) and len(name) <= client_protocol.MAX_NAME and name.isprintable()):
             raise UsageError(f"`name` is at most {client_protocol.MAX_NAME} printable characters, not {name!r:.60}.")
@@ -221,12 +220,13 @@ class Client:
         self._wait()
         self._update_policy()
 
-    def close(self) -> None:
-        """Tries for two seconds to get its finished steps to the learner. Episodes that are still running expire."""
+    def close(self, *, timeout: float = CLOSE_SECONDS) -> None:
+        """Waits up to `timeout` s for the learner to have its finished steps. Episodes that still run expire."""
+        _check_timeout(timeout)
         if not self._closed:
             self._closed = True
-            with contextlib.closing(self._requests), contextlib.suppress(Error):
-                self._requests.drain(CLOSE_SECONDS)
+            with contextlib.closing(self._requests):
+                self._requests.drain(timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -392,6 +392,11 @@ def _as_usage_error(agent: str) -> Any:
 
 def _usage_error(agent: str, error: SpaceError) -> UsageError:
     return UsageError(sentence(f"Agent {agent!r}: {error}" if agent else str(error)))
+
+
+def _check_timeout(timeout: float) -> None:
+    if not (isinstance(timeout, int | float) and 0 < timeout <= 1e9):
+        raise UsageError(f"`timeout` is a number of seconds above 0, not {timeout!r}.")
 
 
 def _number(value: Any, what: str) -> float:

@@ -1,5 +1,6 @@
 """Brings a client's events to the learner once each, across threads, timeouts and restarts."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -83,9 +84,21 @@ class RequestQueue:
     def drain(self, seconds: float) -> None:
         """Until the learner has all finished steps, since nobody could send them again after this."""
         deadline = time.monotonic() + seconds
-        while (self._queue or self._unacknowledged) and (left := deadline - time.monotonic()) > 0:
-            self.wait(seconds=left)
-            time.sleep(DRAIN_POLL_SECONDS * bool(self._unacknowledged))
+        with contextlib.suppress(Error):
+            while (self._unanswered_events or self._unacknowledged) and (left := deadline - time.monotonic()) > 0:
+                self.wait(seconds=left)
+                time.sleep(DRAIN_POLL_SECONDS * bool(self._unacknowledged))
+        if self._unanswered_events or self._unacknowledged:
+            log.warning(
+                "The client has closed with %d unanswered events, and %d steps that the learner has not acknowledged. "
+                "They may be lost. If the run has not ended, give `close` a longer timeout",
+                self._unanswered_events,
+                self._unacknowledged,
+            )
+
+    @property
+    def _unanswered_events(self) -> int:
+        return len(self._queue) + (len(self._unanswered[1]) if self._unanswered else 0)
 
     def policy(self) -> dict[str, Any]:
         with self._sending:

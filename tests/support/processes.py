@@ -57,6 +57,17 @@ def started(word):
     return found
 
 
+@contextlib.contextmanager
+def suspended(word):
+    process = psutil.Process(program_pid(until(lambda: started(word))[0].pid))
+    process.suspend()
+    try:
+        until(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        process.resume()
+
+
 class Command:
     """A running `rollmq` command."""
 

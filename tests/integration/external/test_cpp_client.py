@@ -13,9 +13,10 @@ import pytest
 import rollmq
 from rollmq.schemas.wire.client_protocol import proof
 from support.external import PAIR, collecting, external, gateway_of, opened
-from support.processes import free_port, needs_cpp, until
+from support.processes import free_port, needs_cpp, suspended, until
 
 pytestmark = [needs_cpp, pytest.mark.xdist_group("cpp")]
+ERRORS = Path("cpp-errors.txt")
 
 
 @pytest.fixture
@@ -30,9 +31,10 @@ def cpp(cpp_program, monkeypatch):
             raise getattr(rollmq, answer["kind"])(answer["message"])
         return answer["value"]
 
-    with subprocess.Popen([cpp_program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ERRORS.open("w") as errors, subprocess.Popen([cpp_program], stderr=errors, **pipes) as process:
         yield call
-    assert process.returncode == 0  # the sanitisers found nothing
+    assert process.returncode == 0, ERRORS.read_text()  # the sanitisers found nothing
 
 
 def test_agents_act_log_and_end_and_see_their_task(cpp):
@@ -129,6 +131,18 @@ def test_an_episode_outlives_a_timeout_and_its_gateway_and_no_step_comes_twice(c
             cpp("close")
         assert batches[0]["obs"].tolist() == [[0, 2], [0, 3]] and batches[0]["reward"].tolist() == [5, 0]
         assert batches[0]["action"][0] == third and batches[0]["t"].tolist() == [2, 3]
+
+
+def test_it_says_when_it_ends_before_its_steps_are_acknowledged(cpp):
+    with external() as sampler:
+        cpp("connect", address=opened(sampler).address)
+        with suspended("rollmq.brokers"):
+            cpp("start")
+            cpp("act", obs=[0, 0])
+            cpp("act", obs=[0, 1])
+            cpp("end")
+            cpp("close")
+    assert "2 steps that the learner has not acknowledged" in ERRORS.read_text()
 
 
 def test_its_proof_of_a_token_is_pythons_at_every_length(cpp):

@@ -13,7 +13,7 @@ import torch
 import rollmq
 from support.external import PAIR, collecting, counting, external, opened, running
 from support.policies import save_policy
-from support.processes import free_port, started, until
+from support.processes import free_port, started, suspended, until
 
 
 @pytest.mark.parametrize("lag", [None, 0])
@@ -142,6 +142,22 @@ def test_clients_that_number_their_steps_lose_and_repeat_none_when_gateways_and_
     for name in (1, 2):
         assert sorted(obs[obs[:, 0] == name, 1]) == list(range(sum(obs[:, 0] == name)))
     assert [log[tuple(step)] for step in obs.tolist()] == action.tolist() == reward.tolist()
+
+
+def test_a_client_that_closes_before_its_steps_are_acknowledged_says_so(caplog):
+    def play_and_close(client, timeout):
+        episode = client.start_episode()
+        for count in range(3):
+            client.get_action(episode, [0, count])
+        client.end_episode(episode)
+        client.close(timeout=timeout)
+        return [text for text in caplog.messages if "has closed" in text]
+
+    with external() as sampler:
+        assert not play_and_close(rollmq.Client(opened(sampler).address), timeout=60)
+        with suspended("rollmq.brokers"):
+            (warning,) = play_and_close(rollmq.Client(sampler.address), timeout=1)
+    assert "3 steps that the learner has not acknowledged" in warning
 
 
 def test_a_client_at_the_port_of_serve_is_told_that_it_is_no_gateway(cli):

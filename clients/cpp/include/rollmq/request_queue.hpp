@@ -43,8 +43,11 @@ class RequestQueue {
         retrying(deadline, [&] { send(deadline); });
         if (queue_.empty() && unacknowledged_) std::this_thread::sleep_for(std::chrono::milliseconds(20));
       }
-    } catch (const std::exception&) {  // the run has ended, and wants them no more
+    } catch (const std::exception&) {  // the run may have ended
     }
+    if (!queue_.empty() || unacknowledged_)
+      std::cerr << "rollmq: the client has ended with " << queue_.size() << " unanswered events, and "
+                << unacknowledged_ << " steps that the learner has not acknowledged. They may be lost.\n";
   }
 
   // All of them or none.
@@ -148,7 +151,7 @@ class RequestQueue {
       throw Error("What answers at " + connection_.address() + " is not a rollmq gateway.");
     version = reply["version"];
     flush_epoch = reply["era"];
-    unacknowledged_ = reply["unacknowledged"] != 0;
+    unacknowledged_ = reply["unacknowledged"];
     for (auto& result : reply["results"]) {
       auto& posted = *queue_.front();
       if (result.contains("keep"))
@@ -175,7 +178,7 @@ class RequestQueue {
   unsigned long long number_ = 0;    // of the last request
   unsigned long long first_ = 0;     // the number of the queue's first event
   std::map<unsigned long long, std::string> kept_;  // by number, each as an entry of a REPLAY
-  bool unacknowledged_ = false;
+  long long unacknowledged_ = 0;
 };
 
 }  // namespace rollmq::detail
