@@ -20,7 +20,7 @@ from rollmq._monitor.trackers.destinations import absolute_uri, without_secrets
 from rollmq._monitor.trackers.link import Link
 from rollmq._monitor.trackers.messages import TRACKING, Point, Start, Status
 from rollmq.learner.storage.file_io import read_bytes, replace_file
-from rollmq.schemas.errors import Error
+from rollmq.schemas.errors import Error, check_format
 from rollmq.schemas.run_file_names import METRICS
 from rollmq.schemas.settings import TrainSettings
 
@@ -49,8 +49,7 @@ def read_id(folder: Path) -> str | None:
         return None
     try:
         stored = json.loads(read_bytes(path, 1 << 16))
-        if stored["format"] > FORMAT:
-            raise Error(f"{path} has format {stored['format']}, and this rollmq reads up to {FORMAT}. Upgrade it.")
+        check_format(path, stored["format"], FORMAT)
         if not (stored["id"].isascii() and stored["id"].isalnum()):
             raise ValueError("its id is not made of letters and digits")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
