@@ -168,8 +168,8 @@ class Instance:
         writer.start_episodes(reset)
         if self.journal:
             self.journal.add_reset(reset, self.quota.order.flush_epoch)
-        self.reset_task = None
-        if reset.tasks[0] is not None and not self.replay:
+        self.reset_task, has_tasks = None, reset.tasks[0] is not None
+        if has_tasks and not self.replay:
             indices = {int(writer.tasks[sub_env]) for sub_env in reset.sub_envs}
             self.reset_task = indices.pop() if len(indices) == 1 else None
         if reset.seeded:
@@ -177,7 +177,7 @@ class Instance:
             self.history.checksums = [0] * len(checksum_names(writer.buffers))
             episodes = zip(reset.sub_envs, reset.episodes, strict=True)
             seeds = [episode_seed(self._spec.seed, self.slot + sub_env, episode) for sub_env, episode in episodes]
-        return reset.sub_envs, seeds, reset.whole_tasks(self.quota.order.tasks)
+        return reset.sub_envs, seeds, reset.whole_tasks(self.quota.order.tasks) if has_tasks else reset.tasks
 
     def failed_reset(self, failure: EnvFailure) -> EnvFailure:
         """The failure, with the step and the task of the reset that caused it."""
