@@ -55,8 +55,10 @@ def replay_episode(folder: Path, slot: int, episode: int, options: Options) -> i
 
     with session.opened(name, options.wrappers or spec.wrappers, first_slot, spec, options) as (env, camera):
         built = session.build(env, read_fingerprint(folder), None, options)
-        failure = built if isinstance(built, EnvFailure) else None
-        if not isinstance(built, EnvFailure):
+        failure: EnvFailure | None
+        if isinstance(built, EnvFailure):
+            failure = built
+        else:
             camera.deadline.suspend()
             check = _Comparison(slot, episode, camera)
             check.read(recorded, found.files, dict(built.spaces.policies))

@@ -85,6 +85,15 @@ def test_a_crash_after_lost_workers_and_restores_is_repeated_too(run_cli, fault_
     assert "It failed in the same way" in run_cli(*command_in(caught.value), status=1).err
 
 
+@pytest.mark.parametrize("tasks", [{}, {"tasks": [{"wind": 3, "map": "x" * 5000}]}], ids=["no tasks", "a large task"])
+def test_a_crash_after_a_resume_is_repeated_from_the_seeded_reset_before_it(run_cli, tasks):
+    settings = {"horizon": 4, **tasks}
+    rollmq.train(f"{MODULE}:Fragile", iterations=2, **SMALL | settings)
+    command, _ = crash(f"{MODULE}:Fragile", resume=True, **settings)
+    shown = run_cli(*command, status=1).err
+    assert "from episode 0 with" in shown and "It failed in the same way" in shown
+
+
 @pytest.mark.parametrize("where", ["step", "reset"])
 def test_a_vector_envs_crash_is_repeated_with_the_callers_seeds_and_calls(run_cli, where):
     with rollmq.VectorEnv(crashing.Fragile, envs=2, env_args={"where": where}) as envs:
