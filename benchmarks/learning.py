@@ -14,6 +14,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -238,26 +240,32 @@ def record(name: str, figures: list[Figure], lab: Lab) -> None:
         CURVES.write_text(json.dumps(curves, separators=(",", ":")) + "\n")
 
 
+def run_experiment(name: str, workers: int, engine: str) -> tuple[list[Figure], Lab]:
+    with tempfile.TemporaryDirectory() as folder:
+        lab, figures = Lab(Path(folder), workers, engine), []
+        for figure in EXPERIMENTS[name](lab):
+            print(f"{name:<10}{figure}", flush=True)
+            figures.append(figure)
+    return figures, lab
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(EXPERIMENTS)}; by default all")
     parser.add_argument("--workers", type=int, default=1, help="changes the time taken, and no figure")
+    parser.add_argument("--parallel", type=int, default=1, help="how many experiments go on at one time")
     parser.add_argument("--record", action="store_true")
     parser.add_argument("--engine", default="auto", help="the record keeps the figures of any other apart")
     options = parser.parse_args()
     for name in set(options.names) - EXPERIMENTS.keys():
         parser.error(f"no experiment is called {name!r}. Choose from: {', '.join(EXPERIMENTS)}")
-    missed = False
-    for name in options.names or EXPERIMENTS:
-        print(name, flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            lab, figures = Lab(Path(folder), options.workers, options.engine), []
-            for figure in EXPERIMENTS[name](lab):
-                print(figure, flush=True)
-                figures.append(figure)
-        missed |= not all(figure.met for figure in figures)
-        if options.record:
-            record(name if options.engine == "auto" else f"{name}, {options.engine}", figures, lab)
+    names, missed = options.names or list(EXPERIMENTS), False
+    with ThreadPoolExecutor(options.parallel) as pool:
+        results = pool.map(partial(run_experiment, workers=options.workers, engine=options.engine), names)
+        for name, (figures, lab) in zip(names, results, strict=True):
+            missed |= not all(figure.met for figure in figures)
+            if options.record:
+                record(name if options.engine == "auto" else f"{name}, {options.engine}", figures, lab)
     return int(missed)
 
 
