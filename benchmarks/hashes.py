@@ -50,7 +50,7 @@ RUNS = {
     "ppo, whole episodes": ("CartPole-v1", {"episodes_per_iteration": 10}),
     "ppo, torch in workers": ("CartPole-v1", {"worker_device": "cpu", "workers": 1}),
     "a2c": ("Acrobot-v1", {"algo": "a2c", "max_episode_steps": 50}),
-    "impala": ("CartPole-v1", {"algo": "impala", "lag": 1}),
+    "impala": ("CartPole-v1", {"algo": "impala", "lag": 1, "set": {"lr": 3e-3, "normalise_obs": True}}),
     "dqn": ("CartPole-v1", {"algo": "dqn", "set": {"warmup": 100, "target_every": 5}}),
     "sac": ("Pendulum-v1", {"algo": "sac", "set": {"warmup": 300}}),
     "maml": (

@@ -86,7 +86,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         },
     },
     "a2c": {},
-    "impala": {"CartPole-v1": {"steps": 200_000, "horizon": 32, "set": {"lr": 3e-3}}},
+    # With the plain defaults, about one seed in four forgets what it has learned.
+    "impala": {"CartPole-v1": {"steps": 200_000, "horizon": 32, "set": {"lr": 1e-3, "normalise_obs": False}}},
     "dqn": {
         "CartPole-v1": {
             "steps": 100_000,
