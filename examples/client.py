@@ -1,6 +1,6 @@
 """CartPole that runs its own loop, and asks a run for its actions.
 
-rollmq train --external --spaces-from CartPole-v1 &
+rollmq train --external --spaces-from CartPole-v1 --set normalise_obs=false &
 python examples/client.py 127.0.0.1:7878
 
 Without an address, it starts such a run itself.
@@ -36,7 +36,8 @@ def train_beside(steps, inference):
     with subprocess.Popen([sys.executable, __file__, address, "--inference", inference]) as simulator:
         with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
             stack.callback(simulator.terminate)
-            result = rollmq.train(external=True, spaces_from="CartPole-v1", listen=address, steps=steps, out=out)
+            settings = {"steps": steps, "set": {"normalise_obs": False}}  # as in the preset for CartPole
+            result = rollmq.train(external=True, spaces_from="CartPole-v1", listen=address, out=out, **settings)
         print(f"mean return {result.mean_return:.0f} after {result.steps:,} steps")
 
 
