@@ -55,7 +55,11 @@ NO_PRESET = "so defaults apply. It has one where ENV is CartPole-v1, Pendulum-v1
         ("Acrobot-v1", {"iterations": 1, "set": {"gae-lambda": 1, "lr": 1}}, "Acrobot-v1: gamma=0.99, epochs=5"),
         ("CartPole-v1", {"algo": "impala", "steps": 9, "episodes_per_iteration": 1}, "CartPole-v1: lr=0.001"),
         ("CartPole-v1", {"algo": "dqn", "policy": rollmq.Policy}, "anneal_lr=True, normalise_obs=True"),
-        ("CartPole-v1", {"set": {"normalise_obs": True}}, "replace all of its values"),
+        (
+            "CartPole-v1",
+            {"algo": "impala", "steps": 9, "horizon": 1, "set": {"lr": 1, "normalise_obs": True}},
+            "replace all of its values",
+        ),
         ("wrapped.py:make", {}, f"no preset for ppo on wrapped.py:make, {NO_PRESET}"),
         (partial(gymnasium.make, "Acrobot-v1"), {}, f"no preset for ppo on this env, {NO_PRESET}"),
         ("Acrobot-v1", {"algo": "a2c"}, "no preset for a2c on Acrobot-v1, so defaults apply"),
